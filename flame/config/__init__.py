@@ -1,0 +1,1 @@
+"""The typed job config. Imports no torch."""

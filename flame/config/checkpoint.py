@@ -1,0 +1,35 @@
+"""The `[checkpoint]` section."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from flame.config.option import option
+
+CheckpointPart = Literal["optimizer", "lr_scheduler", "dataloader", "train_state"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    enable_checkpoint: bool = option(True, "Save checkpoints, and resume from them.")
+    folder: str = option("checkpoint", "Where checkpoints go, within job.dump_folder.")
+    interval: int = option(500, "Steps or seconds between checkpoints.", at_least=1)
+    interval_type: Literal["steps", "seconds"] = option("steps", "The unit of interval.")
+    load_step: int = option(-1, "The step to resume from. -1: the latest, if any.", at_least=-1)
+    keep_latest_k: int = option(0, "How many checkpoints to keep. 0 keeps all.", at_least=0)
+    async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = option(
+        "disabled", "Write checkpoints in the background."
+    )
+    export_dtype: Literal["float32", "bfloat16", "float16"] = option(
+        "float32", "The dtype of exported weights."
+    )
+    initial_load_path: str | None = option(
+        None, "A checkpoint to start from while the run has none of its own."
+    )
+    initial_load_model_weights_only: bool = option(
+        True, "Take only the weights from initial_load_path."
+    )
+    last_save_model_weights_only: bool = option(False, "Save only the weights at the last step.")
+    exclude_from_loading: tuple[CheckpointPart, ...] = option(
+        (), "Parts of the checkpoint to start afresh on a resume."
+    )
+    create_seed_checkpoint: bool = option(False, "Save the initial weights as step 0, then stop.")

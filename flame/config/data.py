@@ -1,0 +1,36 @@
+"""The keys of `[training]` that decide which rows a run sees."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from flame.config.option import option
+
+# One entry a source; None leaves that source's entry unset.
+PerSource = tuple[str | None, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    dataset: tuple[str, ...] = option(
+        (), "Sources: hub ids, files, folders, globs, URLs, list:FILE, builtin or mock."
+    )
+    dataset_name: PerSource = option((), "Each hub source's configuration name.")
+    dataset_split: PerSource = option(("train",), "Each source's split.")
+    data_dir: PerSource = option((), "The folder to read within each source.")
+    data_files: PerSource = option((), "The files to read within each source.")
+    data_probs: tuple[float, ...] = option((), "Each source's share of the mix.", at_least=0)
+    text_field: PerSource = option((), "The field that holds the text. Unset: text, else content.")
+    mix_by: Literal["tokens", "documents"] = option("tokens", "What data_probs are shares of.")
+    streaming: bool | None = option(
+        None, "Unset: stream, unless the files are already cached. False: download first."
+    )
+    seq_len: int = option(2048, "Tokens in a row.", at_least=2)
+    varlen: bool = option(False, "Keep attention within each document of a row.")
+    context_len: int | None = option(
+        None, "The longest document piece under varlen. Unset: seq_len.", at_least=2
+    )
+    seed: int = option(42, "Fixes the initial weights and the order of the data.", at_least=0)
+    num_workers: int = option(1, "Loader workers on each rank that reads data.", at_least=0)
+    prefetch_factor: int = option(2, "Steps of data to load ahead.", at_least=1)
+    pin_memory: bool = option(True, "Stage batches in pinned memory on their way to a GPU.")
+    persistent_workers: bool = option(True, "Loader workers always last the whole run.")

@@ -1,0 +1,22 @@
+"""How a config key is declared."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Rules:
+    """A key's help text and range. For a list, the range applies to each entry."""
+
+    help: str
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+
+
+def option(default: Any, help: str, **bounds: float) -> Any:
+    metadata = {"rules": Rules(help, **bounds)}
+    if isinstance(default, dict):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)

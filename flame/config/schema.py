@@ -1,0 +1,188 @@
+"""The job config: one frozen dataclass a section."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from flame.config.checkpoint import CheckpointConfig
+from flame.config.data import DataConfig
+from flame.config.launch import CommConfig, JobSection, SlurmConfig
+from flame.config.option import option
+
+PipelineSchedule = Literal["GPipe", "1F1B", "Interleaved1F1B", "InterleavedZeroBubble"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    name: str = option("fla", "A label only: model.config decides the architecture.")
+    config: str | None = option(None, "The model's config: a JSON file, a folder or a hub id.")
+    pretrained: str | None = option(
+        None, "A hub id or folder to start from. Supplies config and tokenizer unless given."
+    )
+    tokenizer_path: str | None = option(
+        None, "A hub id, a folder, bytes, or tiktoken:NAME_OR_FILE."
+    )
+    overrides: dict[str, Any] = option({}, "Fields of the model config to change.")
+    library: Literal["auto", "transformers", "fla"] = option("auto", "Who builds the model.")
+    attention: Literal["auto", "sdpa", "flex", "eager"] = option("auto", "The attention kernel.")
+    trust_remote_code: bool = option(False, "Run code that comes with a hub model or tokenizer.")
+    converters: tuple[Literal["float8"], ...] = option((), "Conversions to apply to the model.")
+    print_after_conversion: bool = option(False, "Print the model's modules at start-up.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    name: Literal["AdamW", "Adam"] = option("AdamW", "The optimizer.")
+    lr: float = option(8e-4, "The peak learning rate.", at_least=0)
+    eps: float = option(1e-8, "Added to Adam's denominator.", above=0)
+    beta1: float = option(0.9, "Decay of the gradient's running mean.", at_least=0, below=1)
+    beta2: float = option(0.95, "Decay of the squared gradient's mean.", at_least=0, below=1)
+    weight_decay: float = option(0.1, "Weight decay; norms and biases get none.", at_least=0)
+    implementation: Literal["fused", "foreach", "for-loop"] = option(
+        "fused", "The update's kernel."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleConfig:
+    warmup_steps: int = option(200, "Steps of linear warm-up.", at_least=0)
+    warmup_fraction: float | None = option(
+        None, "Warm-up as a share of the steps, in place of warmup_steps.", at_least=0, at_most=1
+    )
+    decay_type: Literal["linear", "sqrt", "cosine", "constant"] = option(
+        "linear", "The shape of the decay."
+    )
+    decay_ratio: float | None = option(
+        None,
+        "The last share of the steps that decays. Unset: all after warm-up.",
+        at_least=0,
+        at_most=1,
+    )
+    decay_steps: int | None = option(
+        None, "The decay's length in steps, in place of decay_ratio.", at_least=0
+    )
+    lr_min: float = option(0.0, "Where the decay ends, as a ratio of lr.", at_least=0, at_most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig(DataConfig):
+    batch_size: int = option(8, "Rows per data-parallel rank per microstep.", at_least=1)
+    gradient_accumulation_steps: int = option(1, "Microsteps in a step.", at_least=1)
+    global_batch_size: int | None = option(
+        None,
+        "Rows a step; accumulation is derived from it. Unset: batch_size x data-parallel ranks x "
+        "accumulation on a first start, and the checkpoint's value on a resume.",
+        at_least=1,
+    )
+    steps: int = option(10000, "Optimizer steps in the run.", at_least=1)
+    stop_at_step: int | None = option(
+        None, "Save and stop at this step, with no export.", at_least=1
+    )
+    max_norm: float = option(1.0, "Clip gradients to this global norm. 0: never.", at_least=0)
+    skip_nan_inf: bool = option(
+        False, "Skip a step whose loss or gradient is not finite. Off: such a step ends the run."
+    )
+    skip_spike_factor: float | None = option(
+        None, "Skip a step whose gradient norm is this many times the recent median.", above=1
+    )
+    skip_spike_window: int = option(32, "Steps that the recent median is taken over.", at_least=2)
+    max_consecutive_skips: int = option(20, "Abort after this many skips in a row.", at_least=1)
+    deterministic: bool = option(False, "Use deterministic GPU kernels, for bitwise resumes.")
+    compile: bool = option(False, "Compile each block and the loss with torch.compile.")
+    compile_backend: Literal["inductor", "aot_eager"] = option(
+        "inductor", "The compiler; aot_eager traces without making kernels, for debugging."
+    )
+    gc_freq: int = option(50, "Steps between Python garbage collections.", at_least=1)
+    mixed_precision_param: Literal["auto", "bfloat16", "float32"] = option(
+        "auto", "The dtype of compute. Auto: bfloat16 on a GPU, float32 on a CPU."
+    )
+    mixed_precision_reduce: Literal["float32", "bfloat16"] = option(
+        "float32", "The dtype that gradients are summed in across ranks."
+    )
+    enable_cpu_offload: bool = option(
+        False, "Keep weights, gradients and optimizer state in CPU memory."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelismConfig:
+    data_parallel_shard_degree: int = option(
+        -1, "Ranks that shard the weights (FSDP). -1: the ranks left over.", at_least=-1
+    )
+    data_parallel_replicate_degree: int = option(1, "Copies of the sharded weights.", at_least=1)
+    fsdp_reshard_after_forward: Literal["default", "always", "never"] = option(
+        "default", "Free a block's whole weights after its forward. Default: unless pipelined."
+    )
+    tensor_parallel_degree: int = option(1, "Ranks that split each matrix.", at_least=1)
+    disable_loss_parallel: bool = option(
+        False, "Keep the whole output head on every tensor-parallel rank."
+    )
+    enable_async_tensor_parallel: bool = option(
+        False, "Overlap tensor-parallel collectives with matmuls. Needs compile and NVLink."
+    )
+    context_parallel_degree: int = option(1, "Ranks that split each row.", at_least=1)
+    context_parallel_rotate_method: Literal["allgather", "ulysses", "alltoall"] = option(
+        "allgather", "How attention spans ranks. Alltoall: ulysses if the heads divide."
+    )
+    pipeline_parallel_degree: int = option(1, "Ranks that split the layers.", at_least=1)
+    pipeline_parallel_schedule: PipelineSchedule = option("1F1B", "The order of microbatches.")
+    pipeline_parallel_microbatches: int | None = option(
+        None, "Parts that a microstep's rows are cut into. Unset: the fewest that fit.", at_least=1
+    )
+    pipeline_parallel_split_points: tuple[str, ...] = option(
+        (), "The blocks that begin each later stage, such as layers.4. Unset: balanced."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecomputeConfig:
+    mode: Literal["none", "selective", "full"] = option(
+        "none", "Recompute activations in the backward pass."
+    )
+    selective_ac_option: str = option(
+        "2", 'Under selective: n recomputes every nth block; "op" keeps only costly results.'
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffloadConfig:
+    mode: Literal["none", "full"] = option("none", "Keep saved activations in CPU memory.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Float8Config:
+    enable_float8_linear: bool = option(False, "The same as model.converters float8.")
+    recipe_name: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] = option(
+        "tensorwise", "How values are scaled."
+    )
+    enable_fsdp_float8_all_gather: bool = option(False, "Gather weights as float8 (tensorwise).")
+    precompute_float8_dynamic_scale_for_fsdp: bool = option(
+        False, "Find all weights' scales in one collective a step (with float8 all-gather)."
+    )
+    emulate: bool = option(False, "Emulate float8 matmuls, on hardware without them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricsConfig:
+    log_freq: int = option(10, "Steps between logged steps.", at_least=1)
+    disable_color_printing: bool = option(False, "Print without colour.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobConfig:
+    job: JobSection = field(default_factory=JobSection)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    lr_scheduler: ScheduleConfig = field(default_factory=ScheduleConfig)
+    training: TrainingConfig = field(default_factory=TrainingConfig)
+    parallelism: ParallelismConfig = field(default_factory=ParallelismConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    activation_checkpoint: RecomputeConfig = field(default_factory=RecomputeConfig)
+    activation_offload: OffloadConfig = field(default_factory=OffloadConfig)
+    float8: Float8Config = field(default_factory=Float8Config)
+    metrics: MetricsConfig = field(default_factory=MetricsConfig)
+    comm: CommConfig = field(default_factory=CommConfig)
+    slurm: SlurmConfig = field(default_factory=SlurmConfig)
+
+    @property
+    def uses_float8(self) -> bool:
+        return self.float8.enable_float8_linear or "float8" in self.model.converters

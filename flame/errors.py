@@ -1,0 +1,17 @@
+"""Errors that end a command with a message and no traceback."""
+
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_STOPPED = 75
+
+
+class FlameError(Exception):
+    """A failure whose message says all there is to say, such as a full disk or a dead server."""
+
+    exit_status = EXIT_FAILED
+
+
+class UserError(FlameError):
+    """Bad config or input. The message names the cause and the cure."""
+
+    exit_status = EXIT_BAD_INPUT

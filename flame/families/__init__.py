@@ -1,0 +1,1 @@
+"""Plain descriptions of architectures. Imports no torch."""

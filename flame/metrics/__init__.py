@@ -1,0 +1,1 @@
+"""Measurement, and where it is written."""

@@ -1,0 +1,1 @@
+"""Building models and giving them their first weights."""

@@ -1,0 +1,1 @@
+"""The two converter entry points."""

@@ -1,0 +1,84 @@
+"""Running a function on several gloo ranks, forked from a server that has imported torch once."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+PRELOAD = [
+    "torch",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.pipelining",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
+    "pytest",
+]
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(PRELOAD)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def _rank_main(rank, world, environment, folder, init_group, function, args):
+    import torch
+    import torch.distributed as dist
+
+    os.environ.clear()
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    torch.set_num_threads(1)
+    try:
+        if init_group:
+            dist.init_process_group("gloo", rank=rank, world_size=world)
+        result = function(*args)
+        Path(folder, f"{rank}.result").write_bytes(pickle.dumps(result))
+        if dist.is_initialized():
+            dist.barrier()
+    except BaseException:
+        Path(folder, f"{rank}.error").write_text(traceback.format_exc())
+        os._exit(1)
+    os._exit(0)
+
+
+def run_ranks(world, function, *args, init_group=True, timeout=900):
+    """Call a module-level `function(*args)` on each rank, and return the results by rank.
+
+    Ranks get torchrun's environment variables. With `init_group`, they also get a default group.
+    """
+    environment = dict(
+        os.environ,
+        WORLD_SIZE=str(world),
+        LOCAL_WORLD_SIZE=str(world),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(free_port()),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        shared = (world, environment, folder, init_group, function, args)
+        ranks = [CONTEXT.Process(target=_rank_main, args=(rank, *shared)) for rank in range(world)]
+        for process in ranks:
+            process.start()
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline and not any(process.exitcode for process in ranks):
+            running = [process.sentinel for process in ranks if process.exitcode is None]
+            if not running:
+                break
+            wait(running, timeout=1)
+        statuses = [process.exitcode for process in ranks]
+        for process in ranks:
+            process.kill()
+            process.join()
+        errors = sorted(Path(folder).glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
+        report = "\n".join(f"rank {path.stem}:\n{path.read_text()}" for path in errors[:2])
+        assert statuses == [0] * world, f"exit statuses {statuses}\n{report}"
+        return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(world)]
