@@ -19,3 +19,4 @@ class StepReport:
     step_flops: float | None  # of all ranks together; None where the model is not described
     data_hash: str
     data_wait_s: float  # on the rank that waited longest
+    source_tokens: dict[str, int]  # of this step
