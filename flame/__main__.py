@@ -1,0 +1,47 @@
+"""The `flame` command."""
+
+import difflib
+import importlib
+import sys
+
+from flame.errors import UserError
+from flame.launch.checkouts import use_checkouts
+from flame.log import run_command
+
+# Each is a module of flame.commands, imported only when it is run.
+COMMANDS = {
+    "train": "Check the config, launch the ranks, train and export.",
+    "submit": "Render a SLURM script and submit it.",
+    "export": "Write a run's checkpoint as a Hugging Face model.",
+    "data": "Show the rows of a run's steps, or write pre-tokenised shards.",
+    "verify": "Prove a job's layout against one process.",
+    "plan": "List the layouts that fit a number of GPUs.",
+}
+
+
+def usage() -> str:
+    lines = [f"  {name:8} {summary}" for name, summary in COMMANDS.items()]
+    return "\n".join(["usage: flame COMMAND [--help]", "", "commands:", *lines])
+
+
+def dispatch(argv: list[str]) -> int:
+    if not argv:
+        raise UserError(f"Name a command.\n{usage()}")
+    name = argv[0]
+    if name in ("-h", "--help"):
+        print(usage())
+        return 0
+    if name not in COMMANDS:
+        nearest = difflib.get_close_matches(name, COMMANDS, n=1)
+        hint = f" Did you mean {nearest[0]}?" if nearest else ""
+        raise UserError(f"{name!r} is not a command.{hint}\n{usage()}")
+    use_checkouts()
+    return importlib.import_module(f"flame.commands.{name}").main(argv[1:])
+
+
+def main() -> int:
+    return run_command(dispatch, sys.argv[1:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,162 @@
+"""Where messages go, and how a command's failure becomes one message and an exit status."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from flame.errors import EXIT_FAILED, FlameError, UserError
+from flame.files import write_text_atomically
+from flame.redaction import redact
+
+# Set by flame's launcher, which collects its ranks' failures and shows the one that came first.
+FAILURE_FILE_VARIABLE = "FLAME_FAILURE_FILE"
+
+_QUIET_LIBRARIES = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
+    "DATASETS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+}
+_COLOURS = {logging.WARNING: "\033[33m", logging.ERROR: "\033[31m"}
+_handlers: list[logging.Handler] = []
+
+logger = logging.getLogger(__name__)
+
+
+class _FileFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
+
+
+class _TerminalHandler(logging.Handler):
+    """Writes flame's own records to whatever `sys.stderr` is at the time."""
+
+    def __init__(self, colour: bool) -> None:
+        super().__init__()
+        self.colour = colour and not os.environ.get("NO_COLOR")
+        self.addFilter(lambda record: record.name.partition(".")[0] in ("flame", "__main__"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = redact(self.format(record))
+        if record.levelno >= logging.WARNING:
+            text = f"{record.levelname.lower()}: {text}"
+        # A terminal that has gone away must not end the run.
+        with contextlib.suppress(OSError):
+            if self.colour and record.levelno in _COLOURS and sys.stderr.isatty():
+                text = f"{_COLOURS[record.levelno]}{text}\033[0m"
+            sys.stderr.write(f"{time.strftime('%H:%M:%S')} {text}\n")
+            sys.stderr.flush()
+
+
+def log_ranks() -> frozenset[int]:
+    """The ranks whose messages reach the terminal."""
+    text = os.environ.get("LOG_RANK", "").strip() or "0"
+    entries = [entry.strip() for entry in text.split(",")]
+    if not all(entry.isdecimal() for entry in entries):
+        raise UserError(f"LOG_RANK is {text!r}. Set it to a rank, such as 0, or to several: 0,3.")
+    return frozenset(map(int, entries))
+
+
+def rank_log_path(run_folder: Path, rank: int) -> Path:
+    return run_folder / "logs" / f"rank-{rank}.log"
+
+
+def setup_logging(file: Path | None = None, *, terminal: bool = True, colour: bool = True) -> None:
+    """Send flame's messages to stderr and `file`, and libraries' warnings to `file` alone.
+
+    A later call replaces an earlier one.
+    """
+    for name, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(name, value)
+    root = logging.getLogger()
+    while _handlers:
+        root.removeHandler(old := _handlers.pop())
+        old.close()
+    _handlers.append(_TerminalHandler(colour) if terminal else logging.NullHandler())
+    if file is not None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
+        handler.setFormatter(_FileFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        _handlers.append(handler)
+    for added in _handlers:
+        root.addHandler(added)
+    for name in ("flame", "__main__"):
+        logging.getLogger(name).setLevel(logging.INFO)
+    logging.captureWarnings(True)
+    # On a full disk, logging would print a traceback for each line that it cannot write.
+    logging.raiseExceptions = False
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a process failed. A "mistake" is the user's, and a "crash" carries a traceback."""
+
+    kind: Literal["mistake", "interrupt", "killed", "hang", "error", "crash", "lost"]
+    message: str
+    status: int = EXIT_FAILED
+    when: float = field(default_factory=time.time)
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        if isinstance(error, FlameError):
+            mistake = isinstance(error, UserError)
+            return cls("mistake" if mistake else "error", str(error), error.exit_status)
+        if isinstance(error, KeyboardInterrupt):
+            return cls("interrupt", "Interrupted.")
+        return cls("crash", "".join(traceback.format_exception(error)).rstrip())
+
+
+def log_to_file(level: int, message: str) -> None:
+    record = logger.makeRecord(logger.name, level, "", 0, message, (), None)
+    for handler in _handlers:
+        if isinstance(handler, logging.FileHandler):
+            handler.handle(record)
+
+
+def _first_to_say(message: str) -> bool:
+    """Whether no other rank under this torchrun agent has shown the message."""
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    if not error_file or "attempt_" not in error_file:
+        return True
+    digest = hashlib.sha256(message.encode(errors="replace")).hexdigest()
+    try:
+        (Path(error_file).parent.parent / digest).touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
+
+
+def report_failure(failure: Failure) -> None:
+    """Log a failure, and hand it to flame's launcher or, without one, show it."""
+    log_to_file(logging.ERROR, failure.message)
+    message = redact(failure.message)
+    with contextlib.suppress(OSError):
+        if path := os.environ.get(FAILURE_FILE_VARIABLE):
+            write_text_atomically(Path(path), json.dumps(asdict(failure) | {"message": message}))
+            return
+    with contextlib.suppress(OSError):
+        if _first_to_say(message):
+            print(message if failure.kind == "crash" else f"error: {message}", file=sys.stderr)
+
+
+def run_command(main: Callable[[list[str]], int], argv: list[str]) -> int:
+    """Run a command's `main`. Only a fault in a program shows a traceback."""
+    on_terminal = True
+    try:
+        if "RANK" in os.environ and "LOCAL_RANK" in os.environ:
+            on_terminal = int(os.environ["RANK"]) in log_ranks()
+        setup_logging(terminal=on_terminal)
+        return main(argv)
+    except (Exception, KeyboardInterrupt) as error:
+        failure = Failure.of(error)
+        report_failure(failure)
+        return failure.status

@@ -1,0 +1,56 @@
+"""Keeping tokens, keys and passwords out of text that is logged or stored."""
+
+import os
+import re
+from urllib.parse import quote
+
+HIDDEN = "REDACTED"
+
+# Shorter values, such as "true" or "test", would match ordinary text everywhere.
+SHORTEST_SECRET = 6
+# In program text a replaced word would break the code, so only unmistakable values go.
+SHORTEST_SECRET_IN_CODE = 16
+
+_SECRET_WORD = r"TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|APIKEY|KEY|AUTH|PAT"
+_SECRET_NAME = re.compile(rf"(?:^|_)(?:{_SECRET_WORD})(?:_|$)|(?:PASSWORD|TOKEN|SECRET)$", re.I)
+_URL_USER = re.compile(r"(?<=://)[^\s/\"'<>]+(?=@)")
+# Signed URLs name their parameters in too many ways to list, so every value goes. Libraries also
+# quote a URL by its path alone.
+_QUERY = re.compile(r"(?<=[\w/.}*-])\?[\w.%-]+=[^\s\"'<>]*")
+_QUERY_VALUE = re.compile(r"(?<==)[^&,]*[^&,.:;)\]]")
+_ASSIGNED = re.compile(
+    rf"(\b(?:[A-Z0-9]+_)+(?:{_SECRET_WORD})(?:_ID)?=\\?[\"']?)(?![$`])[^\s\"'\\]+"
+)
+_BEARER = re.compile(r"(?<=Bearer )[\w.~+/=-]{8,}")
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+
+
+def is_secret_name(name: str) -> bool:
+    return _SECRET_NAME.search(name) is not None
+
+
+def _environment_secrets(shortest: int) -> list[str]:
+    """The values of secret-looking variables, longest first because one may hold another."""
+    values = set()
+    for name in filter(is_secret_name, os.environ):
+        value = os.environ[name].strip()
+        is_path = value.startswith("/") and os.path.exists(value)
+        if len(value) >= shortest and not is_path:
+            values |= {value, quote(value, safe="")}
+    return sorted(values, key=len, reverse=True)
+
+
+def redact_code(text: str, shortest: int = SHORTEST_SECRET_IN_CODE) -> str:
+    """Hide only what is certainly a secret, so that program text still runs."""
+    for secret in _environment_secrets(shortest):
+        text = text.replace(secret, HIDDEN)
+    return _HUB_TOKEN.sub(HIDDEN, text)
+
+
+def redact(text: str) -> str:
+    """Hide the environment's secrets, and the credentials and query values of URLs."""
+    text = redact_code(text, SHORTEST_SECRET)
+    text = _URL_USER.sub(HIDDEN, text)
+    text = _QUERY.sub(lambda query: _QUERY_VALUE.sub(HIDDEN, query[0]), text)
+    text = _ASSIGNED.sub(rf"\1{HIDDEN}", text)
+    return _BEARER.sub(HIDDEN, text)
