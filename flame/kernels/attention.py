@@ -1,0 +1,91 @@
+"""Causal attention over packed documents, sliding windows and a part of a row's queries.
+
+Tensors are [rows, heads, tokens, head_dim], and keys and values may have fewer heads.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flame.kernels.flex import block_mask, flex_attention
+from flame.kernels.tiled import tiled_attention
+
+# causal: every query sees all earlier keys, which needs no mask. tiled: a CPU's kernel for the
+# rest. flex: a GPU's. eager: the reference, with a dense mask.
+Kernel = Literal["causal", "tiled", "flex", "eager"]
+# Called with query, key and value, and the keywords scale and dropout.
+Attend = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Which keys each query sees. Keys are always a whole row's, in order."""
+
+    document_starts: Tensor  # [rows, queries]: the first key of each query's document
+    places: Tensor  # [queries]: each query's own key
+    keys: int
+    window: int | None
+
+    def first_keys(self) -> Tensor:
+        if self.window is None:
+            return self.document_starts
+        return torch.maximum(self.document_starts, self.places - self.window + 1)
+
+
+def prepare_attention(kernel: Kernel, visible: Visibility) -> Attend:
+    """Do the work that all layers share, outside of compiled code."""
+    if kernel == "causal":
+        return _causal
+    if kernel == "tiled":
+        return partial(_tiled, visible.document_starts, visible.places, visible.window or 0)
+    if kernel == "flex":
+        return partial(
+            flex_attention, block_mask(visible.first_keys(), visible.places, visible.keys)
+        )
+    keys = torch.arange(visible.keys, device=visible.places.device)
+    seen = (keys >= visible.first_keys()[..., None]) & (keys <= visible.places[:, None])
+    return partial(_eager, seen[:, None])
+
+
+def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+    groups = query.shape[1] // key.shape[1]
+    if groups > 1 and query.is_cuda and query.dtype == torch.float32:
+        # The only float32 kernel that builds no score matrix cannot share keys among heads.
+        key, value = (tensor.repeat_interleave(groups, 1) for tensor in (key, value))
+    return F.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        dropout_p=dropout,
+        is_causal=True,
+        scale=scale,
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+
+
+def _tiled(
+    document_starts: Tensor,
+    places: Tensor,
+    window: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    dropout: float,
+) -> Tensor:
+    return tiled_attention(query, key, value, document_starts, places, window, scale)[0]
+
+
+def _eager(
+    seen: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float
+) -> Tensor:
+    groups = query.shape[1] // key.shape[1]
+    key, value = (tensor.repeat_interleave(groups, 1) for tensor in (key, value))
+    scores = (query @ key.mT * scale).masked_fill(~seen, -torch.inf)
+    weights = scores.softmax(-1, dtype=torch.float32).to(query.dtype)
+    return F.dropout(weights, dropout) @ value

@@ -1,0 +1,107 @@
+"""Initial weights that depend on the seed and on each module's name, never on the layout."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from flame.errors import UserError
+from flame.models.build import block_names
+from flame.seeds import derive_seed
+
+
+def initial_weights(
+    blueprint: PreTrainedModel, wanted: Collection[str], seed: int, device: torch.device
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The wanted parameters, whole, by the model's own rule. One block is in memory at a time."""
+    for unit, members in _units(blueprint, "", set(block_names(blueprint))):
+        slots = {
+            _join(member, leaf): (blueprint.get_submodule(member), leaf)
+            for member in members
+            for leaf, _ in blueprint.get_submodule(member).named_parameters(recurse=False)
+        }
+        if not any(name in wanted for name in slots):
+            continue
+        with _materialised(slots.values(), device):
+            # Children come before parents, since a parent may rescale its children's weights.
+            for name in [*members, *_ancestors(unit)]:
+                _apply_rule(blueprint, name, derive_seed(seed, unit, name), device)
+            for name, (module, leaf) in slots.items():
+                if name in wanted:
+                    yield name, _checked(name, module, leaf, derive_seed(seed, name))
+
+
+def _join(parent: str, child: str) -> str:
+    return f"{parent}.{child}" if parent else child
+
+
+def _ancestors(name: str) -> list[str]:
+    parts = name.split(".") if name else []
+    return [".".join(parts[:length]) for length in reversed(range(len(parts)))]
+
+
+def _children_first(module: nn.Module, name: str) -> Iterator[str]:
+    for child_name, child in module.named_children():
+        yield from _children_first(child, _join(name, child_name))
+    yield name
+
+
+def _units(module: nn.Module, name: str, blocks: set[str]) -> Iterator[tuple[str, list[str]]]:
+    """The blocks, and the largest parts beside them, each with the modules that it holds."""
+    if name and not any(block.startswith(f"{name}.") for block in blocks):
+        yield name, list(_children_first(module, name))
+        return
+    for child_name, child in module.named_children():
+        yield from _units(child, _join(name, child_name), blocks)
+    yield name, [name]
+
+
+@contextmanager
+def _materialised(slots: Collection[tuple[nn.Module, str]], device: torch.device) -> Iterator[None]:
+    originals = [getattr(module, leaf) for module, leaf in slots]
+    for (module, leaf), original in zip(slots, originals, strict=True):
+        if original.is_meta:
+            value = torch.full_like(original, torch.nan, device=device)
+        else:
+            value = original.detach().to(device, copy=True)
+        setattr(module, leaf, nn.Parameter(value, requires_grad=False))
+    try:
+        yield
+    finally:
+        for (module, leaf), original in zip(slots, originals, strict=True):
+            setattr(module, leaf, original)
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    gpus = [device] if device.type == "cuda" else []
+    with torch.no_grad(), torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(seed)
+        if gpus:
+            torch.cuda.manual_seed(seed)
+        yield
+
+
+def _apply_rule(blueprint: PreTrainedModel, name: str, seed: int, device: torch.device) -> None:
+    # In a composite model, the nearest enclosing model's rule is the one that holds.
+    enclosing = (blueprint.get_submodule(path) for path in [name, *_ancestors(name)])
+    owner = next(module for module in enclosing if isinstance(module, PreTrainedModel))
+    with _seeded(seed, device):
+        owner._init_weights(blueprint.get_submodule(name))
+
+
+def _checked(name: str, module: nn.Module, leaf: str, seed: int) -> torch.Tensor:
+    value: torch.Tensor = getattr(module, leaf)
+    reset = getattr(module, "reset_parameters", None)
+    if reset is not None and value.isnan().any():
+        # The rule left this one to the constructor, whose choice for the others must not return.
+        others = [(p, p.clone()) for p in module.parameters() if p is not value]
+        with _seeded(seed, value.device):
+            reset()
+            for parameter, kept in others:
+                parameter.copy_(kept)
+    if value.isnan().any():
+        raise UserError(f"The model's _init_weights gives {name} no value. Add a rule for it.")
+    return value

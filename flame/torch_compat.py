@@ -1,0 +1,62 @@
+"""Every private torch API that the training path uses."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+aten = torch.ops.aten
+
+# Unlike scaled_dot_product_attention, these expose the log-sum-exp that the backward pass needs.
+cpu_attention = aten._scaled_dot_product_flash_attention_for_cpu.default
+cpu_attention_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+MATMUL_OPS = {aten.mm.default, aten.addmm.default, aten._scaled_mm.default}
+
+
+def attention_and_scatter_ops() -> set[Any]:
+    return {
+        cpu_attention,
+        aten._scaled_dot_product_flash_attention.default,
+        aten._scaled_dot_product_efficient_attention.default,
+        aten._scaled_dot_product_cudnn_attention.default,
+        torch.ops.higher_order.flex_attention,
+        torch.ops._c10d_functional.reduce_scatter_tensor.default,
+    }
+
+
+def set_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    public = getattr(dist, "set_timeout", None)
+    (public or dist.distributed_c10d._set_pg_timeout)(timeout, group)
+
+
+def foreach_norm(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors))
+
+
+def foreach_divide(tensors: list[Tensor], divisor: Tensor) -> None:
+    torch._foreach_div_(tensors, divisor)
+
+
+def overlap_tensor_collectives(group: dist.ProcessGroup) -> bool:
+    """Have inductor fuse collectives with matmuls. False if the group's devices cannot."""
+    import torch._inductor.config as inductor
+    import torch.distributed._symmetric_memory as symmetric
+
+    try:
+        symmetric.rendezvous(symmetric.empty(1024, device="cuda"), group)
+    except RuntimeError:
+        return False
+    if enable := getattr(symmetric, "enable_symm_mem_for_group", None):
+        enable(group.group_name)
+    inductor._micro_pipeline_tp = True
+    return True
+
+
+def without_float8_wrapper(tensor: Tensor) -> Tensor:
+    """The ordinary weight that torchao's all-gather wrapper holds."""
+    if type(tensor).__name__ == "WeightWithDynamicFloat8CastTensor":
+        return tensor._tensor  # type: ignore[attr-defined]
+    return tensor
