@@ -19,7 +19,9 @@ class DataConfig:
     data_dir: PerSource = option((), "The folder to read within each source.")
     data_files: PerSource = option((), "The files to read within each source.")
     data_probs: tuple[float, ...] = option((), "Each source's share of the mix.", at_least=0)
-    text_field: PerSource = option((), "The field that holds the text. Unset: text, else content.")
+    text_field: PerSource = option(
+        (), "The field that holds the text. Unset: text, else content, else input_ids."
+    )
     mix_by: Literal["tokens", "documents"] = option("tokens", "What data_probs are shares of.")
     streaming: bool | None = option(
         None, "Unset: stream, unless the files are already cached. False: download first."
@@ -30,7 +32,23 @@ class DataConfig:
         None, "The longest document piece under varlen. Unset: seq_len.", at_least=2
     )
     seed: int = option(42, "Fixes the initial weights and the order of the data.", at_least=0)
-    num_workers: int = option(1, "Loader workers on each rank that reads data.", at_least=0)
+    num_workers: int = option(
+        4, "Loader threads on each rank that reads data. 0: load within the step.", at_least=0
+    )
     prefetch_factor: int = option(2, "Steps of data to load ahead.", at_least=1)
     pin_memory: bool = option(True, "Stage batches in pinned memory on their way to a GPU.")
     persistent_workers: bool = option(True, "Loader workers always last the whole run.")
+    max_bad_records: int = option(
+        0, "Malformed records to skip before the run is stopped.", at_least=0
+    )
+    max_record_mib: float = option(64.0, "A larger record counts as malformed.", above=0)
+    max_text_document_kib: int = option(
+        128, "A larger text file is cut at line ends into several documents.", at_least=1
+    )
+    data_retries: int = option(
+        10, "Tries after a failed remote read, with a doubling pause between them.", at_least=0
+    )
+    data_retry_seconds: float = option(0.5, "The pause before the first retry.", at_least=0)
+    data_cache_mib: int = option(
+        768, "The most decoded data that a rank keeps in memory.", at_least=1
+    )

@@ -1,0 +1,61 @@
+"""A replica's rows of one step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class Row:
+    tokens: np.ndarray
+    piece_starts: list[int]
+    source_tokens: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Batch:
+    # int64 [rows, seq_len]: input_ids, labels (already shifted), and position_ids under varlen.
+    arrays: dict[str, np.ndarray]
+    # The labels that carry loss.
+    weight: int
+    # The replicas' digests add up, mod 2**64, to one that is the same on every layout.
+    digest: int
+    source_tokens: dict[str, int]
+    # Each row's place in the step's global batch.
+    places: tuple[int, ...] = ()
+    # Malformed records skipped so far; the replicas' counts add up to the run's.
+    bad_records: int = 0
+
+
+def collate(
+    rows: dict[int, Row], seq_len: int, varlen: bool, sources: Sequence[str], bad_records: int
+) -> Batch:
+    """Stack rows, which are given by their place in the step."""
+    input_ids = np.empty((len(rows), seq_len), dtype=np.int64)
+    source_tokens = dict.fromkeys(sources, 0)
+    digest = 0
+    starts: list[int] = []
+    for index, (place, row) in enumerate(rows.items()):
+        input_ids[index] = row.tokens
+        hasher = xxhash.xxh3_64(row.tokens.astype("<i4", copy=False).data, seed=place)
+        if varlen:
+            hasher.update(np.array(row.piece_starts, dtype="<i4").data)
+        digest += hasher.intdigest()
+        starts.extend(index * seq_len + start for start in (row.piece_starts if varlen else [0]))
+        for source, count in row.source_tokens.items():
+            source_tokens[source] += count
+
+    bounds = np.array([*starts, input_ids.size])
+    labels = np.empty_like(input_ids)
+    labels[:, :-1] = input_ids[:, 1:]
+    labels.reshape(-1)[bounds[1:] - 1] = IGNORED_LABEL
+    arrays = {"input_ids": input_ids, "labels": labels}
+    if varlen:
+        positions = np.arange(input_ids.size) - np.repeat(bounds[:-1], np.diff(bounds))
+        arrays["position_ids"] = positions.reshape(input_ids.shape)
+    weight = input_ids.size - len(starts)
+    return Batch(arrays, weight, digest % 2**64, source_tokens, tuple(rows), bad_records)

@@ -1,0 +1,112 @@
+"""What can be said about a job's data before launch: no network, and no heavy imports."""
+
+import glob
+import os
+import re
+
+from flame.config.data import DataConfig
+from flame.data.spec import (
+    FORMAT_NAMES,
+    SourceSpec,
+    has_wildcard,
+    is_url,
+    join_location,
+    local_path,
+    source_specs,
+)
+from flame.errors import UserError
+
+
+def check_data(config: DataConfig, tokenizer_path: str) -> None:
+    for spec in source_specs(config):
+        _check_source(spec)
+    _check_tokenizer(tokenizer_path)
+
+
+def data_notices(config: DataConfig) -> list[str]:
+    specs = source_specs(config)
+    notices = [notice for spec in specs for notice in _unused_keys(spec)]
+    if len(specs) > 1 and not config.data_probs:
+        notices.append("training.data_probs is unset, so the sources get equal shares.")
+    if len(specs) > 1 and config.mix_by == "tokens":
+        notices.append(
+            "training.data_probs are shares of tokens; "
+            'training.mix_by = "documents" makes them shares of documents.'
+        )
+    if config.context_len is not None and not config.varlen:
+        notices.append("training.context_len has no effect without training.varlen.")
+    elif config.context_len is not None and config.context_len > config.seq_len:
+        notices.append("training.context_len is above seq_len, so pieces end with their row.")
+    cores = os.cpu_count() or 1
+    if config.num_workers > max(cores, DataConfig.num_workers):
+        notices.append(
+            f"training.num_workers is {config.num_workers} on {cores} cores: "
+            "the extra threads only help to wait for remote files."
+        )
+    if not config.persistent_workers:
+        notices.append("training.persistent_workers has no effect: loader threads last the run.")
+    return notices
+
+
+def _check_source(spec: SourceSpec) -> None:
+    kind = spec.kind
+    if "[" in spec.split:
+        raise UserError(
+            f"training.dataset_split {spec.split}: a stream cannot slice a split. "
+            "Choose some of its files with training.data_files."
+        )
+    if kind == "list":
+        _require(spec.dataset.removeprefix("list:"), "training.dataset")
+    elif kind == "format":
+        for location in spec.data_files or [""]:
+            key = "training.data_files" if location else "training.data_dir"
+            _require(join_location(spec.data_dir, location), key)
+    elif kind == "path":
+        if spec.dataset in FORMAT_NAMES and not os.path.exists(spec.dataset):
+            raise UserError(
+                f"training.dataset {spec.dataset} names a format. Give its files in "
+                "training.data_files, or name them in training.dataset itself."
+            )
+        _require(spec.dataset, "training.dataset")
+        base = join_location(spec.dataset, spec.data_dir) if spec.data_dir else spec.dataset
+        _require(base, "training.data_dir")
+        for location in spec.data_files:
+            _require(join_location(base, location), "training.data_files")
+
+
+def _require(location: str, key: str) -> None:
+    path = local_path(location)
+    if is_url(location) or os.path.exists(path):
+        return
+    if has_wildcard(path) and next(glob.iglob(path, recursive=True), None):
+        return
+    problem = "matches no file" if has_wildcard(path) else "does not exist"
+    where = "" if os.path.isabs(path) else f" in {os.getcwd()}"
+    raise UserError(f"{key}: {location} {problem}{where}. Correct the path.")
+
+
+def _check_tokenizer(path: str) -> None:
+    name = path.removeprefix("tiktoken:")
+    pattern = r"\w+" if name != path else r"\w[\w.-]*(/\w[\w.-]*)?"
+    if not re.fullmatch(pattern, name) and not os.path.exists(local_path(name)):
+        raise UserError(
+            f"model.tokenizer_path: {name} does not exist. Give a hub id, a folder with "
+            "tokenizer files, bytes, or tiktoken:NAME_OR_FILE."
+        )
+
+
+def _unused_keys(spec: SourceSpec) -> list[str]:
+    kind = spec.kind
+    if kind == "hub":
+        return []
+    is_folder = kind == "path" and os.path.isdir(local_path(spec.dataset)) and not spec.data_files
+    has_splits = is_folder or is_url(spec.dataset) or (kind == "format" and not spec.data_files)
+    has_card = is_folder and os.path.isfile(os.path.join(local_path(spec.dataset), "README.md"))
+    unused = {
+        "dataset_name": spec.config_name and not has_card,
+        "dataset_split": spec.split != "train" and not has_splits,
+        "data_dir": spec.data_dir and kind in ("builtin", "mock", "list"),
+        "data_files": spec.data_files and kind in ("builtin", "mock", "list"),
+        "text_field": spec.text_field and kind in ("builtin", "mock"),
+    }
+    return [f"training.{key} has no effect on {spec.name}." for key in unused if unused[key]]

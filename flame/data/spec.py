@@ -1,0 +1,154 @@
+"""The per-source config lists, as one description a source. Light enough to check before launch."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from flame.config.data import DataConfig
+from flame.errors import UserError
+
+# Names in training.dataset that give the format of data_files.
+FORMAT_NAMES = ("json", "parquet", "text", "csv", "arrow")
+SUFFIXES = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".arrow", ".feather"], "arrow"),
+    **dict.fromkeys([".csv", ".tsv"], "csv"),
+    **dict.fromkeys([".txt", ".text", ".md", ".rst"], "text"),
+}
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+
+Kind = Literal["builtin", "mock", "list", "format", "path", "hub"]
+
+
+@dataclass(frozen=True)
+class SourceSpec:
+    dataset: str
+    config_name: str | None = None
+    split: str = "train"
+    data_dir: str | None = None
+    data_files: tuple[str, ...] = ()
+    text_field: str | None = None
+    share: float = 1.0
+    name: str = ""
+
+    @property
+    def kind(self) -> Kind:
+        dataset = self.dataset
+        if dataset in ("builtin", "mock"):
+            return "builtin" if dataset == "builtin" else "mock"
+        if dataset.startswith("list:"):
+            return "list"
+        if dataset in FORMAT_NAMES and (self.data_files or self.data_dir):
+            return "format"
+        if os.path.exists(dataset) or file_format(dataset) or dataset in FORMAT_NAMES:
+            return "path"
+        is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", dataset)
+        return "hub" if is_hub_id else "path"
+
+
+def source_specs(config: DataConfig) -> list[SourceSpec]:
+    count = len(config.dataset)
+    if not count or not all(config.dataset):
+        raise UserError(
+            "training.dataset needs one entry a source: a hub id, file, folder, glob or URL, "
+            "list:FILE, builtin or mock."
+        )
+    names = _per_source(config, "dataset_name")
+    splits = _per_source(config, "dataset_split", shared=True)
+    folders = _per_source(config, "data_dir")
+    fields = _per_source(config, "text_field", shared=True)
+    # A lone source takes all the entries as its files.
+    files = [config.data_files] if count == 1 else [(f,) for f in _per_source(config, "data_files")]
+    specs: list[SourceSpec] = []
+    for index, share in enumerate(_shares(config)):
+        spec = SourceSpec(
+            config.dataset[index],
+            names[index],
+            splits[index] or "train",
+            folders[index],
+            tuple(entry for entry in files[index] if entry),
+            fields[index],
+            share,
+        )
+        name = _describe(spec)
+        if any(other.name == name for other in specs):
+            name = f"{name} #{index + 1}"
+        specs.append(replace(spec, name=name))
+    return specs
+
+
+def is_url(location: str) -> bool:
+    return bool(re.match(r"[a-zA-Z][\w+.-]+://", location)) and not location.startswith("file://")
+
+
+def without_secrets(location: str) -> str:
+    """A URL without its password and query, which may hold a signature."""
+    return (
+        re.sub(r"(?<=://)[^/@]*@", "", _without_query(location)) if is_url(location) else location
+    )
+
+
+def has_wildcard(location: str) -> bool:
+    return bool(re.search(r"[*?\[]", _without_query(location)))
+
+
+def local_path(location: str) -> str:
+    return os.path.expanduser(location.removeprefix("file://"))
+
+
+def join_location(base: str | None, location: str) -> str:
+    if not base or is_url(location) or os.path.isabs(local_path(location)):
+        return location
+    return f"{base.rstrip('/')}/{location}"
+
+
+def file_compression(location: str) -> str | None:
+    return COMPRESSIONS.get(os.path.splitext(_without_query(location))[1].lower())
+
+
+def file_format(location: str) -> str | None:
+    stem, suffix = os.path.splitext(_without_query(location).lower())
+    return SUFFIXES.get(os.path.splitext(stem)[1] if suffix in COMPRESSIONS else suffix)
+
+
+def _without_query(location: str) -> str:
+    return location.partition("?")[0] if location.startswith(("http://", "https://")) else location
+
+
+def _describe(spec: SourceSpec) -> str:
+    details = [
+        spec.config_name if spec.config_name != "default" else None,
+        spec.split if spec.split != "train" else None,
+        spec.data_dir,
+        *spec.data_files[:3],
+        f"and {len(spec.data_files) - 3} more" if len(spec.data_files) > 3 else None,
+    ]
+    listed = ", ".join(without_secrets(detail) for detail in details if detail)
+    return without_secrets(spec.dataset) + (f" ({listed})" if listed else "")
+
+
+def _per_source(config: DataConfig, key: str, shared: bool = False) -> list[str | None]:
+    entries, count = getattr(config, key), len(config.dataset)
+    if not entries or (shared and len(entries) == 1):
+        return [entries[0] if entries else None] * count
+    if len(entries) != count:
+        raise UserError(
+            f"training.{key} has {len(entries)} entries, but training.dataset has {count}. "
+            "Give one entry a source; in a,,b the middle one is unset."
+        )
+    return [entry or None for entry in entries]
+
+
+def _shares(config: DataConfig) -> list[float]:
+    count = len(config.dataset)
+    probs = config.data_probs or (1.0,) * count
+    if len(probs) != count:
+        raise UserError(
+            f"training.data_probs has {len(probs)} entries, but training.dataset has {count}. "
+            "Give one share a source."
+        )
+    if not 0 < sum(probs) < float("inf") or min(probs) < 0:
+        raise UserError("training.data_probs needs a share above 0, and none below it.")
+    return [prob / sum(probs) for prob in probs]

@@ -1,0 +1,247 @@
+"""Turning documents into ids: Hugging Face tokenizers, tiktoken and plain bytes."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from flame.errors import UserError
+
+END_OF_TEXT = "<|endoftext|>"
+
+# Exercises casing, digits, white space and Unicode, where tokenizers with one vocabulary differ.
+PROBE_TEXT = (
+    "The quick brown Fox's 1234567 jumps, don't they?\n\n\tdef f(x):  return x**2  \r\n"
+    "na\u00efve cafe\u0301 \ufb01n \u4e2d\u6587 \u043c\u0438\u0440 \U0001f642"
+)
+
+
+class Tokenizer(ABC):
+    name: str
+    vocab_size: int
+    eos_id: int
+    bos_id: int | None = None
+    pad_id: int | None = None
+    adds_bos: bool = False
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str]) -> Sequence[Sequence[int] | np.ndarray]:
+        """The ids of each text, with no BOS or EOS. Text that spells a special token stays text."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write a Hugging Face tokenizer that gives the same ids."""
+
+    @abstractmethod
+    def vocabulary(self) -> dict[str, int]:
+        """Every token, spelt as the saved tokenizer spells it."""
+
+    def encode_documents(self, texts: Sequence[str]) -> list[np.ndarray]:
+        try:
+            encoded = self.encode(texts)
+        except (TypeError, UnicodeEncodeError):
+            # JSON can spell half of a surrogate pair, which no tokenizer takes.
+            encoded = self.encode([_without_surrogates(text) for text in texts])
+        return [self._framed(ids) for ids in encoded]
+
+    def frame_ids(self, ids: np.ndarray) -> np.ndarray:
+        """Ids tokenised elsewhere as a document, whether or not they have their BOS and EOS."""
+        end = len(ids)
+        while end and ids[end - 1] == self.eos_id:
+            end -= 1
+        start = int(self.adds_bos and end > 0 and ids[0] == self.bos_id)
+        return self._framed(ids[start:end])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give the same ids, wherever they were loaded from."""
+        probe = self.encode_documents([PROBE_TEXT])[0].tolist()
+        described = json.dumps([sorted(self.vocabulary().items()), probe])
+        return xxhash.xxh3_64_hexdigest(described.encode())
+
+    def _framed(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
+        document = np.empty(self.adds_bos + len(ids) + 1, dtype=np.int32)
+        if self.adds_bos:
+            document[0] = self.bos_id
+        document[self.adds_bos : -1] = ids
+        document[-1] = self.eos_id
+        return document
+
+
+def load_tokenizer(path: str, trust_remote_code: bool = False) -> Tokenizer:
+    if path == "bytes":
+        return ByteTokenizer()
+    if path.startswith("tiktoken:"):
+        from flame.data.tiktokens import TiktokenTokenizer
+
+        return TiktokenTokenizer(path)
+    return HuggingFaceTokenizer(path, trust_remote_code)
+
+
+class ByteTokenizer(Tokenizer):
+    """Ids 0 to 255 are UTF-8 bytes, and 256 ends a document."""
+
+    name = "bytes"
+    vocab_size = 257
+    eos_id = 256
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), dtype=np.uint8) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        parts = (END_OF_TEXT.encode() if id_ == self.eos_id else bytes([id_]) for id_ in ids)
+        return b"".join(parts).decode(errors="replace")
+
+    def vocabulary(self) -> dict[str, int]:
+        return {spell_bytes(bytes([id_])): id_ for id_ in range(256)} | {END_OF_TEXT: self.eos_id}
+
+    def save(self, folder: Path) -> None:
+        save_byte_level(folder, self.vocabulary(), [], None, [END_OF_TEXT])
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    def __init__(self, path: str, trust_remote_code: bool) -> None:
+        self.name = path
+        self._library = library = _load_from_transformers(path, trust_remote_code)
+        end = library.eos_token_id if library.eos_token_id is not None else library.sep_token_id
+        if end is None:
+            raise UserError(
+                f"The tokenizer {path} has no EOS token to end documents with. "
+                "Set eos_token in its tokenizer_config.json."
+            )
+        self.eos_id, self.pad_id = end, library.pad_token_id
+        self.bos_id = library.bos_token_id
+        if self.bos_id is None:
+            self.bos_id = library.cls_token_id
+        self.vocab_size = max(self.vocabulary().values()) + 1
+        plain = library.encode("a", add_special_tokens=False)
+        self.adds_bos = library.encode("a")[: len(plain) + 1] == [self.bos_id, *plain]
+        self._backend = _private_backend(library)
+        self._spelt_specials = self._find_spelt_specials()
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        encoded = self._encode_plainly(texts)
+        if self._spelt_specials:
+            for index, text in enumerate(texts):
+                if cuts := [match.start() + 1 for match in self._spelt_specials.finditer(text)]:
+                    parts = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+                    encoded[index] = [id_ for ids in self._encode_plainly(parts) for id_ in ids]
+        return encoded
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._library.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._library.get_vocab()
+
+    def save(self, folder: Path) -> None:
+        self._library.save_pretrained(folder)
+
+    def _encode_plainly(self, texts: Sequence[str]) -> list[list[int]]:
+        if self._backend is None:
+            options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+            return self._library(list(texts), **options)["input_ids"]
+        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def _find_spelt_specials(self) -> re.Pattern[str] | None:
+        """Special tokens that are ordinary entries of the model too, as T5's </s> is.
+
+        Only cutting the text inside such a spelling keeps it from becoming the token.
+        """
+        library = self._library
+        tokens = [token for token in library.all_special_tokens if token != library.unk_token]
+        tokens.append(library.convert_ids_to_tokens(self.eos_id))
+        reachable = {
+            re.escape(token)
+            for token, ids in zip(tokens, self._encode_plainly(tokens), strict=True)
+            if library.convert_tokens_to_ids(token) in ids and len(token) > 1
+        }
+        return re.compile("|".join(sorted(reachable))) if reachable else None
+
+
+def _load_from_transformers(path: str, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    location = Path(path).expanduser()
+    source = str(location.parent if location.is_file() else location) if location.exists() else path
+    try:
+        library = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+    except Exception as error:  # The Rust side raises bare Exceptions.
+        reason = " ".join(str(error).split())
+        raise UserError(
+            f"Cannot load the tokenizer {path}: {reason} Set model.tokenizer_path to a hub id, a "
+            "folder with tokenizer files, bytes, or tiktoken:NAME_OR_FILE."
+        ) from error
+    # A folder with only a model config gives a tokenizer that holds nothing but special tokens.
+    if len(library) <= len(library.all_special_tokens) + 1:
+        raise UserError(f"{path} holds no tokenizer files. Set model.tokenizer_path.")
+    return library
+
+
+def _private_backend(library: Any) -> Any:
+    """A copy of the Rust tokenizer, so that these settings stay out of the exported one."""
+    from tokenizers import Tokenizer as Backend
+
+    if not hasattr(library, "backend_tokenizer"):
+        return None
+    backend = Backend.from_str(library.backend_tokenizer.to_str())
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = True
+    if getattr(backend.model, "dropout", None):
+        backend.model.dropout = None  # It is unseeded, so a resume would see other tokens.
+    return backend
+
+
+def _without_surrogates(text: str) -> str:
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_STAND_INS = {
+    byte: 256 + place for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+def spell_bytes(token: bytes) -> str:
+    """A token as byte-level BPE spells it: one visible character a byte."""
+    return token.decode("latin-1").translate(_STAND_INS)
+
+
+def save_byte_level(
+    folder: Path,
+    vocabulary: dict[str, int],
+    merges: list[tuple[str, str]],
+    pattern: str | None,
+    specials: list[str],
+) -> None:
+    """Write a byte-level BPE. The specials are in the vocabulary, which keeps gaps in their ids."""
+    from tokenizers import Regex, decoders, models, pre_tokenizers
+    from tokenizers import Tokenizer as Backend
+
+    backend = Backend(models.BPE(vocabulary, merges, ignore_merges=pattern is not None))
+    steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    if pattern is not None:
+        steps.insert(0, pre_tokenizers.Split(Regex(pattern), behavior="isolated"))
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(specials)
+    folder.mkdir(parents=True, exist_ok=True)
+    backend.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": END_OF_TEXT,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
