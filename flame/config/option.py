@@ -13,10 +13,12 @@ class Rules:
     above: float | None = None
     at_most: float | None = None
     below: float | None = None
+    # False for a list whose entries hold commas of their own, such as shell lines.
+    split_at_commas: bool = True
 
 
-def option(default: Any, help: str, **bounds: float) -> Any:
-    metadata = {"rules": Rules(help, **bounds)}
+def option(default: Any, help: str, **rules: Any) -> Any:
+    metadata = {"rules": Rules(help, **rules)}
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)

@@ -9,12 +9,16 @@ from flame.config.launch import CommConfig, JobSection, SlurmConfig
 from flame.config.option import option
 
 PipelineSchedule = Literal["GPipe", "1F1B", "Interleaved1F1B", "InterleavedZeroBubble"]
+# The value of model.config that names the quickstart's model, wherever flame is installed.
+BUILTIN_MODEL = "builtin"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     name: str = option("fla", "A label only: model.config decides the architecture.")
-    config: str | None = option(None, "The model's config: a JSON file, a folder or a hub id.")
+    config: str | None = option(
+        None, "The model's config: a JSON file, a folder, a hub id, or builtin (the quickstart's)."
+    )
     pretrained: str | None = option(
         None, "A hub id or folder to start from. Supplies config and tokenizer unless given."
     )
@@ -132,6 +136,11 @@ class ParallelismConfig:
         (), "The blocks that begin each later stage, such as layers.4. Unset: balanced."
     )
 
+    @property
+    def is_interleaved(self) -> bool:
+        """Whether the schedule gives each pipeline rank several stages."""
+        return self.pipeline_parallel_schedule.startswith("Interleaved")
+
 
 @dataclass(frozen=True, kw_only=True)
 class RecomputeConfig:
@@ -182,6 +191,8 @@ class JobConfig:
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
     comm: CommConfig = field(default_factory=CommConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
+    # No section: what the loader has to tell the user about how it read the sources.
+    notices: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def uses_float8(self) -> bool:

@@ -1,0 +1,50 @@
+"""Older spellings of keys, as fla-org/flame and TorchTitan have them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Alias:
+    target: str
+    # For a switch that stands for other values of its target: what (true, false) mean.
+    meanings: tuple[object, object] | None = None
+
+
+ALIASES: dict[str, Alias] = {
+    **{
+        f"training.{field}": Alias(f"parallelism.{field}")
+        for field in (
+            "data_parallel_shard_degree",
+            "data_parallel_replicate_degree",
+            "tensor_parallel_degree",
+            "disable_loss_parallel",
+            "fsdp_reshard_after_forward",
+        )
+    },
+    **{
+        f"experimental.{field}": Alias(f"parallelism.{field}")
+        for field in (
+            "context_parallel_degree",
+            "context_parallel_rotate_method",
+            "pipeline_parallel_degree",
+            "pipeline_parallel_schedule",
+            "pipeline_parallel_microbatches",
+            "pipeline_parallel_split_points",
+            "enable_async_tensor_parallel",
+        )
+    },
+    "checkpoint.model_weights_only": Alias("checkpoint.last_save_model_weights_only"),
+    "checkpoint.no_initial_load_model_weights_only": Alias(
+        "checkpoint.initial_load_model_weights_only", (False, True)
+    ),
+    "training.warmup_steps": Alias("lr_scheduler.warmup_steps"),
+    "optimizer.min_lr_ratio": Alias("lr_scheduler.lr_min"),
+    "optimizer.scheduler": Alias("lr_scheduler.decay_type"),
+    "optimizer.fused": Alias("optimizer.implementation", ("fused", "foreach")),
+}
+
+# Two ways to give one quantity. A source sets one at most, and that replaces both from below.
+RIVALS = (
+    ("lr_scheduler.warmup_steps", "lr_scheduler.warmup_fraction"),
+    ("lr_scheduler.decay_ratio", "lr_scheduler.decay_steps"),
+)

@@ -1,0 +1,49 @@
+"""Settings that are each valid, but cannot hold together."""
+
+from flame.config.schema import JobConfig
+from flame.errors import UserError
+
+
+def check_required(config: JobConfig) -> None:
+    required = {
+        "model.config (a JSON file, a folder or a hub id)": config.model.config,
+        "model.tokenizer_path (a hub id, a folder or bytes)": config.model.tokenizer_path,
+        "training.dataset (a hub id, a file or a folder)": config.training.dataset,
+    }
+    if missing := [name for name, value in required.items() if not value]:
+        raise UserError(f"The job needs {' and '.join(missing)}. Only the quickstart has defaults.")
+
+
+def check_consistency(config: JobConfig) -> None:
+    parallelism, float8 = config.parallelism, config.float8
+    every = config.activation_checkpoint.selective_ac_option
+    if every != "op" and not (every.isascii() and every.isdigit() and every.strip("0")):
+        raise UserError(
+            'activation_checkpoint.selective_ac_option must be "op" or a whole number of at '
+            f"least 1, not {every!r}."
+        )
+    if (
+        config.training.compile
+        and parallelism.pipeline_parallel_degree > 1
+        and parallelism.pipeline_parallel_schedule == "InterleavedZeroBubble"
+    ):
+        raise UserError(
+            "training.compile cannot be used with the InterleavedZeroBubble schedule: a compiled "
+            "backward reuses buffers that the schedule's split backward still needs, which gives "
+            "wrong gradients. Use Interleaved1F1B, or switch compile off."
+        )
+    if (
+        parallelism.enable_async_tensor_parallel
+        and parallelism.tensor_parallel_degree > 1
+        and not config.training.compile
+    ):
+        raise UserError(
+            "parallelism.enable_async_tensor_parallel is a pass of the compiler. "
+            "Switch training.compile on, or it off."
+        )
+    gathers_float8 = config.uses_float8 and float8.enable_fsdp_float8_all_gather
+    if gathers_float8 and float8.recipe_name != "tensorwise":
+        raise UserError(
+            f"float8.enable_fsdp_float8_all_gather needs one scale a tensor, which the "
+            f"{float8.recipe_name} recipe does not have. Switch it off, or use tensorwise."
+        )

@@ -1,0 +1,98 @@
+"""Reading TOML and JSON files as editors on any system save them."""
+
+import codecs
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+from flame.errors import UserError
+
+MAX_BYTES = 8 * 2**20
+# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# Likely causes of a syntax error, by what its line holds.
+HINTS = {
+    "[\u201c\u201d\u2018\u2019]": 'Use straight quotes (") in place of curly ones.',
+    "[\u00a0\u200b]": "The line holds an invisible or no-break space: type it again.",
+    r'"[^"]*\\': "Write each backslash twice, or use forward slashes.",
+    r"[=:]\s*(True|False)\b": "Write true and false in lower case.",
+}
+
+
+def read_toml(path: Path, setting: str) -> dict[str, Any]:
+    text = _read_text(path, setting)
+    try:
+        return tomli.loads(text)
+    except tomli.TOMLDecodeError as error:
+        raise _syntax_error(path, "TOML", text, error.lineno, error.msg) from None
+    except (RecursionError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as TOML: {error}") from None
+
+
+def read_json(path: Path, setting: str) -> dict[str, Any]:
+    def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, value in pairs:
+            if name in found and found[name] != value:
+                raise UserError(
+                    f"{path} gives {name} twice, as {found[name]!r} and {value!r}. Remove one."
+                )
+            found[name] = value
+        return found
+
+    text = _read_text(path, setting)
+    try:
+        content = json.loads(text, object_pairs_hook=without_conflicts)
+    except json.JSONDecodeError as error:
+        raise _syntax_error(path, "JSON", text, error.lineno, error.msg) from None
+    except (RecursionError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{setting}: {path} must hold one JSON object, {{...}}.")
+    return content
+
+
+def _read_text(path: Path, setting: str) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        where = "" if path.is_absolute() else f" Relative paths start from {Path.cwd()}."
+        raise UserError(f"{setting}: {path} does not exist.{where}") from None
+    except OSError as error:
+        raise UserError(f"{setting}: cannot read {path}: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise UserError(
+            f"{setting}: {path} is over {MAX_BYTES >> 20} MiB, too large to be a config file."
+        )
+    try:
+        # Bytes of a legacy code page are harmless in a comment. Values are checked for them later.
+        text = content.decode(_encoding(content), errors="surrogateescape")
+    except UnicodeDecodeError:
+        raise UserError(f"{setting}: {path} is not text. Save it as UTF-8.") from None
+    return re.sub(r"\r+\n?", lambda end: "\n" if "\n" in end[0] else "\n" * len(end[0]), text)
+
+
+def _encoding(content: bytes) -> str:
+    for mark, encoding in MARKS.items():
+        if content.startswith(mark):
+            return encoding
+    # Both formats begin with an ASCII character, so a zero byte gives unmarked UTF-16 away.
+    return {0: "utf-16-be", 1: "utf-16-le"}.get(content[:2].find(0), "utf-8-sig")
+
+
+def _syntax_error(path: Path, kind: str, text: str, number: int, problem: str) -> UserError:
+    line = text.split("\n")[number - 1].strip()
+    hint = next((hint for pattern, hint in HINTS.items() if re.search(pattern, line[:200])), "")
+    shown = "".join(letter if letter.isprintable() else "?" for letter in line[:100])
+    return UserError(
+        f"{path}, line {number}: not valid {kind}: {problem}.\n    {shown}\n{hint}".rstrip()
+    )

@@ -1,0 +1,63 @@
+"""Picking the job's `--section.key value` flags out of a command line."""
+
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+from flame.config import names
+from flame.config.aliases import ALIASES
+from flame.config.keys import KEYS
+from flame.config.values import Word, split_optional
+from flame.errors import UserError
+
+SOURCE = "command line"
+JOB_FLAG = re.compile(r"--([^\s=.]*\.[^\s=]*)(?:=(.*))?", re.DOTALL)
+# Neither a negative number nor a phrase that begins with dashes is a flag.
+ANY_FLAG = re.compile(r"--[^\s=]*(=.*)?|-[a-zA-Z]", re.DOTALL)
+
+
+def split_flags(argv: Sequence[str]) -> tuple[list[tuple[str, Any]], list[str]]:
+    """The job's (name, value) pairs, and the words that are left for the command."""
+    pairs, rest = [], []
+    position = 0
+    while position < len(argv):
+        word = argv[position]
+        position += 1
+        flag = JOB_FLAG.fullmatch(word)
+        if not flag:
+            rest.append(word)
+            continue
+        name, attached = flag.groups()
+        alias = ALIASES.get(name)
+        key = KEYS.get(alias.target if alias else name)
+        values = [attached]
+        if attached is None:
+            values = list(takewhile(lambda text: not ANY_FLAG.fullmatch(text), argv[position:]))
+            takes_several = key.is_list if key else name.count(".") == 1
+            values = values if takes_several else values[:1]
+            position += len(values)
+        if not values:
+            is_switch = (alias and alias.meanings) or (
+                split_optional(key.annotation)[0] is bool if key else name.count(".") == 1
+            )
+            if not is_switch and not (key and key.is_list):
+                raise UserError(f"{SOURCE}: --{name} needs a value.")
+            values = ["true" if is_switch else ""]
+        words = [Word(value) for value in values]
+        pairs.append((name, words[0] if len(words) == 1 else words))
+    return pairs, rest
+
+
+def unexpected_word(word: str) -> UserError:
+    """The error for a word that neither the job nor the command takes."""
+    name = word.lstrip("-\u2013\u2014").partition("=")[0]
+    if name.endswith(".toml"):
+        cure = f"Did you mean --job.config_file {word}?"
+    elif name and (word[0] in "-\u2013\u2014" or name in names.KNOWN_NAMES):
+        cure = f"Did you mean --{names.nearest_key(name)}?"
+    elif not word.strip():
+        cure = "Look for a space after a backslash, or for an empty variable."
+    else:
+        cure = "Settings are written --section.key value; put a value with spaces in quotes."
+    return UserError(f"{SOURCE}: unexpected {word!r}. {cure}")

@@ -1,0 +1,55 @@
+"""Every key of the schema, by its dotted name."""
+
+from dataclasses import MISSING, dataclass, fields, is_dataclass
+from typing import Any, get_origin, get_type_hints
+
+from flame.config.option import Rules
+from flame.config.schema import JobConfig
+
+
+@dataclass(frozen=True)
+class Key:
+    section: str
+    field: str
+    annotation: Any
+    default: Any
+    rules: Rules
+
+    @property
+    def name(self) -> str:
+        return f"{self.section}.{self.field}"
+
+    @property
+    def is_list(self) -> bool:
+        return get_origin(self.annotation) is tuple
+
+    @property
+    def is_table(self) -> bool:
+        return get_origin(self.annotation) is dict
+
+    def value_in(self, config: JobConfig) -> Any:
+        return getattr(getattr(config, self.section), self.field)
+
+
+def _keys_of(section: str, section_type: type) -> list[Key]:
+    annotations = get_type_hints(section_type)
+    return [
+        Key(
+            section,
+            field.name,
+            annotations[field.name],
+            field.default if field.default_factory is MISSING else field.default_factory(),
+            field.metadata["rules"],
+        )
+        for field in fields(section_type)
+    ]
+
+
+SECTIONS: dict[str, type] = {
+    name: kind
+    for name, kind in get_type_hints(JobConfig).items()
+    if isinstance(kind, type) and is_dataclass(kind)
+}
+KEYS: dict[str, Key] = {
+    key.name: key for name, kind in SECTIONS.items() for key in _keys_of(name, kind)
+}

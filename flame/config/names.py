@@ -1,0 +1,32 @@
+"""What to say about a name that is not known."""
+
+import difflib
+from collections.abc import Iterable
+
+from flame.config.aliases import ALIASES
+from flame.config.keys import KEYS
+from flame.config.unavailable import FEATURE_OF_KEY
+
+KNOWN_NAMES = [*KEYS, *ALIASES, *FEATURE_OF_KEY]
+KNOWN_SECTIONS = list(dict.fromkeys(name.partition(".")[0] for name in KNOWN_NAMES))
+
+
+def nearest(name: str, choices: Iterable[str]) -> str:
+    return difflib.get_close_matches(name[:100].lower(), list(choices), n=1, cutoff=0)[0]
+
+
+def nearest_key(name: str) -> str:
+    section, _, field = name.lower().replace("-", "_").rpartition(".")
+    # A right key in the wrong section is likelier than a misspelling of a neighbour.
+    moved = [known for known in KEYS if known.partition(".")[2] == field]
+    found = nearest(f"{section}.{field}", moved or KNOWN_NAMES)
+    alias = ALIASES.get(found)
+    return alias.target if alias and not alias.meanings else found
+
+
+def unknown_section(section: str) -> str:
+    return f"unknown section [{section}]. Did you mean [{nearest(section, KNOWN_SECTIONS)}]?"
+
+
+def unknown_key(name: str) -> str:
+    return f"unknown key {name}. Did you mean {nearest_key(name)}?"

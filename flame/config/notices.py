@@ -1,0 +1,142 @@
+"""One line for each setting that has no effect, or means something else in fla-org/flame."""
+
+from flame.config.keys import KEYS
+from flame.config.layout import BatchPlan, Layout
+from flame.config.schema import JobConfig
+
+
+def config_notices(config: JobConfig, layout: Layout) -> list[str]:
+    return [*config.notices, *_idle_settings(config, layout), *_adjustments(config)]
+
+
+def batch_notices(config: JobConfig, layout: Layout, plan: BatchPlan) -> list[str]:
+    training = config.training
+    notices = []
+    rows = f"a global batch of {plan.global_rows} rows on {layout.replicas} data-parallel ranks"
+    asked = (training.batch_size, training.gradient_accumulation_steps)
+    if (plan.microstep_rows, plan.accumulation) != asked:
+        origin = "training.global_batch_size" if training.global_batch_size else "the checkpoint"
+        notices.append(
+            f"For {rows} (from {origin}), batch_size x gradient_accumulation_steps is "
+            f"{plan.microstep_rows} x {plan.accumulation}, in place of {asked[0]} x {asked[1]}."
+        )
+    if padding := -plan.global_rows % layout.replicas:
+        notices.append(f"To even out {rows}, each step has {padding} more that carry no weight.")
+    return notices
+
+
+def _idle_settings(config: JobConfig, layout: Layout) -> list[str]:
+    training, float8 = config.training, config.float8
+    # Each row: whether a feature is off, how to say so, and the section and keys that tune it.
+    features = [
+        (
+            layout.tensor == 1,
+            "tensor_parallel_degree is 1",
+            "parallelism",
+            "disable_loss_parallel enable_async_tensor_parallel",
+        ),
+        (
+            layout.context == 1,
+            "context_parallel_degree is 1",
+            "parallelism",
+            "context_parallel_rotate_method",
+        ),
+        (
+            layout.pipeline == 1,
+            "pipeline_parallel_degree is 1",
+            "parallelism",
+            "pipeline_parallel_schedule pipeline_parallel_microbatches "
+            "pipeline_parallel_split_points",
+        ),
+        (
+            layout.shard * layout.context == 1,
+            "the weights are not sharded",
+            "parallelism",
+            "fsdp_reshard_after_forward",
+        ),
+        (not training.compile, "training.compile is off", "training", "compile_backend"),
+        (
+            training.skip_spike_factor is None,
+            "training.skip_spike_factor is unset",
+            "training",
+            "skip_spike_window",
+        ),
+        (
+            training.skip_spike_factor is None and not training.skip_nan_inf,
+            "no step is skipped",
+            "training",
+            "max_consecutive_skips",
+        ),
+        (
+            config.lr_scheduler.decay_type == "constant",
+            "lr_scheduler.decay_type is constant",
+            "lr_scheduler",
+            "decay_ratio decay_steps lr_min",
+        ),
+        (
+            config.activation_checkpoint.mode != "selective",
+            "activation_checkpoint.mode is not selective",
+            "activation_checkpoint",
+            "selective_ac_option",
+        ),
+        (
+            not config.uses_float8,
+            "float8 is off",
+            "float8",
+            "recipe_name enable_fsdp_float8_all_gather precompute_float8_dynamic_scale_for_fsdp "
+            "emulate",
+        ),
+        (
+            config.uses_float8 and not float8.enable_fsdp_float8_all_gather,
+            "float8.enable_fsdp_float8_all_gather is off",
+            "float8",
+            "precompute_float8_dynamic_scale_for_fsdp",
+        ),
+        (
+            not config.checkpoint.enable_checkpoint,
+            "checkpoint.enable_checkpoint is off",
+            "checkpoint",
+            "interval interval_type keep_latest_k async_mode last_save_model_weights_only",
+        ),
+        (
+            config.checkpoint.initial_load_path is None,
+            "checkpoint.initial_load_path is unset",
+            "checkpoint",
+            "initial_load_model_weights_only",
+        ),
+    ]
+    notices = []
+    for is_off, reason, section, fields in features:
+        keys = [KEYS[f"{section}.{field}"] for field in fields.split()]
+        changed = [key.name for key in keys if key.value_in(config) != key.default]
+        if is_off and changed:
+            notices.append(f"No effect while {reason}: {', '.join(changed)}.")
+    return notices
+
+
+def _adjustments(config: JobConfig) -> list[str]:
+    training, schedule = config.training, config.lr_scheduler
+    notices = []
+    if config.model.name != KEYS["model.name"].default:
+        notices.append("model.name is only a label: model.config decides the architecture.")
+    if training.stop_at_step and training.stop_at_step > training.steps:
+        notices.append(
+            f"No effect, as the run ends at step {training.steps}: training.stop_at_step."
+        )
+    if schedule.warmup_fraction is None and schedule.warmup_steps > training.steps:
+        notices.append(
+            f"lr_scheduler.warmup_steps ({schedule.warmup_steps}) is more than training.steps "
+            f"({training.steps}), so warm-up is cut to the run's length."
+        )
+    warmup = schedule.warmup_steps
+    if schedule.warmup_fraction is not None:
+        warmup = round(schedule.warmup_fraction * training.steps)
+    decay = schedule.decay_steps or round((schedule.decay_ratio or 0) * training.steps)
+    if schedule.decay_type != "constant" and decay > max(training.steps - warmup, 0):
+        notices.append(
+            f"{warmup} steps of warm-up and {decay} of decay do not fit in {training.steps} "
+            "steps, so the decay is cut short."
+        )
+    if config.optimizer.weight_decay > 0:
+        notices.append("Unlike in fla-org/flame, norms and biases get no weight decay.")
+    return notices

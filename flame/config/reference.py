@@ -1,0 +1,67 @@
+"""The list of keys, for `--help` and for the manual."""
+
+import textwrap
+from itertools import groupby
+from typing import Literal, get_args, get_origin
+
+from flame.config.aliases import ALIASES
+from flame.config.keys import KEYS, Key
+from flame.config.unavailable import refusal_of_value
+from flame.config.values import describe_range, show, split_optional
+
+INTRODUCTION = """\
+job flags:
+  Flags beat the file given by --job.config_file, and the file beats the
+  defaults. A switch alone means true. A list is comma- or space-separated."""
+
+
+def help_text() -> str:
+    lines = [INTRODUCTION]
+    for section, keys in groupby(KEYS.values(), lambda key: key.section):
+        lines.append(f"\n[{section}]")
+        for key in keys:
+            lines.append(f"  --{key.name}{'.KEY' * key.is_table}")
+            default = f" Default: {_default(key)}." if _default(key) else ""
+            text = f"{key.rules.help} ({_values(key)}.{default})"
+            text += "".join(f" Also --{name}." for name in _spellings(key))
+            lines += [f"      {line}" for line in textwrap.wrap(text, 73, break_on_hyphens=False)]
+    return "\n".join(lines)
+
+
+def markdown() -> str:
+    lines = []
+    for section, keys in groupby(KEYS.values(), lambda key: key.section):
+        lines += [f"### [{section}]", "", "| Key | Values | Default | Meaning |", "|---" * 4 + "|"]
+        for key in keys:
+            default = f"`{_default(key)}`" if _default(key) else ""
+            meaning = key.rules.help + "".join(f" Also `{name}`." for name in _spellings(key))
+            cells = [f"`{key.field}`", _values(key), default, meaning.replace("|", r"\|")]
+            lines.append(f"| {' | '.join(cells)} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+def _spellings(key: Key) -> list[str]:
+    return [
+        name for name, alias in ALIASES.items() if alias.target == key.name and not alias.meanings
+    ]
+
+
+def _default(key: Key) -> str:
+    return "" if key.default in (None, "", (), {}) else show(key.default)
+
+
+def _values(key: Key) -> str:
+    if key.is_table:
+        return "table"
+    kind, _ = split_optional(get_args(key.annotation)[0] if key.is_list else key.annotation)
+    if get_origin(kind) is Literal:
+        text = ", ".join(name for name in get_args(kind) if not refusal_of_value(key.name, name))
+    else:
+        text = {bool: "switch", int: "integer", float: "number", str: "text"}[kind]
+        text = f"{text} {describe_range(key.rules)}".strip()
+    return f"list of {text}" if key.is_list else text
+
+
+if __name__ == "__main__":
+    print(markdown(), end="")

@@ -1,0 +1,186 @@
+"""Turning what a user wrote into a value of the key's type, within its range."""
+
+import datetime
+import json
+import math
+import operator
+from decimal import Decimal
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+import tomli
+
+from flame.config.keys import Key
+from flame.config.option import Rules
+
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+# TOML has no null, so a table's entry holds this word in its place.
+NULL = "null"
+BOUNDS = {
+    "at_least": operator.ge,
+    "above": operator.gt,
+    "at_most": operator.le,
+    "below": operator.lt,
+}
+KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+class BadValue(Exception):
+    """Its message continues a sentence that begins with the key's name."""
+
+
+class Word(str):
+    """Text from a flag or a comma-separated list, which carries no type of its own."""
+
+
+def convert(key: Key, value: Any) -> Any:
+    if key.is_list:
+        kind = get_args(key.annotation)[0]
+        return tuple(_scalar(entry, kind, key.rules) for entry in _entries(value, key.rules))
+    if key.is_table:
+        table = _guess_type(value)
+        if not isinstance(table, dict):
+            raise BadValue(f"must be a table, not {show(value)}. Set {key.name}.KEY instead")
+        kind = get_args(key.annotation)[1]
+        return {_text(name): _scalar(entry, kind, key.rules) for name, entry in table.items()}
+    return _scalar(value, key.annotation, key.rules)
+
+
+def split_optional(kind: Any) -> tuple[Any, bool]:
+    """`X | None` gives (X, True), and a plain X gives (X, False)."""
+    if get_origin(kind) not in (Union, UnionType):
+        return kind, False
+    (inner,) = (member for member in get_args(kind) if member is not NoneType)
+    return inner, True
+
+
+def describe_range(rules: Rules) -> str:
+    limits = {name.replace("_", " "): getattr(rules, name) for name in BOUNDS}
+    return " and ".join(f"{words} {limit}" for words, limit in limits.items() if limit is not None)
+
+
+def show(value: Any) -> str:
+    """A value much as TOML would spell it."""
+    text = json.dumps(value, default=str, ensure_ascii=False)
+    text = text.encode(errors="replace").decode()
+    return text if len(text) <= 100 else text[:97] + "..."
+
+
+def _entries(value: Any, rules: Rules) -> list[Any]:
+    if isinstance(value, Word) and value.startswith("[") and _is_array(value):
+        return _guess_type(value)
+    if isinstance(value, str):
+        if not value.strip():
+            return []
+        return (
+            [Word(part.strip()) for part in value.split(",")] if rules.split_at_commas else [value]
+        )
+    if not isinstance(value, list):
+        return [value]
+    # A TOML array's entries stay whole, while each of a flag's words may be a list.
+    return [
+        entry
+        for item in value
+        for entry in ((_entries(item, rules) or [item]) if isinstance(item, Word) else [item])
+    ]
+
+
+def _is_array(word: Word) -> bool:
+    return isinstance(_guess_type(word), list)
+
+
+def _scalar(value: Any, kind: Any, rules: Rules) -> Any:
+    if kind is Any:
+        return _untyped(value)
+    kind, optional = split_optional(kind)
+    unset_words = ("",) if kind is str else ("", "none")
+    if optional and isinstance(value, str) and value.lower() in unset_words:
+        return None
+    if get_origin(kind) is Literal:
+        for choice in get_args(kind):
+            if isinstance(value, str) and value.strip().lower() == choice.lower():
+                return choice
+        raise BadValue(f"must be one of {', '.join(get_args(kind))}, not {show(value)}")
+    read = {bool: _boolean, int: _integer, float: _number, str: _text}[kind]
+    result = read(value)
+    if result is None:
+        quoted = type(value) is str and read(Word(value)) is not None
+        cure = ". Remove the quotes" if quoted else ""
+        raise BadValue(f"must be {KINDS[kind]}, not {show(value)}{cure}")
+    for name, holds in BOUNDS.items():
+        limit = getattr(rules, name)
+        if limit is not None and not holds(result, limit):
+            raise BadValue(f"must be {describe_range(rules)}, not {show(result)}")
+    return result
+
+
+def _boolean(value: Any) -> bool | None:
+    if isinstance(value, Word):
+        return BOOLEANS.get(value.strip().lower())
+    return value if isinstance(value, bool) else None
+
+
+def _number(value: Any) -> float | None:
+    if type(value) not in (Word, int, float):
+        return None
+    try:
+        number = float(value)
+    except (ValueError, OverflowError):
+        return None
+    if not math.isfinite(number):
+        raise BadValue(f"must be a finite number, not {number}")
+    return number
+
+
+def _integer(value: Any) -> int | None:
+    if _number(value) is None:
+        return None
+    try:
+        exact = Decimal(value)  # A float would round a 64-bit seed.
+    except ArithmeticError:
+        return None
+    if abs(exact) >= 2**63:
+        raise BadValue(f"must be below 2**63 in size, not {show(value)}")
+    return int(exact) if exact == int(exact) else None
+
+
+def _text(value: Any) -> str | None:
+    if isinstance(value, str):
+        if any(letter == "\0" or "\ud800" <= letter <= "\udfff" for letter in value):
+            raise BadValue(f"holds bytes that are not UTF-8 text: {show(value)}. Save it as UTF-8")
+        return str(value)
+    # Unquoted, TOML reads a limit such as 01:30:00 as a time of day, and 3600 as a number.
+    if isinstance(value, datetime.time):
+        return value.isoformat()
+    number = _integer(value)
+    return None if number is None else str(number)
+
+
+def _guess_type(value: Any) -> Any:
+    """Read a flag's word as TOML or JSON would, or else leave it as text."""
+    if not isinstance(value, Word):
+        return value
+    if value in ("True", "False", "None"):
+        return {"True": True, "False": False}.get(value)
+    for read in (json.loads, lambda text: tomli.loads(f"value = {text}")["value"]):
+        try:
+            return read(value)
+        except (ValueError, RecursionError):
+            continue
+    return str(value)
+
+
+def _untyped(value: Any) -> Any:
+    value = _guess_type(value)
+    if isinstance(value, dict):
+        return {_text(name): _untyped(entry) for name, entry in value.items()}
+    if isinstance(value, list):
+        return [_untyped(entry) for entry in value]
+    if isinstance(value, bool | int):
+        return value
+    if isinstance(value, float):
+        if math.isnan(value):
+            raise BadValue("must not be nan")
+        return value
+    return NULL if value is None else _text(str(value))

@@ -1,0 +1,42 @@
+"""A JobConfig as plain data, and as a recipe that loads back the same."""
+
+import copy
+from typing import Any
+
+import tomli_w
+
+from flame.config.aliases import RIVALS
+from flame.config.keys import KEYS, SECTIONS
+from flame.config.schema import JobConfig
+
+
+def to_dict(config: JobConfig) -> dict[str, dict[str, Any]]:
+    """Every key by section, in JSON's types."""
+    sections: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
+    for key in KEYS.values():
+        value = key.value_in(config)
+        sections[key.section][key.field] = list(value) if key.is_list else copy.deepcopy(value)
+    return sections
+
+
+def to_toml(config: JobConfig, only_changes: bool = False) -> str:
+    """Defaults are written too unless `only_changes`, so that a later release cannot move them."""
+    left_out = {"job.config_file"}
+    left_out |= {first for first, second in RIVALS if KEYS[second].value_in(config) is not None}
+    values = {name: key.value_in(config) for name, key in KEYS.items() if name not in left_out}
+    values["float8.enable_float8_linear"] = config.uses_float8
+    values["model.converters"] = ("float8",) if config.uses_float8 else ()
+
+    sections: dict[str, dict[str, Any]] = {}
+    for name, value in values.items():
+        key = KEYS[name]
+        if value == key.default and (only_changes or value is None):
+            continue
+        written = [_or_empty(entry) for entry in value] if key.is_list else _or_empty(value)
+        sections.setdefault(key.section, {})[key.field] = written
+    return tomli_w.dumps(sections)
+
+
+def _or_empty(value: Any) -> Any:
+    """TOML has no null; the loader reads an empty string as unset."""
+    return "" if value is None else value
