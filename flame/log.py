@@ -20,6 +20,9 @@ from flame.redaction import redact
 # Set by flame's launcher, which collects its ranks' failures and shows the one that came first.
 FAILURE_FILE_VARIABLE = "FLAME_FAILURE_FILE"
 
+# In the order in which they are taken for the cause, when several ranks fail.
+FailureKind = Literal["mistake", "interrupt", "lost", "killed", "hang", "error", "crash"]
+
 _QUIET_LIBRARIES = {
     "TRANSFORMERS_VERBOSITY": "error",
     "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
@@ -100,7 +103,7 @@ def setup_logging(file: Path | None = None, *, terminal: bool = True, colour: bo
 class Failure:
     """Why a process failed. A "mistake" is the user's, and a "crash" carries a traceback."""
 
-    kind: Literal["mistake", "interrupt", "killed", "hang", "error", "crash", "lost"]
+    kind: FailureKind
     message: str
     status: int = EXIT_FAILED
     when: float = field(default_factory=time.time)

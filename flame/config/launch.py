@@ -1,9 +1,21 @@
 """The sections that say where and for how long a job runs."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 from flame.config.option import option
+from flame.errors import UserError
+
+_SECONDS = re.compile(r"\d+(\.\d*)?([eE]\+?\d)?")
+_CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]?\d):([0-5]?\d)")
+_SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+
+
+def _seconds(days: str | None, hours: str | None, minutes: str | None, seconds: str | None) -> int:
+    return ((int(days or 0) * 24 + int(hours or 0)) * 60 + int(minutes or 0)) * 60 + int(
+        seconds or 0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +32,26 @@ class JobSection:
     dry_run: bool = option(False, "Print the config and the launch command or script, then stop.")
     time_limit: str | None = option(None, "Seconds or HH:MM:SS; save and stop before it runs out.")
     max_restarts: int = option(0, "How often to start again after a rank dies.", at_least=0)
+    debug_rank: int | None = option(None, "A rank that waits for debugpy to attach.", at_least=0)
+    debug_port: int = option(5678, "Where debugpy listens, on loopback.", at_least=1, at_most=65535)
+
+    def __post_init__(self) -> None:
+        self.time_limit_seconds()
+
+    def time_limit_seconds(self) -> float | None:
+        if self.time_limit is None:
+            return None
+        text = str(self.time_limit).strip()
+        seconds = 0.0
+        if clock := _CLOCK.fullmatch(text):
+            seconds = _seconds(*clock.groups())
+        elif _SECONDS.fullmatch(text):
+            seconds = float(text)
+        if seconds <= 0:
+            raise UserError(
+                f"job.time_limit is {text!r}. Give seconds above 0, such as 3600, or HH:MM:SS."
+            )
+        return seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,3 +71,42 @@ class CommConfig:
 @dataclass(frozen=True, kw_only=True)
 class SlurmConfig:
     nodes: int = option(1, "Nodes to ask for.", at_least=1)
+    gpus_per_node: int = option(
+        0, "GPUs, and so ranks, on each node. 0: no GPUs, and NGPU ranks on the CPU.", at_least=0
+    )
+    cpus_per_node: int | None = option(
+        None, "CPUs on each node. Unset: 4 for each GPU, or 1 for each CPU rank.", at_least=1
+    )
+    partition: str | None = option(None, "The partition.")
+    account: str | None = option(None, "The account to charge.")
+    time: str | None = option(
+        None, "Each allocation's length, as sbatch reads it: minutes, HH:MM:SS or D-HH:MM:SS."
+    )
+    signal_seconds: int | None = option(
+        None,
+        "How long before an allocation ends to save and stop. Unset: 300, or a quarter of a "
+        "shorter slurm.time.",
+        at_least=1,
+        at_most=65535,
+    )
+    requeue: bool = option(True, "Queue the job again after an early stop, until the run is done.")
+    setup: tuple[str, ...] = option((), "Shell lines to run first, such as module load cuda.")
+    extra: tuple[str, ...] = option((), "More sbatch directives, such as --qos=high.")
+
+    def __post_init__(self) -> None:
+        self.time_seconds()
+
+    def time_seconds(self) -> int | None:
+        """An allocation's length. None: the partition's default, or no limit."""
+        if self.time is None:
+            return None
+        text = str(self.time).strip()
+        if text.upper() in ("INFINITE", "UNLIMITED"):
+            return None
+        match = _SLURM_TIME.fullmatch(text)
+        if match is None:
+            raise UserError(f"slurm.time is {text!r}. Give minutes, HH:MM:SS or D-HH:MM:SS.")
+        days, first, second, third = match.groups()
+        if days is None and third is None:
+            return _seconds(None, None, first, second) or None
+        return _seconds(days, first, second, third) or None

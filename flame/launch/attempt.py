@@ -1,0 +1,165 @@
+"""Watching one attempt until the ranks of every node have ended, and finding out why they did."""
+
+import contextlib
+import logging
+import os
+import re
+import signal
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import get_args
+
+from flame.launch.nodes import Nodes
+from flame.launch.ranks import LocalRanks
+from flame.log import Failure, FailureKind
+
+# A file that asks for a stop by existing. Unlike a signal, it cannot arrive too early.
+STOP_FILE_VARIABLE = "FLAME_STOP_FILE"
+TICK_SECONDS = 0.05
+# After a failure, how long the other ranks have to write their dumps and reports.
+GRACE_SECONDS = 5.0
+# After a failure, how long a launcher waits to hear from the others.
+NODE_PATIENCE_SECONDS = 60.0
+
+_CONSEQUENCE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
+
+logger = logging.getLogger(__name__)
+
+
+class Requests:
+    """What signals have asked of the launcher."""
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+        self.interrupts = 0
+
+    def handle(self, number: int, frame: object) -> None:
+        self.reason = self.reason or signal.Signals(number).name
+        self.interrupts += number == signal.SIGINT
+
+    def stop(self) -> bool:
+        if self.reason is None and os.path.exists(os.environ.get(STOP_FILE_VARIABLE, "")):
+            self.reason = "The scheduler's warning"
+        return self.reason is not None
+
+
+@contextlib.contextmanager
+def catching_signals() -> Iterator[Requests]:
+    requests = Requests()
+    numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup keeps its meaning
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, requests.handle) for number in numbers}
+    try:
+        yield requests
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How an attempt ended. Every node arrives at the same one."""
+
+    failure: Failure | None = None
+    stopped_early: bool = False
+    may_restart: bool = False
+
+
+def root_cause(failures: list[Failure]) -> Failure | None:
+    """One rank's failure makes the others fail too. Pick the one that is no consequence."""
+
+    def order(failure: Failure) -> tuple[bool, int, float, str]:
+        follows = failure.kind != "mistake" and _CONSEQUENCE.search(failure.message) is not None
+        return follows, get_args(FailureKind).index(failure.kind), failure.when, failure.message
+
+    return min(failures, key=order, default=None)
+
+
+def lost(name: str) -> Failure:
+    return Failure("lost", f"Lost contact with the launcher of {name}.")
+
+
+class Attempt:
+    def __init__(
+        self, ranks: LocalRanks, nodes: Nodes, requests: Requests, *, resumable: bool
+    ) -> None:
+        self.ranks, self.nodes, self.requests, self.resumable = ranks, nodes, requests, resumable
+        self.failed_at: float | None = None
+        self.own_failure: Failure | None = None
+        self.reports: list[dict] = []
+        self.announced_stop = False
+
+    def watch(self) -> Outcome:
+        reported = False
+        while len(self.reports) < self.nodes.count:
+            began = time.monotonic()
+            self._take(self.nodes.receive(TICK_SECONDS) or {})
+            # Time for which the launcher was itself suspended does not count against the ranks.
+            elapsed = min(time.monotonic() - began, 1.0)
+            if not reported and self._local_ranks_are_over(elapsed):
+                reported = True
+                self._report()
+            if reported and self.nodes.count > len(self.reports):
+                if self._seconds_failing() > NODE_PATIENCE_SECONDS:
+                    self.own_failure = lost("another node")
+                self._heed_requests()
+                if self.own_failure and self.nodes.count > 1:
+                    return Outcome(self.own_failure)
+        failures = [Failure(**report["failure"]) for report in self.reports if report["failure"]]
+        cause = root_cause(failures)
+        final = cause is None or cause.kind in ("mistake", "interrupt", "lost")
+        return Outcome(
+            cause,
+            stopped_early=any(report["stopped_early"] for report in self.reports),
+            may_restart=not final and not any(report["stopping"] for report in self.reports),
+        )
+
+    def _seconds_failing(self) -> float:
+        return 0.0 if self.failed_at is None else time.monotonic() - self.failed_at
+
+    def _take(self, message: dict) -> None:
+        if "stopped_early" in message:
+            self.reports.append(message)
+        if "lost" in message:
+            self.own_failure = self.own_failure or lost(message["lost"])
+        if self.failed_at is None and ("failing" in message or "lost" in message):
+            self.failed_at = time.monotonic()
+            if message.get("failing") not in ("mistake", "interrupt"):
+                self.ranks.ask_for_dumps()
+
+    def _heed_requests(self) -> None:
+        if not self.requests.stop():
+            return
+        if self.requests.interrupts > 1 or not self.resumable:
+            self.own_failure = Failure("interrupt", "Stopped at once, without saving.")
+            return
+        if not self.announced_stop:
+            self.announced_stop = True
+            hint = " Press Ctrl-C again to stop at once." if self.requests.interrupts else ""
+            logger.info("%s: finishing the step, then saving.%s", self.requests.reason, hint)
+        self.ranks.ask_to_stop()
+
+    def _local_ranks_are_over(self, elapsed: float) -> bool:
+        over = not self.ranks.running
+        known = len(self.ranks.failures)
+        self.ranks.inspect(elapsed)
+        if not known and (cause := root_cause(list(self.ranks.failures.values()))):
+            self.nodes.send({"failing": cause.kind})
+        self._heed_requests()
+        failures = [self.own_failure, *self.ranks.failures.values()]
+        interrupted = any(failure and failure.kind == "interrupt" for failure in failures)
+        return over or interrupted or self._seconds_failing() > GRACE_SECONDS
+
+    def _report(self) -> None:
+        self.ranks.close()
+        cause = self.own_failure or root_cause(list(self.ranks.failures.values()))
+        if self.own_failure:
+            self.nodes.send({"failing": self.own_failure.kind})
+        report = {
+            "failure": cause and asdict(cause),
+            "stopped_early": self.ranks.stopped_early,
+            "stopping": self.requests.stop(),
+        }
+        self.nodes.send(report)

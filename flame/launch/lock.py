@@ -1,0 +1,62 @@
+"""One live run a folder. The kernel drops the lock with its holder, so a dead run blocks nobody."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from flame.errors import UserError
+
+LOCK_NAME = ".lock"
+# A run that has just been killed needs a moment to die.
+PATIENCE_SECONDS = 1.5
+
+logger = logging.getLogger(__name__)
+
+
+def _acquire(descriptor: int, run_folder: Path) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                holder = os.pread(descriptor, 300, 0).decode(errors="replace").strip()
+                raise UserError(
+                    f"{run_folder} is in use by a live run ({holder or 'just starting'}). "
+                    "Stop that run, or choose another job.dump_folder."
+                ) from None
+            time.sleep(0.05)
+        except OSError as error:
+            logger.warning(
+                "The file system of %s has no locks (%s). Take care that no other run uses it.",
+                run_folder,
+                error.strerror,
+            )
+            return
+
+
+@contextlib.contextmanager
+def lock_run_folder(run_folder: Path) -> Iterator[int]:
+    """Make the folder and lock it. Processes that inherit the yielded descriptor share the lock."""
+    try:
+        run_folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(run_folder / LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to the run folder {run_folder}: {error.strerror}. "
+            "Choose another job.dump_folder."
+        ) from None
+    try:
+        _acquire(descriptor, run_folder)
+        with contextlib.suppress(OSError):
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+        yield descriptor
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,64 @@
+"""All that surrounds the engine on one rank, under any launcher or none."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from flame.config.schema import JobConfig
+from flame.config.writing import to_toml
+from flame.errors import FlameError, UserError
+from flame.launch.debug import patient_timeouts, wait_for_debugger
+from flame.launch.dumps import Dumps
+from flame.launch.lock import lock_run_folder
+from flame.launch.restart import LAUNCH_VARIABLE, settings_for_this_start
+from flame.launch.snapshot import take_snapshot
+from flame.launch.watchdog import Watchdog
+from flame.log import log_ranks, log_to_file, rank_log_path, setup_logging
+
+Engine = Callable[[JobConfig, Callable[[], bool]], int]
+
+logger = logging.getLogger(__name__)
+
+
+def _open_logs(config: JobConfig, run_folder: Path, rank: int) -> Dumps:
+    path = rank_log_path(run_folder, rank)
+    try:
+        colour = not config.metrics.disable_color_printing
+        setup_logging(path, terminal=rank in log_ranks(), colour=colour)
+        return Dumps(run_folder, rank, config.comm)
+    except OSError as error:
+        raise FlameError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def run_rank(config: JobConfig, engine: Engine, watchdog: Watchdog) -> int:
+    rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    run_folder = Path(config.job.dump_folder)
+    watchdog.stop.limit_time(config.job)
+    with contextlib.ExitStack() as held:
+        # flame's launcher holds the lock itself, across restarts.
+        if rank == 0 and LAUNCH_VARIABLE not in os.environ:
+            held.enter_context(lock_run_folder(run_folder))
+        dumps = _open_logs(config, run_folder, rank)
+        watchdog.dump_to(dumps)
+        if config.job.print_args:
+            logger.info("The merged config:\n%s", to_toml(config))
+        if rank == 0:
+            take_snapshot(config, "start")
+        checkpoint = settings_for_this_start(config.checkpoint, run_folder, rank)
+        config = patient_timeouts(dataclasses.replace(config, checkpoint=checkpoint), world_size)
+        wait_for_debugger(config.job, rank)
+        try:
+            return engine(config, watchdog.stop)
+        except UserError:
+            raise
+        except Exception as error:
+            # The message alone would not show where a rank was when a collective timed out.
+            if isinstance(error, FlameError):
+                log_to_file(logging.INFO, traceback.format_exc())
+            dumps.write_stacks()
+            dumps.write_trace()
+            raise

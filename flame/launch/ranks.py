@@ -1,0 +1,208 @@
+"""The rank processes of one node, for one attempt."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+from flame.config.launch import CommConfig
+from flame.errors import EXIT_BAD_INPUT, EXIT_STOPPED
+from flame.launch.watchdog import DUMP_SIGNAL, HEARTBEAT_SECONDS, HEARTBEAT_VARIABLE, TRAINING
+from flame.log import FAILURE_FILE_VARIABLE, Failure, log_ranks, rank_log_path
+from flame.redaction import redact
+
+# Leads the ranks' process group and kills it when its input closes, which happens however the
+# launcher ends. That also reaches the processes that the ranks have started.
+_WARDEN = "trap '' HUP INT QUIT TERM USR1 USR2; read -r _; kill -s KILL 0"
+
+
+class Rank:
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        *,
+        process_group: int,
+        scratch: Path,
+        run_folder: Path | None,
+        lock: int | None,
+    ) -> None:
+        self.rank = int(environment["RANK"])
+        self.failure_file = scratch / f"{self.rank}.json"
+        self.log_file = rank_log_path(run_folder, self.rank) if run_folder else None
+        self.last_lines: deque[str] = deque(maxlen=30)
+        self.last_beat = b""
+        self.silence = 0.0
+        self.told_to_stop = False
+        self.heartbeat, beat_end = os.pipe()
+        os.set_blocking(self.heartbeat, False)
+        shown = self.rank in log_ranks()
+        # A terminal is handed over for colours and progress bars. All else is redacted on its way.
+        self.process = subprocess.Popen(
+            command,
+            env={
+                **environment,
+                FAILURE_FILE_VARIABLE: str(self.failure_file),
+                HEARTBEAT_VARIABLE: str(beat_end),
+            },
+            stdin=subprocess.DEVNULL,
+            stdout=None if shown and sys.stdout.isatty() else subprocess.PIPE,
+            stderr=None if shown and sys.stderr.isatty() else subprocess.PIPE,
+            pass_fds=(beat_end,) if lock is None else (beat_end, lock),
+            process_group=process_group,
+        )
+        os.close(beat_end)
+        self.copiers = [
+            threading.Thread(target=self._copy, args=(pipe, own if shown else None), daemon=True)
+            for pipe, own in ((self.process.stdout, sys.stdout), (self.process.stderr, sys.stderr))
+            if pipe is not None
+        ]
+        for copier in self.copiers:
+            copier.start()
+
+    def _copy(self, pipe: IO[bytes], terminal: IO[str] | None) -> None:
+        with pipe:
+            for raw in pipe:
+                line = redact(raw.decode(errors="replace"))
+                with contextlib.suppress(OSError, ValueError):
+                    if terminal is not None:
+                        terminal.write(line)
+                        terminal.flush()
+                        continue
+                    self.last_lines.append(line)
+                    if self.log_file is not None:
+                        self.log_file.parent.mkdir(parents=True, exist_ok=True)
+                        with self.log_file.open("a", encoding="utf-8") as file:
+                            file.write(line)
+
+    def listen(self, elapsed: float) -> None:
+        try:
+            beats = os.read(self.heartbeat, 4096)
+        except BlockingIOError:
+            beats = b""
+        if beats:
+            self.last_beat, self.silence = beats[-1:], 0.0
+        elif self.last_beat:
+            self.silence += elapsed
+
+    def failure(self, comm: CommConfig) -> Failure | None:
+        status = self.process.poll()
+        with contextlib.suppress(FileNotFoundError):
+            report = Failure(**json.loads(self.failure_file.read_text(encoding="utf-8")))
+            if report.kind != "crash":
+                return report
+            return Failure("crash", f"Rank {self.rank} failed:\n{report.message}", when=report.when)
+        if status is None:
+            training = self.last_beat == TRAINING
+            key = "train_timeout_seconds" if training else "init_timeout_seconds"
+            limit = getattr(comm, key)
+            if self.silence < limit + HEARTBEAT_SECONDS:
+                return None
+            return Failure("hang", f"Rank {self.rank} was frozen for {limit} s (comm.{key}).")
+        if status in (0, EXIT_STOPPED):
+            return None
+        return self._unreported(status)
+
+    def _unreported(self, status: int) -> Failure:
+        for copier in self.copiers:
+            copier.join(0.2)
+        output = "".join(self.last_lines).rstrip()
+        ending = f" Its last output:\n{output}" if output else ""
+        if status == EXIT_BAD_INPUT:
+            return Failure("mistake", f"Rank {self.rank} refused its input.{ending}", status)
+        if status > 0:
+            return Failure("crash", f"Rank {self.rank} exited with status {status}.{ending}")
+        name = {known.value: known.name for known in signal.Signals}.get(
+            -status, f"signal {-status}"
+        )
+        hint = ", as happens when memory runs out" if -status == signal.SIGKILL else ""
+        message = f"Rank {self.rank} was killed by {name}{hint}.{ending}"
+        # NCCL and gloo abort when another rank has failed, so an abort is seldom the cause.
+        return Failure("crash" if -status == signal.SIGABRT else "killed", message)
+
+
+class LocalRanks:
+    """Starts the ranks. On exit, none of them is left, and none of their children."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        environments: Sequence[Mapping[str, str]],
+        comm: CommConfig,
+        run_folder: Path | None,
+        lock: int | None,
+    ) -> None:
+        self.comm = comm
+        self.ranks: list[Rank] = []
+        self.failures: dict[int, Failure] = {}
+        self.scratch = tempfile.TemporaryDirectory(prefix="flame-", ignore_cleanup_errors=True)
+        self.warden = subprocess.Popen(
+            ["/bin/sh", "-c", _WARDEN], stdin=subprocess.PIPE, process_group=0
+        )
+        try:
+            for environment in environments:
+                rank = Rank(
+                    command,
+                    environment,
+                    process_group=self.warden.pid,
+                    scratch=Path(self.scratch.name),
+                    run_folder=run_folder,
+                    lock=lock,
+                )
+                self.ranks.append(rank)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def running(self) -> list[Rank]:
+        return [rank for rank in self.ranks if rank.process.poll() is None]
+
+    @property
+    def stopped_early(self) -> bool:
+        return any(rank.process.returncode == EXIT_STOPPED for rank in self.ranks)
+
+    def inspect(self, elapsed: float) -> None:
+        """Note the ranks that have failed since the last call."""
+        for rank in self.ranks:
+            rank.listen(elapsed)
+            if rank.rank not in self.failures and (failure := rank.failure(self.comm)):
+                self.failures[rank.rank] = failure
+
+    def ask_to_stop(self) -> None:
+        """Signal each rank once. Before its first heartbeat, a signal would kill it."""
+        for rank in self.running:
+            if rank.last_beat and not rank.told_to_stop:
+                rank.told_to_stop = True
+                rank.process.send_signal(signal.SIGUSR1)
+
+    def ask_for_dumps(self) -> None:
+        for rank in self.running:
+            if rank.last_beat and not rank.failure_file.exists():
+                rank.process.send_signal(DUMP_SIGNAL)
+                rank.process.send_signal(signal.SIGCONT)
+
+    def close(self) -> None:
+        if self.warden.returncode is not None:
+            return
+        # The warden is not reaped yet, so its number still names this group and no other.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.warden.pid, signal.SIGKILL)
+        self.warden.communicate()
+        for rank in self.ranks:
+            rank.process.kill()
+            # A process inside a hung driver cannot be killed.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                rank.process.wait(30)
+            for copier in rank.copiers:
+                copier.join(2)
+            os.close(rank.heartbeat)
+        self.scratch.cleanup()

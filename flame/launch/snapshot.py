@@ -1,0 +1,195 @@
+"""snapshot/: a record of the code, configs, packages and hardware of each start."""
+
+import contextlib
+import importlib.metadata
+import json
+import logging
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from flame.config.schema import JobConfig
+from flame.config.writing import to_toml
+from flame.errors import FlameError
+from flame.launch.checkouts import PACKAGE, ROOT, checkouts, is_installed
+from flame.launch.cluster import describe_gpus, usable_cores
+from flame.redaction import is_secret_name, redact, redact_code
+
+FORMAT_VERSION = 1
+LARGEST_FILE = 64 << 20
+
+_TOP_FILES = ("pyproject.toml", "constraints.txt", "train.sh", "README.md")
+_SETTINGS_SUFFIXES = (".toml", ".json", ".yaml", ".yml", ".sh", ".txt", ".cfg", ".ini", ".md")
+# The whole environment would hold secrets under names that nobody can foresee.
+_RECORDED_VARIABLES = (
+    *("CUDA_", "NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "OMP_", "MASTER_", "NNODE", "NGPU"),
+    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "FLAME_RESTART", "SLURM_JOB_ID", "SLURM_JOB_NODELIST"),
+    "SLURM_RESTART",
+)
+
+logger = logging.getLogger(__name__)
+
+
+def _files_in(folder: Path, run_folder: Path) -> Iterator[Path]:
+    """Hidden files stay out: they are version control, caches, or credentials such as .env."""
+    seen = {run_folder.resolve()}
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        place = Path(parent).resolve()
+        if place in seen or "pyvenv.cfg" in files or place.name == "__pycache__":
+            folders.clear()
+            continue
+        seen.add(place)
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        yield from (Path(parent, name) for name in files if not name.startswith("."))
+
+
+def _without_secrets(path: Path) -> bytes:
+    content = path.read_bytes()
+    try:
+        text = content.decode()
+    except UnicodeDecodeError:
+        return content
+    return (redact if path.suffix.lower() in _SETTINGS_SUFFIXES else redact_code)(text).encode()
+
+
+def _copy(source: Path, target: Path, earlier: Path | None = None) -> None:
+    """Copy a file. One that an earlier snapshot holds unchanged is linked, and takes no space."""
+    if not source.is_file() or not os.access(source, os.R_OK):
+        return
+    if source.stat().st_size > LARGEST_FILE:
+        logger.warning("%s is above %d MiB, so the snapshot omits it.", source, LARGEST_FILE >> 20)
+        return
+    content = _without_secrets(source)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(OSError):
+        if earlier is not None and earlier.read_bytes() == content:
+            os.link(earlier, target)
+            return
+    target.write_bytes(content)
+    shutil.copymode(source, target)
+
+
+def _copy_code(root: Path, target: Path, earlier: Path | None, run_folder: Path) -> None:
+    folders = [root / PACKAGE.name]
+    files = []
+    if not is_installed():
+        folders += [root / "configs", root / "scripts", *checkouts(root)]
+        files += [root / name for name in _TOP_FILES]
+    files += [file for folder in folders for file in _files_in(folder, run_folder)]
+    for file in files:
+        name = file.relative_to(root)
+        _copy(file, target / name, earlier / name if earlier else None)
+
+
+def model_config_file(config: JobConfig) -> Path | None:
+    """The model's JSON, if it is on this machine."""
+    if config.model.config is None:
+        return None
+    path = Path(config.model.config).expanduser()
+    return next((file for file in (path, path / "config.json") if os.path.isfile(file)), None)
+
+
+def _git(folder: Path, *arguments: str) -> str | None:
+    command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.decode(errors="replace")
+
+
+def _record_git(root: Path, target: Path) -> dict[str, Any]:
+    states = {}
+    repositories = {"flame": root} | {f"3rdparty-{path.name}": path for path in checkouts(root)}
+    for name, folder in repositories.items():
+        # Without this test, git would describe whatever repository the folder lies in.
+        commit = _git(folder, "rev-parse", "HEAD") if (folder / ".git").exists() else None
+        if commit is None:
+            continue
+        changed = _git(folder, "status", "--short") or ""
+        states[name] = {"commit": commit.strip(), "changed": redact(changed).splitlines()}
+        diff = _git(folder, "diff", "--no-ext-diff", "--no-color", "HEAD") or ""
+        (target / f"{name}.diff").write_text(redact(diff), encoding="utf-8")
+    return states
+
+
+def _packages() -> str:
+    lines = set()
+    for package in importlib.metadata.distributions():
+        metadata = package.metadata
+        line = f"{metadata['Name']}=={metadata['Version']}"
+        with contextlib.suppress(ValueError, KeyError):
+            origin = json.loads(package.read_text("direct_url.json") or "{}")
+            line += f"  # {origin['url']} at {origin['vcs_info']['commit_id']}"
+        lines.add(line)
+    return "".join(f"{line}\n" for line in sorted(lines, key=str.lower))
+
+
+def _hardware() -> dict[str, Any]:
+    processor = platform.machine()
+    with contextlib.suppress(OSError, StopIteration), open("/proc/cpuinfo") as lines:
+        processor = next(line for line in lines if "model name" in line).partition(":")[2].strip()
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return {
+        "host": platform.node(),
+        "system": f"{platform.system()} {platform.release()}",
+        "processor": processor,
+        "cores": usable_cores(),
+        "memory_gib": round(memory / 2**30, 1),
+        "gpus": describe_gpus(),
+    }
+
+
+def take_snapshot(config: JobConfig, kind: str, root: Path = ROOT) -> Path:
+    """Write snapshot/KIND-NNN/ in the run folder. It appears whole or not at all."""
+    run_folder = Path(config.job.dump_folder)
+    parent = run_folder / "snapshot"
+    numbered = {
+        int(path.name.rpartition("-")[2]): path
+        for path in parent.glob("*-*")
+        if path.name.rpartition("-")[2].isdecimal()
+    }
+    latest = max(numbered, default=0)
+    partial = parent / f".{kind}.tmp"
+    try:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        _copy_code(
+            root, partial / "code", numbered[latest] / "code" if latest else None, run_folder
+        )
+        _write_records(config, partial, root)
+        return partial.rename(parent / f"{kind}-{latest + 1:03d}")
+    except OSError as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise FlameError(f"Cannot write a snapshot in {parent}: {error}") from None
+
+
+def _write_records(config: JobConfig, folder: Path, root: Path) -> None:
+    (folder / "job.toml").write_text(redact(to_toml(config)), encoding="utf-8")
+    if config.job.config_file:
+        _copy(Path(config.job.config_file).expanduser(), folder / "recipe.toml")
+    if model := model_config_file(config):
+        _copy(model, folder / "model.json")
+    (folder / "packages.txt").write_text(redact(_packages()), encoding="utf-8")
+    record = {
+        "format_version": FORMAT_VERSION,
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "command": [redact(argument) for argument in sys.orig_argv],
+        "directory": redact(os.getcwd()),
+        "code": redact(str(root)),
+        "python": platform.python_version(),
+        "git": _record_git(root, folder),
+        "hardware": _hardware(),
+        "environment": {
+            name: redact(value)
+            for name, value in sorted(os.environ.items())
+            if name.startswith(_RECORDED_VARIABLES) and not is_secret_name(name)
+        },
+    }
+    (folder / "record.json").write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
