@@ -1,0 +1,183 @@
+"""Saving and loading a run's checkpoints, on all ranks together."""
+
+import json
+import logging
+import shutil
+import threading
+import time
+from collections.abc import Collection
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from flame.checkpoint import folder as folders
+from flame.checkpoint.manifest import MODEL
+from flame.checkpoint.matching import part_keys, require_same_shapes, weight_keys
+from flame.checkpoint.ranks import Ranks, explain
+from flame.checkpoint.reading import StoredTensors
+from flame.checkpoint.staging import Stager
+from flame.checkpoint.start import Start, find_start
+from flame.checkpoint.writing import Shards, Tensors, WritePlan, plan_writes, write_step
+from flame.config.checkpoint import CheckpointConfig
+from flame.errors import FlameError
+from flame.metrics.lines import METRICS_FILE
+
+__all__ = ["Checkpointer", "Start"]
+
+logger = logging.getLogger(__name__)
+
+
+class Checkpointer:
+    """Methods are collective unless they say otherwise, and all ranks raise the same error.
+
+    `tensors` is `{"model": {name: tensor}, "optimizer": {name: tensor}}`, the latter optional.
+    Each rank gives the tensors that it holds, plain or DTensor.
+    """
+
+    def __init__(
+        self,
+        config: CheckpointConfig,
+        run_folder: Path,
+        group: dist.ProcessGroup,
+        timeout: timedelta,
+    ) -> None:
+        self.config = config
+        self.folder = run_folder / config.folder
+        self._run_folder = run_folder
+        self._ranks = self._writers = Ranks(group)
+        self._stager: Stager | None = None
+        self._plan: tuple[list[Any], WritePlan] | None = None
+        self._thread: threading.Thread | None = None
+        self._failure: FlameError | None = None
+        self._saved_at = time.monotonic()
+        if config.async_mode != "disabled":
+            # Two threads cannot share a group: their collectives would interleave.
+            self._writers = Ranks(dist.new_group(backend="gloo", timeout=timeout))
+            self._stager = Stager(pinned=config.async_mode == "async_with_pinned_mem")
+        if config.async_mode == "async_with_pinned_mem" and not torch.cuda.is_available():
+            logger.info("Without a GPU, checkpoint.async_mode async_with_pinned_mem is async.")
+
+    def find_start(self) -> Start | None:
+        """The checkpoint to start from, with its checksums verified; None for a fresh start."""
+        return find_start(self.config, self.folder, self._ranks)
+
+    def load(self, start: Start, tensors: Tensors, growable: Collection[str] = ()) -> None:
+        """Fill `tensors` in place.
+
+        On a start from weights alone, those named in `growable` may be stored with fewer rows;
+        the new rows begin at the mean of the old, which barely changes what the model predicts.
+        """
+        doing = f"load {start.path}"
+        opened: list[StoredTensors] = []
+
+        def local_shapes() -> dict[str, dict[str, tuple[int, ...]]]:
+            opened.append(StoredTensors(start.path))
+            return {part: {n: tuple(t.shape) for n, t in tensors[part].items()} for part in tensors}
+
+        def match(held: list[Any]) -> dict[str, dict[str, str]]:
+            stored, keys = opened[0], {}
+            may_grow = {name for _, names in held for name in names if start.state is None}
+            for part in tensors:
+                wanted = {name: shape for shapes, _ in held for name, shape in shapes[part].items()}
+                keys[part] = weight_keys(stored, wanted) if part == MODEL else {}
+                if part != MODEL:
+                    # State that nothing asks for, such as that of a frozen weight, is left.
+                    keys[part] = {n: k for n, k in part_keys(stored, part).items() if n in wanted}
+                require_same_shapes(stored, keys[part], wanted, may_grow)
+            return keys
+
+        keys = self._ranks.reduce(doing, lambda: (local_shapes(), list(growable)), match)
+        targets = {keys[part][name]: t for part in tensors for name, t in tensors[part].items()}
+        self._ranks.on_each(doing, lambda: opened[0].read_into(targets))
+        if start.own:
+            self._ranks.on_first(f"rewind {self.folder}", lambda: self._shelve_after(start.step))
+        self._saved_at = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        """Not collective. With an interval in seconds, the ranks' answers may differ."""
+        if not self.config.enable_checkpoint:
+            return False
+        if self.config.interval_type == "seconds":
+            return time.monotonic() - self._saved_at >= self.config.interval
+        return step % self.config.interval == 0
+
+    def save(self, step: int, tensors: Tensors, state: dict[str, Any] | None) -> None:
+        """Save a step. In the async modes this returns once the tensors are copied."""
+        assert state is not None or step == 0, "weights to start from are saved as step 0"
+        self.close()
+        # Serialised now, because the caller's state moves on during a background save.
+        state_json = None if state is None or self._ranks.rank else json.dumps(state)
+        plan = self._plan_for(tensors)
+        if (stager := self._stager) is None:
+            self._write(step, plan, plan.shards(tensors), state_json)
+        else:
+            self._ranks.on_each(f"copy step {step}", lambda: stager.stage(plan.shards(tensors)))
+            # A daemon, so that a process whose peers have died does not wait for them to exit.
+            self._thread = threading.Thread(
+                target=self._write_staged, args=(step, plan, stager, state_json), daemon=True
+            )
+            self._thread.start()
+        self._saved_at = time.monotonic()
+
+    def check(self) -> None:
+        """Not collective, and cheap. Raises if a background save has failed."""
+        if self._failure is not None:
+            raise self._failure
+
+    def close(self) -> None:
+        """Wait for a background save, and raise if it failed. Saving may go on afterwards."""
+        if self._thread is not None:
+            self._thread.join()
+            self._thread = None
+        self.check()
+
+    def _plan_for(self, tensors: Tensors) -> WritePlan:
+        """Planning gathers a record of every shard, so the plan is kept while it still holds."""
+        layout = [
+            (part, name, tensor.shape, tensor.dtype, getattr(tensor, "placements", None))
+            for part in tensors
+            for name, tensor in tensors[part].items()
+        ]
+        unchanged = self._plan is not None and self._plan[0] == layout
+        if not self._ranks.reduce("plan the checkpoint", lambda: unchanged, all) or not self._plan:
+            self._plan = layout, plan_writes(tensors, self._ranks)
+        return self._plan[1]
+
+    def _write_staged(self, step: int, plan: WritePlan, stager: Stager, state: str | None) -> None:
+        try:
+            stager.wait()
+            self._write(step, plan, stager.shards, state)
+        except Exception as error:
+            self._failure = explain(error, f"save step {step} in {self.folder}")
+
+    def _write(self, step: int, plan: WritePlan, shards: Shards, state_json: str | None) -> None:
+        began = time.monotonic()
+        partial = folders.partial_path(self.folder / f"step-{step}")
+
+        def commit() -> Path:
+            path = folders.commit(partial, step)
+            folders.prune(self.folder, step, self.config.keep_latest_k)
+            return path
+
+        if self._writers.rank == 0:
+            folders.remove_leftovers(self.folder)
+        path = write_step(partial, step, plan, shards, state_json, self._writers, commit)
+        logger.info("Saved %s in %.1f s.", path, time.monotonic() - began)
+
+    def _shelve_after(self, step: int) -> None:
+        """Set aside the future that a rewound run leaves, or a restart would resume from it."""
+        folders.remove_leftovers(self.folder)
+        later = [entry for entry in folders.own_entries(self.folder) if entry.step > step]
+        if not later:
+            return
+        shelf = self.folder / folders.SUPERSEDED
+        shelf.mkdir(exist_ok=True)
+        if (metrics := self._run_folder / METRICS_FILE).exists():
+            shutil.copyfile(metrics, folders.free_name(shelf, metrics.stem, metrics.suffix))
+        # The latest goes last: a kill in between leaves a run that resumes where it was.
+        for entry in later:
+            folders.set_aside(entry.path, folders.SUPERSEDED)
+        logger.warning("The checkpoints after step %d are now kept in %s.", step, shelf)

@@ -1,0 +1,182 @@
+"""Writing one step as a DCP folder with a manifest, under a temporary name.
+
+This drives DCP's planner and writer itself, where `dcp.save` would hide the stages: weights and
+optimizer state go to separate files, and a rank copies to the host only what it is to write.
+"""
+
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta
+from torch.distributed.checkpoint.planner import SavePlan, WriteItem
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.tensor import DTensor
+
+from flame.checkpoint.dcp_metadata import METADATA
+from flame.checkpoint.manifest import (
+    MODEL,
+    STATE,
+    FileRecord,
+    Manifest,
+    describe_file,
+    write_manifest,
+)
+from flame.checkpoint.ranks import Ranks
+from flame.errors import FlameError
+from flame.files import sync_path
+
+Tensors = Mapping[str, Mapping[str, torch.Tensor]]  # by part, then by name
+Shards = dict[str, torch.Tensor]  # a rank's local tensors, by DCP key
+Result = TypeVar("Result")
+
+# DCP holds a file's tensors in host memory until it closes the file.
+FILE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class WritePlan:
+    files: list[SavePlan]  # this rank's
+    metadata: Metadata | None  # on rank 0
+
+    def shards(self, tensors: Tensors) -> Shards:
+        """The local tensors that this rank writes. Of replicated ones, it gets a share."""
+        shards = {}
+        for item in (item for file in self.files for item in file.items):
+            part, _, name = item.index.fqn.partition(".")
+            tensor = tensors[part][name].detach()
+            shards[item.index.fqn] = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        return shards
+
+
+def plan_writes(tensors: Tensors, ranks: Ranks) -> WritePlan:
+    planner = DefaultSavePlanner()
+
+    def local_plan() -> SavePlan:
+        planner.set_up_planner({part: dict(named) for part, named in tensors.items() if named})
+        plan = planner.create_local_plan()
+        # An empty shard may share its offset with a real one, and DCP would keep either.
+        return replace(plan, items=[item for item in plan.items if not _is_empty_shard(item)])
+
+    def share_out(plans: list[SavePlan]) -> list[WritePlan]:
+        plans, metadata = planner.create_global_plan(plans)
+        files = [_split_into_files(plan) for plan in plans]
+        named = iter(_Writer(".").prepare_global_plan([file for own in files for file in own]))
+        return [
+            WritePlan([next(named) for _ in own], metadata if rank == 0 else None)
+            for rank, own in enumerate(files)
+        ]
+
+    return ranks.exchange("plan the checkpoint", local_plan, share_out)
+
+
+def write_step(
+    partial: Path,
+    step: int,
+    plan: WritePlan,
+    shards: Shards,
+    state_json: str | None,
+    ranks: Ranks,
+    commit: Callable[[], Result],
+) -> Result:
+    """Write every rank's files, then the manifest; then, on rank 0, call `commit`."""
+    doing = f"save step {step} in {partial.parent}"
+    writer = _Writer(partial)
+
+    def make_folder() -> None:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+
+    def write_files() -> tuple[list[WriteResult], list[FileRecord]]:
+        # A network filesystem may not show rank 0's new folder yet; making it again settles that.
+        partial.mkdir(parents=True, exist_ok=True)
+        results, records = [], []
+        for file in plan.files:
+            written = writer.write_data(file, _ShardLookup(shards)).wait()
+            results += written
+            records.append(
+                describe_file(partial, written[0].storage_data.relative_path, _part(file.items[0]))
+            )
+        return results, records
+
+    def finish(written: list[tuple[list[WriteResult], list[FileRecord]]]) -> Result:
+        records = [record for _, records in written for record in records]
+        _require_shared_storage(partial, records)
+        assert plan.metadata is not None
+        writer.finish(plan.metadata, [results for results, _ in written])
+        records.append(describe_file(partial, METADATA, MODEL))
+        if state_json is not None:
+            (partial / STATE).write_text(state_json, encoding="utf-8")
+            sync_path(partial / STATE)
+            records.append(describe_file(partial, STATE, "state"))
+        write_manifest(partial, Manifest(step, tuple(records)))
+        return commit()
+
+    ranks.on_first(doing, make_folder)
+    try:
+        return ranks.reduce(doing, write_files, finish)
+    except FlameError:
+        # Every rank has stopped writing by now. On a full disk this gives the space back.
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+
+
+class _Writer(FileSystemWriter):
+    def __init__(self, path: Path | str) -> None:
+        # Copying ahead would open a CUDA stream, on device 0, from the background thread.
+        super().__init__(path, per_thread_copy_ahead=0)
+
+    def storage_meta(self) -> StorageMeta:
+        # Without DCP's random id and temporary path, equal checkpoints have equal checksums.
+        return StorageMeta()
+
+
+class _ShardLookup(DefaultSavePlanner):
+    def __init__(self, shards: Shards) -> None:
+        super().__init__()
+        self._shards = shards
+
+    def lookup_object(self, index: MetadataIndex) -> torch.Tensor:
+        shard = self._shards[index.fqn]
+        if type(shard) is torch.Tensor:
+            return shard.contiguous()
+        # A subclass, such as float8's, would be pickled by name.
+        plain = torch.empty(shard.shape, dtype=shard.dtype)
+        plain.copy_(shard)
+        return plain
+
+
+def _part(item: WriteItem) -> str:
+    return item.index.fqn.partition(".")[0]
+
+
+def _is_empty_shard(item: WriteItem) -> bool:
+    assert item.tensor_data is not None, f"{item.index.fqn} is not a tensor"
+    return item.tensor_data.chunk.sizes.numel() == 0 < item.tensor_data.size.numel()
+
+
+def _split_into_files(plan: SavePlan) -> list[SavePlan]:
+    files: list[SavePlan] = []
+    room = 0
+    for item in plan.items:
+        assert item.tensor_data is not None
+        size = item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
+        if not files or size > room or _part(item) != _part(files[-1].items[0]):
+            files.append(SavePlan([]))
+            room = FILE_BYTES
+        files[-1].items.append(item)
+        room -= size
+    return files
+
+
+def _require_shared_storage(partial: Path, records: list[FileRecord]) -> None:
+    for record in records:
+        if not (partial / record.name).exists():
+            raise FlameError(
+                f"Rank 0 cannot see {record.name}, which another rank wrote in {partial.parent}. "
+                "Put job.dump_folder on storage that all nodes share."
+            )

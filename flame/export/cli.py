@@ -1,0 +1,70 @@
+"""The command lines of the two converters. They parse before they import torch."""
+
+import argparse
+from pathlib import Path
+
+
+def export_main(argv: list[str], prog: str) -> int:
+    parser = argparse.ArgumentParser(
+        prog=prog, description="Export a checkpoint as a Hugging Face model.", allow_abbrev=False
+    )
+    parser.add_argument(
+        "--path", type=_path, required=True, metavar="RUN", help="a run's folder, or one step's"
+    )
+    parser.add_argument("--step", type=int, metavar="N", help="default: the latest")
+    parser.add_argument("--config", help="a JSON file, folder or hub id; default: the run's own")
+    parser.add_argument("--tokenizer", help="as model.tokenizer_path; default: the run's own")
+    parser.add_argument(
+        "--output",
+        type=_path,
+        metavar="DIR",
+        help="default: RUN for the final step, and RUN/export/step-N for any other",
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="default: the run's checkpoint.export_dtype; without a run, as stored",
+    )
+    _add_trust_flag(parser)
+    args = parser.parse_args(argv)
+    from flame.export.to_hf import export_run
+
+    export_run(
+        args.path,
+        step=None if args.step == -1 else args.step,
+        config=args.config,
+        tokenizer=args.tokenizer,
+        output=args.output,
+        dtype=args.dtype,
+        trust_remote_code=args.trust_remote_code,
+    )
+    return 0
+
+
+def import_main(argv: list[str], prog: str) -> int:
+    parser = argparse.ArgumentParser(
+        prog=prog,
+        description="Import a Hugging Face model as a checkpoint to start a run from.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--model", required=True, help="a folder or hub id")
+    parser.add_argument("--checkpoint", type=_path, required=True, help="RUN/checkpoint/step-0")
+    _add_trust_flag(parser)
+    args = parser.parse_args(argv)
+    from flame.export.from_hf import import_model
+
+    import_model(args.model, args.checkpoint, args.trust_remote_code)
+    return 0
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _add_trust_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust_remote_code",
+        "--trust-remote-code",
+        action="store_true",
+        help="run code that comes with the model or the tokenizer",
+    )

@@ -1,0 +1,62 @@
+"""A Hugging Face model as a step-0 checkpoint, which a run then starts from."""
+
+import logging
+import shutil
+from pathlib import Path
+
+from flame.checkpoint.folder import partial_path, step_of
+from flame.checkpoint.manifest import MODEL
+from flame.checkpoint.ranks import Ranks, explain
+from flame.checkpoint.writing import plan_writes, write_step
+from flame.config.schema import ModelConfig
+from flame.data.tokenizer import load_tokenizer
+from flame.errors import UserError
+from flame.export.assets import ASSETS, store_assets
+from flame.export.to_hf import GENERATION_CONFIG
+from flame.families.model_config import read_model_fields
+from flame.files import sync_path
+from flame.models.build import build_on_meta, hf_config, stored_tensors
+from flame.models.pretrained import find_file, open_pretrained
+
+logger = logging.getLogger(__name__)
+
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def import_model(source: str, checkpoint: Path, trust_remote_code: bool = False) -> Path:
+    """Write the weights of a folder or hub model, as stored, with its config and tokenizer."""
+    if step_of(checkpoint):
+        raise UserError(
+            f"A run starts from imported weights at step 0. Use --checkpoint "
+            f"{checkpoint.with_name('step-0')}."
+        )
+    if checkpoint.exists() and (checkpoint.is_file() or any(checkpoint.iterdir())):
+        raise UserError(
+            f"{checkpoint} already exists. Name a new folder, such as RUN/checkpoint/step-0."
+        )
+    section = ModelConfig(config=source, trust_remote_code=trust_remote_code)
+    config = hf_config(read_model_fields(section), section)
+    model = build_on_meta(config, trust_remote_code)
+    weights = open_pretrained(source, model, trust_remote_code)
+    partial, ranks = partial_path(checkpoint.resolve()), Ranks(None)
+    try:
+        tokenizer = None
+        if any(find_file(source, name) for name in _TOKENIZER_FILES):
+            tokenizer = load_tokenizer(source, trust_remote_code)
+        generation = find_file(source, GENERATION_CONFIG)
+        # Safetensors are mapped, not read, so this holds no more than the file being written.
+        tensors = {MODEL: {name: weights[name] for name in stored_tensors(model)}}
+    except OSError as error:
+        raise explain(error, f"read {source}") from error
+
+    def commit() -> None:
+        store_assets(partial, config, tokenizer)
+        if generation:
+            sync_path(shutil.copyfile(generation, partial / ASSETS / GENERATION_CONFIG))
+        partial.rename(checkpoint.resolve())
+        sync_path(partial.parent)
+
+    plan = plan_writes(tensors, ranks)
+    write_step(partial, 0, plan, plan.shards(tensors), None, ranks, commit)
+    logger.info("Imported %s to %s.", source, checkpoint)
+    return checkpoint

@@ -1,0 +1,99 @@
+"""What an export is made from, and where it goes: the defaults that a run folder supplies."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+from flame.checkpoint.dcp_metadata import METADATA
+from flame.checkpoint.folder import list_entries, step_of
+from flame.checkpoint.manifest import has_manifest, read_manifest
+from flame.config.schema import JobConfig
+from flame.errors import UserError
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """The few values of job.toml that an export needs; no more, so that old runs stay readable."""
+
+    checkpoints: Path
+    steps: int | None = None
+    dtype: str | None = None
+    trust_remote_code: bool = False
+
+    @classmethod
+    def read(cls, run: Path) -> "RunSettings":
+        defaults, path = JobConfig(), run / "job.toml"
+        if not path.is_file():
+            return cls(run / defaults.checkpoint.folder)
+        try:
+            job = tomli.loads(path.read_text(encoding="utf-8-sig"))
+        except ValueError as error:
+            raise UserError(f"{path} is not valid TOML: {error}") from error
+
+        def value(section: str, key: str) -> Any:
+            return job.get(section, {}).get(key, getattr(getattr(defaults, section), key))
+
+        return cls(
+            run / value("checkpoint", "folder"),
+            value("training", "steps"),
+            value("checkpoint", "export_dtype"),
+            value("model", "trust_remote_code"),
+        )
+
+
+@dataclass(frozen=True)
+class Source:
+    run: Path
+    settings: RunSettings
+    checkpoint: Path
+    step: int | None  # None for another tool's folder that is not named after its step
+    default_output: Path | None
+
+
+def find_source(run: Path, step: int | None, checkpoint: Path | None = None) -> Source:
+    """`run` is a run folder, or one step's folder."""
+    if not run.is_dir():
+        raise UserError(f"{run} is not a folder. Give a run's job.dump_folder as --path.")
+    if checkpoint is None and (has_manifest(run) or (run / METADATA).is_file()):
+        return _lone_step(run, step)
+    settings = RunSettings.read(run)
+    # Another tool's unfinished save has no metadata yet.
+    entries = [
+        e for e in list_entries(settings.checkpoints) if e.own or (e.path / METADATA).exists()
+    ]
+    latest = max(entries, key=lambda entry: (entry.own, entry), default=None)
+    if checkpoint is not None:
+        step = _stored_step(checkpoint)
+    elif latest is None:
+        raise UserError(
+            f"{settings.checkpoints} holds no checkpoint. Give a run's job.dump_folder, or one "
+            "step's folder, as --path."
+        )
+    else:
+        step = latest.step if step is None else step
+        found = [entry for entry in entries if entry.step == step]
+        if not found:
+            steps = ", ".join(str(step) for step in sorted({entry.step for entry in entries}))
+            raise UserError(f"{settings.checkpoints} has no step {step}. Choose from: {steps}.")
+        checkpoint = max(found, key=lambda entry: (entry.own, entry)).path
+    # Without a job.toml, nothing says that a later step is to come.
+    final = settings.steps or (latest.step if latest else step)
+    output = run if step == final else run / "export" / f"step-{step}"
+    return Source(run, settings, checkpoint, step, output)
+
+
+def _stored_step(checkpoint: Path) -> int | None:
+    return read_manifest(checkpoint).step if has_manifest(checkpoint) else step_of(checkpoint)
+
+
+def _lone_step(checkpoint: Path, step: int | None) -> Source:
+    checkpoint = checkpoint.resolve()
+    stored = _stored_step(checkpoint)
+    if step is not None and stored not in (None, step):
+        raise UserError(f"{checkpoint} holds step {stored}, not {step}. Leave out --step.")
+    for run in checkpoint.parents:
+        if stored is not None and RunSettings.read(run).checkpoints == checkpoint.parent:
+            return find_source(run, stored, checkpoint)
+    return Source(checkpoint, RunSettings(checkpoint.parent), checkpoint, stored, None)

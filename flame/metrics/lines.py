@@ -1,0 +1,80 @@
+"""metrics.jsonl: one JSON object a logged step, once each however often the run restarts."""
+
+import json
+import logging
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from flame.errors import FlameError
+from flame.files import sync_path, write_text_atomically
+
+logger = logging.getLogger(__name__)
+
+METRICS_FILE = "metrics.jsonl"
+
+
+class MetricsFile:
+    """While the disk is full, lines wait in memory: a lost log line should not end a run."""
+
+    def __init__(self, path: Path, first_step: int) -> None:
+        self._path = path
+        self._waiting = b""
+        self._error: OSError | None = None
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+            _drop_from(path, first_step)
+            self._size = path.stat().st_size
+        except OSError as error:
+            raise FlameError(f"Could not prepare {path}: {error}.") from error
+
+    def append(self, values: dict[str, Any]) -> None:
+        finite = {key: None if _is_not_finite(value) else value for key, value in values.items()}
+        self._waiting += json.dumps(finite, allow_nan=False).encode() + b"\n"
+        self._write(durably=False)
+
+    def flush(self) -> None:
+        self._write(durably=True)
+
+    def close(self) -> None:
+        self.flush()
+        if self._error is not None:
+            raise FlameError(f"Could not write {self._path}: {self._error}.")
+
+    def _write(self, durably: bool) -> None:
+        try:
+            with open(self._path, "ab") as file:
+                if self._error is not None and file.tell() > self._size:
+                    file.truncate(self._size)  # the torn end of the write that failed
+                file.write(self._waiting)
+            self._size, self._waiting = os.path.getsize(self._path), b""
+            if durably:
+                sync_path(self._path)
+        except OSError as error:
+            if self._error is None:
+                logger.warning("Could not write %s, and will try again: %s.", self._path, error)
+            self._error = error
+        else:
+            self._error = None
+
+
+def _is_not_finite(value: object) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
+
+
+def _drop_from(path: Path, first_step: int) -> None:
+    """Drop the steps that are about to run again, and any line that a crash tore."""
+    text = path.read_bytes().decode("utf-8", errors="replace")
+    lines = text.removeprefix("\ufeff").splitlines()
+    kept = "".join(f"{line}\n" for line in lines if _is_before(line, first_step))
+    if kept != text:
+        write_text_atomically(path, kept)
+
+
+def _is_before(line: str, step: int) -> bool:
+    try:
+        return json.loads(line)["step"] < step
+    except (ValueError, KeyError, TypeError):
+        return False

@@ -1,0 +1,112 @@
+"""Turning step reports into metrics.jsonl and progress lines."""
+
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from flame.config.schema import MetricsConfig
+from flame.metrics.hardware import device_peak_flops, peak_memory_gib
+from flame.metrics.lines import METRICS_FILE, MetricsFile
+from flame.metrics.progress import progress_line
+from flame.metrics.report import StepReport
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Window:
+    """The steps since the last logged one."""
+
+    began: float
+    tokens: int = 0
+    flops: float = 0.0
+    data_wait_s: float = 0.0
+
+
+class Recorder:
+    """Make it just before the first step, and call `record` on every rank after every step."""
+
+    def __init__(
+        self,
+        config: MetricsConfig,
+        run_folder: Path,
+        *,
+        first_step: int,
+        last_step: int,
+        device: torch.device,
+        world_size: int,
+        group: dist.ProcessGroup | None,
+    ) -> None:
+        self._config = config
+        self._last_step = last_step
+        self._device = device
+        self._group = group if world_size > 1 else None
+        peak = device_peak_flops(device)
+        self._peak_flops = peak and peak * world_size
+        writes = group is None or group.rank() == 0
+        self._file = MetricsFile(run_folder / METRICS_FILE, first_step) if writes else None
+        self._window = _Window(time.perf_counter())
+        self._pace_from: tuple[int, float] | None = None
+
+    def record(self, report: StepReport, final: bool = False) -> None:
+        """`final` marks this process's last step, which gets a progress line in any case."""
+        self._window.tokens += report.step_tokens
+        self._window.flops += report.step_flops or 0.0
+        self._window.data_wait_s += report.data_wait_s
+        # Where a run was stopped must not show in the file.
+        logged = report.step in (1, self._last_step) or report.step % self._config.log_freq == 0
+        if not (logged or final):
+            return
+        values = self._measure(report)
+        if logged and self._file:
+            self._file.append(values)
+        logger.info("%s", progress_line(values, self._last_step, self._seconds_left(report.step)))
+
+    def flush(self) -> None:
+        """Call before a checkpoint, so that the lines of its steps outlive a power cut too."""
+        if self._file:
+            self._file.flush()
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _measure(self, report: StepReport) -> dict[str, Any]:
+        loss = report.loss.item()  # waits for the device, so the clock is read after it
+        window, self._window = self._window, _Window(time.perf_counter())
+        seconds = self._window.began - window.began
+        peak = None if report.step_flops is None else self._peak_flops
+        return {
+            "step": report.step,
+            "loss": loss,
+            "grad_norm": report.grad_norm.item(),
+            "lr": report.lr,
+            "tokens": report.tokens,
+            "tokens_per_s": window.tokens / seconds,
+            "mfu": window.flops / seconds / peak if peak else None,
+            "memory_gib": self._largest_memory_gib(),
+            "data_hash": report.data_hash,
+            "data_wait_s": window.data_wait_s,
+            "skipped_steps": int(report.skipped_steps.item()),
+            "source_tokens": report.source_tokens,
+        }
+
+    def _largest_memory_gib(self) -> float:
+        memory = torch.tensor(peak_memory_gib(self._device), dtype=torch.float64, device="cpu")
+        if self._group is not None:
+            dist.all_reduce(memory, dist.ReduceOp.MAX, group=self._group)
+        return memory.item()
+
+    def _seconds_left(self, step: int) -> float | None:
+        """From the mean pace since the first line: the steps before it include compilation."""
+        now = self._window.began
+        if self._pace_from is None:
+            self._pace_from = step, now
+            return None
+        since_step, since = self._pace_from
+        return (self._last_step - step) * (now - since) / (step - since_step)

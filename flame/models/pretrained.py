@@ -1,0 +1,187 @@
+"""A published model's weights, under the names of the model that we built."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.utils import cached_file
+
+from flame.checkpoint.matching import fits, some
+from flame.errors import UserError
+from flame.families.fla import stock_parameter_name
+from flame.models.build import stored_names
+
+logger = logging.getLogger(__name__)
+
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+# Older models saved these buffers, which are now computed.
+_COMPUTED_BUFFERS = re.compile(r"\.(inv_freq|position_ids|attn\.bias|masked_bias)$")
+
+Shape = tuple[int, ...]
+
+
+class PretrainedWeights(Mapping[str, torch.Tensor]):
+    """Reads a tensor each time that it is asked for one."""
+
+    def __init__(self, readers: dict[str, Callable[[], torch.Tensor]]) -> None:
+        self._readers = readers
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self._readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+
+def open_pretrained(
+    source: str, model: PreTrainedModel, trust_remote_code: bool = False
+) -> Mapping[str, torch.Tensor]:
+    """Every name of `model.state_dict()`, in the dtype and with the vocabulary of `source`.
+
+    Safetensors files are read a tensor at a time. Where transformers converts a model's weights on
+    loading, as it does for experts, or the files are not safetensors, the whole model is loaded.
+    """
+    try:
+        fields = _read_json(source, "config.json") or {}
+        if fields.get("quantization_config"):
+            raise UserError(f"{source} is quantized. Start from its unquantized weights.")
+        files = _safetensors_files(source)
+        if files and not get_model_conversion_mapping(model, add_legacy=False):
+            found = _found_in_files(files, model)
+        else:
+            found = _found_by_transformers(source, _only_dtype(files), trust_remote_code)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise UserError(f"Could not read the weights of {source}: {error}") from error
+    return _matched(source, found, model, fields.get("tie_word_embeddings", True))
+
+
+def vocabulary_names(model: PreTrainedModel) -> list[str]:
+    """The state-dict names of the tensors that have a row for each token."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return [
+        f"{prefix}.{name}"
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        if any(module is end for end in ends)
+        for name, _ in module.named_parameters(recurse=False)
+    ]
+
+
+def find_file(source: str, name: str) -> Path | None:
+    """A file of a folder or hub model, downloaded if it must be; None if there is none."""
+    if (folder := Path(source).expanduser()).is_dir():
+        return folder / name if (folder / name).is_file() else None
+    path = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+    return Path(path) if path else None
+
+
+Found = dict[str, tuple[Shape, Callable[[], torch.Tensor]]]
+
+
+def _read_json(source: str, name: str) -> dict | None:
+    path = find_file(source, name)
+    return json.loads(path.read_bytes()) if path else None
+
+
+def _safetensors_files(source: str) -> list[Path]:
+    if single := find_file(source, WEIGHTS):
+        return [single]
+    index = _read_json(source, WEIGHTS_INDEX) or {}
+    files = []
+    for name in sorted(set(index.get("weight_map", {}).values())):
+        if (path := find_file(source, name)) is None:
+            raise UserError(f"{source} lacks {name}, which its index lists. Download it again.")
+        files.append(path)
+    return files
+
+
+def _read_tensor(path: Path, key: str) -> torch.Tensor:
+    # Opened for each tensor, so that the file's pages are not kept mapped.
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(key)
+
+
+def _headers(files: list[Path]) -> Iterator[tuple[Path, str, Shape, str]]:
+    for path in files:
+        with safe_open(path, "pt") as file:
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                view = file.get_slice(key)
+                yield path, key, tuple(view.get_shape()), view.get_dtype()
+
+
+def _found_in_files(files: list[Path], model: PreTrainedModel) -> Found:
+    stored = {key: (shape, partial(_read_tensor, p, key)) for p, key, shape, _ in _headers(files)}
+    names = model.state_dict().keys()
+
+    def with_base_prefix(key: str) -> str:
+        return key if key in names else f"{model.base_model_prefix}.{key}"
+
+    renamings: tuple[Callable[[str], str], ...] = (str, with_base_prefix, stock_parameter_name)
+    spellings = [{rename(key): item for key, item in stored.items()} for rename in renamings]
+    return max(spellings, key=lambda found: len(found.keys() & names))
+
+
+def _only_dtype(files: list[Path]) -> torch.dtype:
+    """The dtype that holds every stored value exactly."""
+    kinds = {kind for *_, kind in _headers(files) if "F" in kind}
+    if len(kinds) == 1:
+        return {"BF16": torch.bfloat16, "F16": torch.float16}.get(kinds.pop(), torch.float32)
+    return torch.float32
+
+
+def _found_by_transformers(source: str, dtype: torch.dtype, trust_remote_code: bool) -> Found:
+    loaded, report = AutoModelForCausalLM.from_pretrained(
+        Path(source).expanduser() if source.startswith("~") else source,
+        dtype=dtype,
+        trust_remote_code=trust_remote_code,
+        output_loading_info=True,
+    )
+    return {
+        name: (tuple(tensor.shape), tensor.detach)
+        for name, tensor in loaded.state_dict().items()
+        if name not in report["missing_keys"]  # transformers fills those with random values
+    }
+
+
+def _matched(source: str, found: Found, model: PreTrainedModel, tied: bool) -> PretrainedWeights:
+    wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    growable = vocabulary_names(model)
+    first_names = stored_names(model)
+    keys = {}
+    for name, first in first_names.items():
+        # Either end of a tie may be the one saved. A head that we untie begins as the embedding.
+        others = [other for other in first_names if first_names[other] == first]
+        if tied and name in growable and name.endswith(".weight"):
+            others += [other for other in growable if other.endswith(".weight")]
+        keys[name] = next((other for other in others if other in found), name)
+    if missing := [name for name, key in keys.items() if key not in found]:
+        raise UserError(
+            f"{source} lacks {len(missing)} of the model's tensors: {some(missing)}. "
+            "Use its own config: unset model.config and model.overrides."
+        )
+    if resized := [
+        f"{name} is {list(found[key][0])} there and {list(wanted[name])} here"
+        for name, key in keys.items()
+        if not fits(found[key][0], wanted[name], name in growable)
+    ]:
+        raise UserError(
+            f"{source} has {len(resized)} tensors of another size: {some(resized)}. "
+            "Use its own config: unset model.config and model.overrides."
+        )
+    used = set(wanted if tied else keys.values())
+    if unused := [key for key in found if key not in used and not _COMPUTED_BUFFERS.search(key)]:
+        logger.warning("%d tensors of %s are not used: %s", len(unused), source, some(unused))
+    return PretrainedWeights({name: found[key][1] for name, key in keys.items()})
