@@ -24,6 +24,9 @@ HINTS = {
     "[\u00a0\u200b]": "The line holds an invisible or no-break space: type it again.",
     r'"[^"]*\\': "Write each backslash twice, or use forward slashes.",
     r"[=:]\s*(True|False)\b": "Write true and false in lower case.",
+    r"^```": "Remove the Markdown fence around the file.",
+    r"^(//|/\*)": "JSON has no comments, and TOML's begin with #.",
+    r"^[]}],?$": "Look for a comma after the last entry.",
 }
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from flame.config.consistency import check_consistency, check_required
 from flame.config.layout import plan_batch, resolve_layout
 from flame.config.notices import batch_notices, config_notices
-from flame.config.schema import JobConfig
+from flame.config.schema import JobConfig, ModelConfig
 from flame.errors import FlameError
 from flame.families.checks import check_model, context_method
-from flame.families.model_config import find_config_file, model_notices, read_model_fields
+from flame.families.model_config import model_notices, read_model_fields
 from flame.families.shape import Shape
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def preflight(config: JobConfig, world_size: int) -> None:
     # Last, because a hub model's config is the only thing here that needs the network.
     check_model(read_model_fields(config.model), config.training, config.parallelism)
     if config.model.pretrained and config.model.pretrained != config.model.config:
-        find_config_file(config.model.pretrained, "model.pretrained")
+        read_model_fields(ModelConfig(pretrained=config.model.pretrained))
 
 
 def log_notices(config: JobConfig, world_size: int) -> None:
@@ -62,13 +62,13 @@ def _resumed_global_rows(config: JobConfig) -> int | None:
     folder = Path(config.job.dump_folder, checkpoint.folder)
     if not checkpoint.enable_checkpoint or not folder.is_dir():
         return None
-    from flame.checkpoint.folder import complete_steps
+    from flame.checkpoint.folder import complete_steps, step_path
     from flame.checkpoint.manifest import read_state
 
     for step in sorted(complete_steps(folder), reverse=True):
         if checkpoint.load_step in (-1, step):
             try:
-                return (read_state(folder / f"step-{step}") or {}).get("global_rows")
+                return (read_state(step_path(folder, step)) or {}).get("global_rows")
             except FlameError:
                 continue  # The checkpointer reports the damage, and decides what follows.
     return None

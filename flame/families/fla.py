@@ -52,6 +52,13 @@ RECORDS = (
 # fla's q_norm and k_norm have this epsilon, whatever norm_eps is.
 QK_NORM_EPS = 1e-5
 
+# A stock model's fields that fla has under another name.
+FIELD_NAMES = {
+    "num_attention_heads": "num_heads",
+    "num_key_value_heads": "num_kv_heads",
+    "rms_norm_eps": "norm_eps",
+    "sliding_window": "window_size",
+}
 MODULE_NAMES = {
     "embeddings": "embed_tokens",
     "attn_norm": "input_layernorm",

@@ -14,6 +14,7 @@ from flame.config.sources import merge_tables
 from flame.config.values import NULL
 from flame.errors import FlameError, UserError
 from flame.families import fla, shape
+from flame.families.family import FAMILIES
 
 BUILTIN_FILE = Path(__file__).parents[1] / "config" / "quickstart.json"
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -43,10 +44,12 @@ def read_model_fields(model: ModelConfig) -> dict[str, Any]:
     checked against its config class.
     """
     fields, overrides = _read_with_own_overrides(model)
+    known = list(OTHER_FIELDS)
     if fields["model_type"] == fla.MODEL_TYPE:
         fields = fla.translate(fields)
+        known += fla.DEFAULTS
     if shape.is_described(fields):
-        known = [*shape.DEFAULTS[fields["model_type"]], *OTHER_FIELDS]
+        known += shape.DEFAULTS[fields["model_type"]]
         for name in overrides.keys() - known:
             raise UserError(
                 f"model.overrides.{name}: a {fields['model_type']} config has no such field. "
@@ -88,7 +91,10 @@ def _read_with_own_overrides(model: ModelConfig) -> tuple[dict[str, Any], dict[s
             f'{setting}: {path} names no "model_type", so it is not a model\'s config. '
             'Add one, such as "llama".'
         )
+    if (model_type := fields["model_type"].strip().lower()) in (*FAMILIES, fla.MODEL_TYPE):
+        fields["model_type"] = model_type
     if fields["model_type"] == fla.MODEL_TYPE:
+        overrides = {fla.FIELD_NAMES.get(name, name): value for name, value in overrides.items()}
         fields |= {name: overrides.pop(name) for name in list(overrides) if fla.is_field(name)}
     return fields, overrides
 
