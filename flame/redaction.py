@@ -16,7 +16,7 @@ _SECRET_NAME = re.compile(rf"(?:^|_)(?:{_SECRET_WORD})(?:_|$)|(?:PASSWORD|TOKEN|
 _URL_USER = re.compile(r"(?<=://)[^\s/\"'<>]+(?=@)")
 # Signed URLs name their parameters in too many ways to list, so every value goes. Libraries also
 # quote a URL by its path alone.
-_QUERY = re.compile(r"(?<=[\w/.}*-])\?[\w.%-]+=[^\s\"'<>]*")
+_QUERY = re.compile(r"(?<=[\w/.}*-])\?[\w.%-]+=[^\s\"'<>\\]*")
 _QUERY_VALUE = re.compile(r"(?<==)[^&,]*[^&,.:;)\]]")
 _ASSIGNED = re.compile(
     rf"(\b(?:[A-Z0-9]+_)+(?:{_SECRET_WORD})(?:_ID)?=\\?[\"']?)(?![$`])[^\s\"'\\]+"
@@ -35,7 +35,8 @@ def _environment_secrets(shortest: int) -> list[str]:
     for name in filter(is_secret_name, os.environ):
         value = os.environ[name].strip()
         is_path = value.startswith("/") and os.path.exists(value)
-        if len(value) >= shortest and not is_path:
+        is_count = value.isdecimal() and len(value) < 10
+        if len(value) >= shortest and not is_path and not is_count:
             values |= {value, quote(value, safe="")}
     return sorted(values, key=len, reverse=True)
 

@@ -13,9 +13,8 @@ _SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
 
 def _seconds(days: str | None, hours: str | None, minutes: str | None, seconds: str | None) -> int:
-    return ((int(days or 0) * 24 + int(hours or 0)) * 60 + int(minutes or 0)) * 60 + int(
-        seconds or 0
-    )
+    parts = {86400: days, 3600: hours, 60: minutes, 1: seconds}
+    return sum(unit * int(count or 0) for unit, count in parts.items())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +40,7 @@ class JobSection:
     def time_limit_seconds(self) -> float | None:
         if self.time_limit is None:
             return None
-        text = str(self.time_limit).strip()
+        text = self.time_limit.strip()
         seconds = 0.0
         if clock := _CLOCK.fullmatch(text):
             seconds = _seconds(*clock.groups())
@@ -90,8 +89,12 @@ class SlurmConfig:
         at_most=65535,
     )
     requeue: bool = option(True, "Queue the job again after an early stop, until the run is done.")
-    setup: tuple[str, ...] = option((), "Shell lines to run first, such as module load cuda.")
-    extra: tuple[str, ...] = option((), "More sbatch directives, such as --qos=high.")
+    setup: tuple[str, ...] = option(
+        (), "Shell lines to run first, such as module load cuda.", split_at_commas=False
+    )
+    extra: tuple[str, ...] = option(
+        (), "More sbatch directives, such as --qos=high.", split_at_commas=False
+    )
 
     def __post_init__(self) -> None:
         self.time_seconds()
@@ -100,7 +103,7 @@ class SlurmConfig:
         """An allocation's length. None: the partition's default, or no limit."""
         if self.time is None:
             return None
-        text = str(self.time).strip()
+        text = self.time.strip()
         if text.upper() in ("INFINITE", "UNLIMITED"):
             return None
         match = _SLURM_TIME.fullmatch(text)

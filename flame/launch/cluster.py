@@ -42,15 +42,19 @@ class Cluster:
                 "MASTER_PORT=0 picks a free port, which the other nodes cannot know. "
                 f"Set it on every node to one port, such as {DEFAULT_PORT}."
             )
-        if max(log_ranks()) >= nodes * ranks:
-            raise UserError(
-                f"LOG_RANK names rank {max(log_ranks())}, but the ranks of this launch are "
-                f"0 to {nodes * ranks - 1}. Set it to one of them."
-            )
+        check_log_ranks(nodes * ranks)
         if nodes == 1:
             return cls(1, ranks, 0, address or "127.0.0.1", port or 0)
         node_rank = whole_number("NODE_RANK", 0, nodes - 1)
         return cls(nodes, ranks, node_rank, address, port or DEFAULT_PORT)
+
+
+def check_log_ranks(world_size: int) -> None:
+    if max(log_ranks()) >= world_size:
+        raise UserError(
+            f"LOG_RANK names rank {max(log_ranks())}, but the ranks of this launch are "
+            f"0 to {world_size - 1}. Set it to one of them."
+        )
 
 
 def whole_number(name: str, lowest: int, highest: float = math.inf) -> int | None:

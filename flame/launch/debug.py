@@ -16,15 +16,19 @@ A_DAY = 24 * 60 * 60
 logger = logging.getLogger(__name__)
 
 
+def check_debug_rank(job: JobSection, world_size: int) -> None:
+    if job.debug_rank is not None and job.debug_rank >= world_size:
+        raise UserError(
+            f"job.debug_rank is {job.debug_rank}, but the ranks are 0 to {world_size - 1}. "
+            "Choose one of them."
+        )
+
+
 def patient_timeouts(config: JobConfig, world_size: int) -> JobConfig:
     """Under a debugger, a rank that stands still is not hung."""
-    rank = config.job.debug_rank
-    if rank is None:
+    check_debug_rank(config.job, world_size)
+    if config.job.debug_rank is None:
         return config
-    if rank >= world_size:
-        raise UserError(
-            f"job.debug_rank is {rank}, but the ranks are 0 to {world_size - 1}. Choose one of them."
-        )
     comm = dataclasses.replace(
         config.comm,
         init_timeout_seconds=A_DAY,

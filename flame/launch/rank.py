@@ -15,7 +15,7 @@ from flame.launch.debug import patient_timeouts, wait_for_debugger
 from flame.launch.dumps import Dumps
 from flame.launch.lock import lock_run_folder
 from flame.launch.restart import LAUNCH_VARIABLE, settings_for_this_start
-from flame.launch.snapshot import take_snapshot
+from flame.launch.snapshot import next_folder, take_snapshot
 from flame.launch.watchdog import Watchdog
 from flame.log import log_ranks, log_to_file, rank_log_path, setup_logging
 
@@ -47,7 +47,7 @@ def run_rank(config: JobConfig, engine: Engine, watchdog: Watchdog) -> int:
         if config.job.print_args:
             logger.info("The merged config:\n%s", to_toml(config))
         if rank == 0:
-            take_snapshot(config, "start")
+            take_snapshot(config, next_folder(run_folder, "start"))
         checkpoint = settings_for_this_start(config.checkpoint, run_folder, rank)
         config = patient_timeouts(dataclasses.replace(config, checkpoint=checkpoint), world_size)
         wait_for_debugger(config.job, rank)

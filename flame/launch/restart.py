@@ -10,7 +10,8 @@ import logging
 import os
 from pathlib import Path
 
-from flame.checkpoint.folder import complete_steps
+from flame.checkpoint.folder import own_entries
+from flame.checkpoint.manifest import MANIFEST
 from flame.config.checkpoint import CheckpointConfig
 from flame.files import write_text_atomically
 
@@ -26,11 +27,9 @@ logger = logging.getLogger(__name__)
 
 
 def _saved_steps(folder: Path) -> dict[str, int]:
-    """Each step with the time of its newest file: a rewound run writes a step number again."""
-    return {
-        str(step): max(path.stat().st_mtime_ns for path in (folder / f"step-{step}").iterdir())
-        for step in complete_steps(folder)
-    }
+    """Each step with the time of its saving, because a rewound run writes a step number again."""
+    entries = own_entries(folder)
+    return {str(entry.step): (entry.path / MANIFEST).stat().st_mtime_ns for entry in entries}
 
 
 def settings_for_this_start(

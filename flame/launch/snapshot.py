@@ -10,10 +10,12 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_origin
 
+from flame.config.keys import KEYS
 from flame.config.schema import JobConfig
 from flame.config.writing import to_toml
 from flame.errors import FlameError
@@ -22,6 +24,9 @@ from flame.launch.cluster import describe_gpus, usable_cores
 from flame.redaction import is_secret_name, redact, redact_code
 
 FORMAT_VERSION = 1
+CODE_FOLDER = "code"
+JOB_FILE = "job.toml"
+MODEL_FILE = "model.json"
 LARGEST_FILE = 64 << 20
 
 _TOP_FILES = ("pyproject.toml", "constraints.txt", "train.sh", "README.md")
@@ -49,13 +54,15 @@ def _files_in(folder: Path, run_folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in files if not name.startswith("."))
 
 
-def _without_secrets(path: Path) -> bytes:
-    content = path.read_bytes()
+def _without_secrets(content: bytes, suffix: str) -> bytes:
     try:
-        text = content.decode()
+        # Windows tools save text as UTF-16.
+        encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8"
+        text = content.decode(encoding)
     except UnicodeDecodeError:
         return content
-    return (redact if path.suffix.lower() in _SETTINGS_SUFFIXES else redact_code)(text).encode()
+    cleaned = redact(text) if suffix.lower() in _SETTINGS_SUFFIXES else redact_code(text)
+    return content if cleaned == text else cleaned.encode(encoding)
 
 
 def _copy(source: Path, target: Path, earlier: Path | None = None) -> None:
@@ -65,7 +72,7 @@ def _copy(source: Path, target: Path, earlier: Path | None = None) -> None:
     if source.stat().st_size > LARGEST_FILE:
         logger.warning("%s is above %d MiB, so the snapshot omits it.", source, LARGEST_FILE >> 20)
         return
-    content = _without_secrets(source)
+    content = _without_secrets(source.read_bytes(), target.suffix)
     target.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(OSError):
         if earlier is not None and earlier.read_bytes() == content:
@@ -146,36 +153,58 @@ def _hardware() -> dict[str, Any]:
     }
 
 
-def take_snapshot(config: JobConfig, kind: str, root: Path = ROOT) -> Path:
-    """Write snapshot/KIND-NNN/ in the run folder. It appears whole or not at all."""
-    run_folder = Path(config.job.dump_folder)
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _redacted(entry) for name, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_redacted, value))
+    return redact(value) if isinstance(value, str) else value
+
+
+def split_secrets(config: JobConfig) -> tuple[JobConfig, dict[str, Any]]:
+    """The config with its secrets redacted, and the true values of the keys that had any."""
+    hidden = {}
+    for name, key in KEYS.items():
+        value = key.value_in(config)
+        if get_origin(key.annotation) is not Literal and _redacted(value) != value:
+            hidden[name] = value
+            section = replace(getattr(config, key.section), **{key.field: _redacted(value)})
+            config = replace(config, **{key.section: section})
+    return config, hidden
+
+
+def _numbered(parent: Path) -> dict[int, Path]:
+    numbers = {path.name.rpartition("-")[2]: path for path in parent.glob("[!.]*-*")}
+    return {int(number): path for number, path in numbers.items() if number.isdecimal()}
+
+
+def next_folder(run_folder: Path, kind: Literal["start", "submit"]) -> Path:
     parent = run_folder / "snapshot"
-    numbered = {
-        int(path.name.rpartition("-")[2]): path
-        for path in parent.glob("*-*")
-        if path.name.rpartition("-")[2].isdecimal()
-    }
-    latest = max(numbered, default=0)
-    partial = parent / f".{kind}.tmp"
+    return parent / f"{kind}-{max(_numbered(parent), default=0) + 1:03d}"
+
+
+def take_snapshot(config: JobConfig, folder: Path, root: Path = ROOT) -> None:
+    """Write the folder that `next_folder` named. It appears whole or not at all."""
+    numbered = _numbered(folder.parent)
+    earlier = numbered[max(numbered)] / CODE_FOLDER if numbered else None
+    partial = folder.with_name(f".{folder.name}.partial")
     try:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
-        _copy_code(
-            root, partial / "code", numbered[latest] / "code" if latest else None, run_folder
-        )
+        _copy_code(root, partial / CODE_FOLDER, earlier, Path(config.job.dump_folder))
         _write_records(config, partial, root)
-        return partial.rename(parent / f"{kind}-{latest + 1:03d}")
+        partial.rename(folder)
     except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)
-        raise FlameError(f"Cannot write a snapshot in {parent}: {error}") from None
+        raise FlameError(f"Cannot write the snapshot {folder}: {error}") from None
 
 
 def _write_records(config: JobConfig, folder: Path, root: Path) -> None:
-    (folder / "job.toml").write_text(redact(to_toml(config)), encoding="utf-8")
+    (folder / JOB_FILE).write_text(to_toml(split_secrets(config)[0]), encoding="utf-8")
     if config.job.config_file:
         _copy(Path(config.job.config_file).expanduser(), folder / "recipe.toml")
     if model := model_config_file(config):
-        _copy(model, folder / "model.json")
+        _copy(model, folder / MODEL_FILE)
     (folder / "packages.txt").write_text(redact(_packages()), encoding="utf-8")
     record = {
         "format_version": FORMAT_VERSION,
