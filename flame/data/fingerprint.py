@@ -1,0 +1,69 @@
+"""Knowing a source's files again, wherever they have moved, without reading them whole."""
+
+import json
+from typing import Any
+
+import xxhash
+
+from flame.data.formats.readers import naming_failures
+from flame.data.source import Identity
+from flame.data.storage import DataFile, Storage
+from flame.data.threads import parallel_map
+
+SAMPLED_FILES = 24
+SAMPLES = 48
+SAMPLE_BYTES = 2048
+NAMED_FILES = 256
+
+
+def sample_digests(storage: Storage, files: list[DataFile], workers: int) -> dict[int, str]:
+    """Digests of a few places in a few files, evenly spread, by the file's index."""
+    chosen = sorted({len(files) * n // SAMPLED_FILES for n in range(SAMPLED_FILES)})
+    places = min(SAMPLES // len(chosen), 8)
+
+    def digest(index: int) -> str:
+        file, hasher = files[index], xxhash.xxh3_64()
+        with naming_failures(file):
+            last = max(storage.size(file) - SAMPLE_BYTES, 0) if file.has_ranges else 0
+            for start in sorted({last * n // (places - 1) for n in range(places)}):
+                hasher.update(storage.read(file, start, start + SAMPLE_BYTES))
+        return hasher.hexdigest()
+
+    return dict(zip(chosen, parallel_map(digest, chosen, workers), strict=True))
+
+
+def describe_files(
+    identity: Identity, files: list[DataFile], sizes: list[int | None], digests: dict[int, str]
+) -> None:
+    identity.file_count, identity.total_bytes = len(files), sum(size or 0 for size in sizes)
+    named = files[:NAMED_FILES]
+    identity.files = [[file.name, sizes[n], digests.get(n)] for n, file in enumerate(named)]
+
+
+def digest_of(*parts: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(parts).encode())
+
+
+def describe_change(old: Identity, new: Identity) -> str:
+    before, after = ({name: rest for name, *rest in side.files} for side in (old, new))
+    changes = [
+        f"{name} had {before[name][0]} bytes and now has {size}"
+        if size != before[name][0]
+        else f"{name} has other content"
+        for name, (size, digest) in after.items()
+        if name in before
+        and (size != before[name][0] or (digest and before[name][1] not in (None, digest)))
+    ]
+    # Past the named files, a name that is missing on one side may only have moved down the list.
+    if old.file_count <= len(old.files):
+        changes += [f"{name} is new" for name in after if name not in before]
+    if new.file_count <= len(new.files):
+        changes += [f"{name} is gone" for name in before if name not in after]
+    if changes:
+        return ", ".join(changes[:5]) + (f" and {len(changes) - 5} more" if changes[5:] else "")
+    if (old.file_count, old.total_bytes) != (new.file_count, new.total_bytes):
+        return (
+            f"it had {old.file_count} files of {old.total_bytes} bytes, and now has "
+            f"{new.file_count} of {new.total_bytes}"
+        )
+    return "its content, the order of its files, or a key that decides how they are read differs"

@@ -1,0 +1,224 @@
+"""Parquet and Arrow, of which only the one column is read."""
+
+import io
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from flame.data.formats.decoding import NOT_UTF8
+from flame.data.formats.records import (
+    BadRecord,
+    Block,
+    Deferred,
+    ListBlock,
+    Malformed,
+    Piece,
+    ReadContext,
+    Record,
+    Window,
+)
+from flame.data.formats.sequential import BLOCK_BYTES, nth_block
+from flame.data.shuffle import shuffled
+from flame.data.storage import DataFile, RangeFile
+from flame.errors import UserError
+
+# A larger row group is decoded a block at a time.
+LARGEST_WHOLE_GROUP = 16 << 20
+_COLUMN_CHUNK_METADATA_BYTES = 1000
+
+
+@dataclass
+class ColumnBlock:
+    context: ReadContext
+    file: DataFile
+    field: str
+    first_row: int
+    values: Any
+
+    def __post_init__(self) -> None:
+        self.nbytes = self.values.get_total_buffer_size()
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, index: int) -> Record:
+        try:
+            cell = self.values[index]
+            if isinstance(cell, pa.ListScalar) and cell.is_valid:
+                value, size = cell.values.to_numpy(zero_copy_only=False), cell.values.nbytes
+            else:
+                value = cell.as_py()
+                value = value.decode() if isinstance(value, bytes) else value
+                size = len(value) if isinstance(value, str) else 0
+            if size > self.context.max_record_bytes:
+                raise Malformed(self.context.too_large)
+            return self.context.document(value, self.field)
+        except (Malformed, UnicodeDecodeError) as error:
+            problem = str(error) if isinstance(error, Malformed) else NOT_UTF8
+            return BadRecord(self.file, f"row {self.first_row + index + 1}", problem)
+
+
+class ParquetGroups:
+    """A file's footer: where its row groups are."""
+
+    def __init__(self, context: ReadContext, file: DataFile) -> None:
+        self._context, self._file = context, file
+        self._metadata = metadata = pq.read_metadata(self._open())
+        self._field = _field(context, file, metadata.schema.to_arrow_schema().names)
+        paths = [metadata.schema.column(i).path for i in range(metadata.num_columns)]
+        nested = (i for i, path in enumerate(paths) if path.startswith(f"{self._field}."))
+        self._column = paths.index(self._field) if self._field in paths else next(nested)
+        groups = range(metadata.num_row_groups)
+        self.edges = [0, *accumulate(metadata.row_group(group).num_rows for group in groups)]
+        chunks = metadata.num_row_groups * metadata.num_columns
+        self.nbytes = metadata.serialized_size + chunks * _COLUMN_CHUNK_METADATA_BYTES
+
+    def block_rows(self, group: int) -> int:
+        rows, size = self.edges[group + 1] - self.edges[group], self._size(group)
+        return max(1, rows if size <= LARGEST_WHOLE_GROUP else rows * BLOCK_BYTES // size)
+
+    def blocks(self, group: int) -> Iterator[Block]:
+        row, end = self.edges[group : group + 2]
+        step = self.block_rows(group)
+        if self._size(group) > (end - row) * self._context.max_record_bytes:
+            # The footer shows that they are too large, so they are not read.
+            for start in range(row, end, step):
+                places = (f"row {n + 1}" for n in range(start, min(start + step, end)))
+                problem = self._context.too_large
+                yield ListBlock([BadRecord(self._file, place, problem) for place in places], 0)
+            return
+        # With a buffer, pages are fetched as they are needed, not the whole column at once.
+        buffer_size = 0 if step == end - row else 1 << 20
+        reader = pq.ParquetFile(
+            self._open(), metadata=self._metadata, buffer_size=buffer_size, pre_buffer=False
+        )
+        held = None
+        for batch in reader.iter_batches(step, [group], [self._field], use_threads=False):
+            values = batch.column(self._field)
+            held = values if held is None else pa.concat_arrays([held, values])
+            if len(held) >= min(step, end - row):  # A batch may come short.
+                yield ColumnBlock(self._context, self._file, self._field, row, held[:step])
+                row += step
+                held = held[step:] if len(held) > step else None
+        if held is not None:
+            yield ColumnBlock(self._context, self._file, self._field, row, held)
+
+    def _size(self, group: int) -> int:
+        return self._metadata.row_group(group).column(self._column).total_uncompressed_size
+
+    def _open(self) -> Any:
+        storage, file = self._context.storage, self._file
+        size = storage.size(file)
+        if file.has_ranges:
+            return RangeFile(storage, file)
+        if 0 < size <= LARGEST_WHOLE_GROUP:
+            return pa.BufferReader(storage.read(file, 0, size))
+        raise UserError(
+            f"The server of {file} gives no byte ranges, which streaming Parquet needs. "
+            "Set training.streaming false to download it first."
+        )
+
+
+class ArrowGroups:
+    """A local Arrow file's record batches, memory-mapped."""
+
+    def __init__(self, context: ReadContext, file: DataFile) -> None:
+        self._context, self._file = context, file
+        with pa.memory_map(file.location) as mapped:
+            is_stream = mapped.read(6) != b"ARROW1"
+            mapped.seek(0)
+            content = mapped.read_buffer()
+        reader = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(content)
+        self._field = _field(context, file, reader.schema.names)
+        # A stream has no index, but walking it touches only the batches' headers.
+        self._batch = list(reader).__getitem__ if is_stream else reader.get_batch
+        count = reader.stats.num_record_batches if is_stream else reader.num_record_batches
+        self.edges = [0, *accumulate(self._batch(group).num_rows for group in range(count))]
+        self.nbytes = (1 << 16) + count * len(reader.schema) * _COLUMN_CHUNK_METADATA_BYTES
+
+    def block_rows(self, group: int) -> int:
+        return max(1, self.edges[group + 1] - self.edges[group])
+
+    def blocks(self, group: int) -> Iterator[Block]:
+        values = self._batch(group).column(self._field)
+        yield ColumnBlock(self._context, self._file, self._field, self.edges[group], values)
+
+
+def row_groups(context: ReadContext, file: DataFile) -> ParquetGroups | ArrowGroups:
+    kind = ParquetGroups if file.format == "parquet" else ArrowGroups
+    return context.cache.get((file, "groups"), partial(kind, context, file))
+
+
+class GroupReader:
+    """A range of rows: its row groups in shuffled order, a window for each block."""
+
+    def __init__(self, context: ReadContext, piece: Piece, seed: int | None) -> None:
+        self._context, self._file = context, piece.file
+        groups = row_groups(context, piece.file)
+        edges = groups.edges
+        low, high = (_boundary(edges, at, piece) for at in (piece.low, piece.high))
+        touched = range(bisect_right(edges, low) - 1, bisect_left(edges, high))
+        order = range(len(touched)) if seed is None else shuffled(len(touched), seed)
+        self._windows: list[tuple[int, int, int, range, bool]] = []
+        for group in (touched[place] for place in order):
+            first, end = edges[group : group + 2]
+            step = groups.block_rows(group)
+            starts = range(first, end, step)
+            for number, start in enumerate(starts):
+                stop = min(start + step, end)
+                if rows := range(max(low, start) - start, min(high, stop) - start):
+                    self._windows.append(
+                        (group, number, len(starts), rows, len(rows) < stop - start)
+                    )
+        self._reached = [0, *accumulate(len(window[3]) for window in self._windows)]
+
+    def window(self, number: int) -> Window | None:
+        if number >= len(self._windows):
+            return None
+        group, block, blocks, rows, shared = self._windows[number]
+        cache, run = self._context.cache, (self._file, "group", group)
+        decode = partial(nth_block, cache, run, block, blocks, partial(self._blocks, group))
+        load = partial(cache.get, (run, block), decode)
+        if len(load()) < rows.stop:
+            raise UserError(f"{self._file} has fewer rows than its footer says. Replace it.")
+        before, after = (rows / self._reached[-1] for rows in self._reached[number : number + 2])
+        return Window((run, block), load, rows, (before, after), shared)
+
+    def _blocks(self, group: int) -> Iterator[Block]:
+        return row_groups(self._context, self._file).blocks(group)
+
+
+def arrow_records(
+    context: ReadContext, file: DataFile, stream: io.BufferedReader
+) -> Iterator[tuple[Deferred, int]]:
+    """For a remote or compressed file. The file format is the stream format after 8 bytes."""
+    if stream.peek(6)[:6] == b"ARROW1":
+        stream.read(8)
+    reader = pa.ipc.open_stream(stream)
+    field, row = _field(context, file, reader.schema.names), 0
+    for batch in reader:
+        block = ColumnBlock(context, file, field, row, batch.column(field))
+        size = batch.nbytes // max(len(block), 1)
+        for index in range(len(block)):
+            yield partial(block.__getitem__, index), size
+        row += len(block)
+
+
+def _boundary(edges: list[int], at: int, piece: Piece) -> int:
+    """The row at a share of the file, moved to a row group's edge if one is within the slack."""
+    row = edges[-1] * at // piece.scale
+    after = bisect_left(edges, row)
+    edge = min(edges[max(after - 1, 0) : after + 1], key=lambda edge: abs(edge - row))
+    return edge if abs(edge - row) * piece.scale <= piece.slack * edges[-1] else row
+
+
+def _field(context: ReadContext, file: DataFile, names: list[str]) -> str:
+    if (field := context.find_field(names)) is None:
+        raise UserError(f"{file}: {context.missing_field(names)}.")
+    return field

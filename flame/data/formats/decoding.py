@@ -1,0 +1,60 @@
+"""From a file's stored bytes to lines of UTF-8."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+from collections.abc import Iterator
+from typing import Any
+
+from flame.data.storage import DataFile
+
+UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+NOT_UTF8 = "the text is not valid UTF-8 (save the file as UTF-8)"
+
+
+def decompressed(file: DataFile, stored: io.BufferedReader) -> io.BufferedReader:
+    stream: Any
+    if file.compression is None:
+        return stored
+    if file.compression == "zstd":
+        # Unlike the zstandard package's reader, this one notices a file that was cut short.
+        import pyarrow
+
+        stream = pyarrow.CompressedInputStream(stored, "zstd")
+    else:
+        stream = {"gzip": gzip, "bz2": bz2, "xz": lzma}[file.compression].open(stored)
+    return io.BufferedReader(stream, 1 << 16)
+
+
+def as_text(stream: io.BufferedReader) -> io.TextIOWrapper:
+    """Without a BOM, and with LF line ends. Bytes that are not UTF-8 become lone surrogates."""
+    if stream.peek(2)[:2] in UTF16_MARKS:
+        return io.TextIOWrapper(stream, "utf-16")
+    return io.TextIOWrapper(stream, "utf-8-sig", errors="surrogateescape")
+
+
+def bounded_lines(text: io.TextIOWrapper, limit: int) -> Iterator[str | None]:
+    """None stands for a line above the limit, whose rest is skipped only if the caller goes on."""
+    while line := text.readline(limit + 1):
+        if len(line) <= limit or line.endswith("\n"):
+            yield line
+        else:
+            yield None
+            while line and not line.endswith("\n"):
+                line = text.readline(1 << 20)
+
+
+def as_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def is_utf8(text: str) -> bool:
+    if text.isascii():
+        return True
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True

@@ -1,0 +1,137 @@
+"""JSON: one object a line, an array, or indented objects one after another."""
+
+import io
+import json
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from flame.data.formats.decoding import NOT_UTF8, as_text, bounded_lines, is_utf8
+from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
+from flame.data.storage import DataFile
+from flame.errors import UserError
+
+# Not strict: a raw tab inside a string has only one meaning.
+_DECODER = json.JSONDecoder(strict=False)
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
+_CHUNK = 1 << 18
+
+
+def is_one_a_line(head: bytes) -> bool:
+    text = head.decode("utf-16" if head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "ignore")
+    return not re.match(r'[\ufeff\s]*(\[\s*([{"\]]|$)|\{[ \t]*[\r\n]\s*")', text)
+
+
+def json_records(
+    context: ReadContext, file: DataFile, stream: io.BufferedReader
+) -> Iterator[tuple[Deferred, int]]:
+    one_a_line = is_one_a_line(stream.peek(1024)[:1024])
+    text = as_text(stream)
+    if not one_a_line:
+        yield from _Values(context, file, text).records()
+        return
+    for number, line in enumerate(bounded_lines(text, context.max_record_bytes), 1):
+        bad = partial(BadRecord, file, f"line {number}")
+        if line is None:
+            yield bad(context.too_large), context.max_record_bytes
+        elif not line.isspace():
+            yield partial(parse_line, context, line, bad), len(line)
+
+
+def parse_line(context: ReadContext, line: bytes | str, bad: Callable[[str], BadRecord]) -> Record:
+    try:
+        content = line.encode() if isinstance(line, str) else line
+        text = line if isinstance(line, str) else line.decode()
+        if len(content) > context.max_record_bytes + 2:  # Beside its line end.
+            return bad(context.too_large)
+        # Files that were joined with cat have a BOM wherever one of them began.
+        return _record(context, _DECODER.decode(text.lstrip("\ufeff")))
+    except UnicodeError:
+        return bad(NOT_UTF8)
+    except json.JSONDecodeError as error:
+        return bad(f"this is not JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1})")
+    except (Malformed, ValueError, RecursionError) as error:
+        return bad(str(error))
+
+
+def _record(context: ReadContext, value: Any) -> Record:
+    if not isinstance(value, dict):
+        raise Malformed(f"the record is a JSON {type(value).__name__}, not an object")
+    usual = context.field or "text"
+    if (field := usual if usual in value else context.find_field(value)) is None:
+        raise Malformed(context.missing_field(value))
+    return context.document(value[field], field)
+
+
+class _Values:
+    """Reads one value at a time, so a large array is never in memory whole."""
+
+    def __init__(self, context: ReadContext, file: DataFile, text: io.TextIOWrapper) -> None:
+        self._context, self._file, self._text = context, file, text
+        self._buffer, self._at, self._line = "", 0, 1
+
+    def records(self) -> Iterator[tuple[Deferred, int]]:
+        in_array = False
+        while next_character := self._skip_to_value():
+            if next_character == ("]" if in_array else "["):
+                in_array = not in_array
+                self._advance(self._at + 1)
+                continue
+            bad = partial(BadRecord, self._file, f"line {self._line}")
+            value, source = self._decode()
+            try:
+                if not is_utf8(source):
+                    raise Malformed(NOT_UTF8)
+                if len(source) > self._context.max_record_bytes:
+                    raise Malformed(self._context.too_large)
+                is_bare = value is None or isinstance(value, str)
+                yield (value or None) if is_bare else _record(self._context, value), len(source)
+            except Malformed as error:
+                yield bad(str(error)), 0
+        if in_array:
+            raise self._broken(self._line, "the file ends inside its array")
+
+    def _skip_to_value(self) -> str:
+        while True:
+            match = _BETWEEN_VALUES.match(self._buffer, self._at)
+            self._advance(match.end() if match else self._at)
+            if self._at < len(self._buffer) or not self._read_more():
+                return self._buffer[self._at : self._at + 1]
+
+    def _decode(self) -> tuple[Any, str]:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                # An error close to the buffer's end may only mean that the rest is unread.
+                may_go_on = "Unterminated" in error.msg or error.pos > len(self._buffer) - 16
+                if may_go_on and len(self._buffer) - self._at > self._context.max_record_bytes:
+                    raise self._broken(self._line, self._context.too_large) from None
+                if not (may_go_on and self._read_more()):
+                    line = self._line + self._buffer.count("\n", self._at, error.pos)
+                    reason = error.msg.removesuffix(" at").removesuffix(" starting")
+                    raise self._broken(line, f"this is not JSON ({reason})") from None
+            except (ValueError, RecursionError) as error:
+                raise self._broken(self._line, str(error)) from None
+            else:
+                source = self._buffer[self._at : end]
+                self._advance(end)
+                return value, source
+
+    def _advance(self, to: int) -> None:
+        self._line += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        held = len(self._buffer) - self._at
+        more = self._text.read(max(_CHUNK, min(held, self._context.max_record_bytes - held + 1)))
+        if more:
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)
+
+    def _broken(self, line: int, problem: str) -> UserError:
+        return UserError(
+            f"{self._file}, line {line}: {problem}. The records after it cannot be found, "
+            "so it cannot be skipped: repair the file."
+        )

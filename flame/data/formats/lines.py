@@ -1,0 +1,99 @@
+"""JSONL and large text files, read by byte range. A line belongs to the range where it starts."""
+
+import codecs
+from functools import partial
+
+from flame.data.formats.json_records import parse_line
+from flame.data.formats.records import (
+    BadRecord,
+    Deferred,
+    ListBlock,
+    Piece,
+    ReadContext,
+    Window,
+)
+from flame.data.formats.text import cut_at_lines, text_record
+from flame.data.shuffle import shuffled
+
+WINDOW_BYTES = 1 << 20
+_OVERSHOOT_BYTES = 8 << 10
+_LONGEST_REMOTE_SCAN = 256 << 20
+
+
+class LineReader:
+    def __init__(self, context: ReadContext, piece: Piece, seed: int | None) -> None:
+        self._context, self._file = context, piece.file
+        self._size = size = context.storage.size(piece.file)
+        self._start = size * piece.low // piece.scale
+        self._length = size * piece.high // piece.scale - self._start
+        longest = WINDOW_BYTES
+        if piece.file.format == "text":
+            longest = max(longest, context.max_text_bytes)
+        self._count = -(-self._length // longest)
+        self._order = range(self._count) if seed is None else shuffled(self._count, seed)
+
+    def window(self, number: int) -> Window | None:
+        if number >= self._count:
+            return None
+        place = int(self._order[number])
+        start, end = (self._start + self._length * n // self._count for n in (place, place + 1))
+        key = (self._file, start, end)
+        load = partial(self._context.cache.get, key, partial(self._load, start, end))
+        span = (number / self._count, (number + 1) / self._count)
+        return Window(key, load, range(len(load())), span)
+
+    def _load(self, start: int, end: int) -> ListBlock:
+        offset, content, too_long = self._whole_lines(start, end)
+        items: list[Deferred] = []
+        if self._file.format == "text":
+            for part in cut_at_lines(content, self._context.max_text_bytes):
+                is_last = offset + len(part) == self._size
+                if part.strip():
+                    items.append(partial(text_record, part, is_last, partial(self._bad, offset)))
+                offset += len(part)
+        else:
+            for line in content.split(b"\n"):
+                if line and not line.isspace():
+                    bad = partial(self._bad, offset)
+                    items.append(partial(parse_line, self._context, line, bad))
+                offset += len(line) + 1
+        if too_long is not None:
+            items.append(self._bad(too_long, self._context.too_large))
+        return ListBlock(items, len(content))
+
+    def _whole_lines(self, start: int, end: int) -> tuple[int, bytes, int | None]:
+        """The offset and bytes of the lines that start in a range, and of a last one too long."""
+        read = partial(self._context.storage.read, self._file)
+        offset = max(start - 1, 0)
+        content = read(offset, end + _OVERSHOOT_BYTES)
+        inside = end - 1 - offset  # A line end before this index is followed by a line of ours.
+        if start == 0:
+            first = len(codecs.BOM_UTF8) if content.startswith(codecs.BOM_UTF8) else 0
+        elif not (first := content.find(b"\n", 0, inside) + 1):
+            return start, b"", None
+        last = max(content.rfind(b"\n", 0, inside) + 1, first)
+        parts, reached = [content], offset + len(content)
+        stop = content.find(b"\n", inside) + 1
+        while not stop and reached < self._size:
+            so_far = reached - offset - last
+            if so_far > self._context.max_record_bytes:
+                return offset + first, content[first:last], offset + last
+            parts.append(read(reached, reached + min(max(so_far, _OVERSHOOT_BYTES), 4 << 20)))
+            if found := parts[-1].find(b"\n") + 1:
+                stop = reached - offset + found
+            reached += len(parts[-1])
+        return offset + first, b"".join(parts)[first : stop or None], None
+
+    def _bad(self, offset: int, problem: str, lines_on: int = 0) -> BadRecord:
+        find_line = partial(self._find_line, offset, lines_on)
+        return BadRecord(self._file, f"byte {offset}", problem, find_line)
+
+    def _find_line(self, offset: int, lines_on: int) -> str:
+        if self._file.remote and offset > _LONGEST_REMOTE_SCAN:
+            return f"byte {offset}"
+        step = 8 << 20
+        before = sum(
+            self._context.storage.read(self._file, start, min(start + step, offset)).count(b"\n")
+            for start in range(0, offset, step)
+        )
+        return f"line {before + lines_on + 1}"

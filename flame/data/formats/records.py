@@ -1,0 +1,146 @@
+"""What every reader gives: records, in blocks that are decoded together."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from flame.data.cache import Cache
+from flame.data.storage import DataFile, Storage
+
+DEFAULT_FIELDS = ("text", "content", "input_ids")
+# What Python spends on a record beyond its content.
+RECORD_OVERHEAD_BYTES = 250
+
+
+@dataclass(frozen=True)
+class BadRecord:
+    file: DataFile
+    place: str
+    problem: str
+    # Finds the line where only the byte is known. That takes a scan, so only errors do it.
+    find_place: Callable[[], str] | None = None
+
+    def describe(self, exactly: bool = False) -> str:
+        place = self.find_place() if exactly and self.find_place else self.place
+        return f"{self.file}, {place}: {self.problem}"
+
+
+# Text or ids; None stands for a null or empty one.
+Document = str | np.ndarray
+Record = Document | BadRecord | None
+Deferred = Record | Callable[[], Record]
+
+
+class Malformed(Exception):
+    """What is wrong with a record; the reader adds where it is."""
+
+
+@dataclass(frozen=True)
+class ReadContext:
+    storage: Storage
+    cache: Cache
+    field: str | None
+    vocab_size: int
+    max_record_bytes: int
+    max_text_bytes: int
+    text_piece_bytes: int
+
+    @property
+    def too_large(self) -> str:
+        limit = self.max_record_bytes / 2**20
+        return f"the record is larger than training.max_record_mib ({limit:g} MiB)"
+
+    def find_field(self, names: Iterable[str]) -> str | None:
+        names = list(names)
+        wanted = (self.field,) if self.field else DEFAULT_FIELDS
+        loosely = {name.strip().lower(): name for name in reversed(names)}
+        exact = (field for field in wanted if field in names)
+        loose = (loosely[field.lower()] for field in wanted if field.lower() in loosely)
+        return next(exact, None) or next(loose, None)
+
+    def missing_field(self, names: Iterable[str]) -> str:
+        wanted = self.field or "text, content or input_ids"
+        present = ", ".join(repr(name[:40]) for name in list(names)[:30]) or "none"
+        return f"there is no field {wanted} (the fields are {present}; set training.text_field)"
+
+    def document(self, value: Any, field: str) -> Document | None:
+        if value is None or isinstance(value, str):
+            return value or None
+        if not isinstance(value, list | np.ndarray):
+            raise Malformed(f"{field} holds {type(value).__name__}, not text or a list of ids")
+        if not len(value):
+            return None
+        try:
+            ids = np.asarray(value)
+        except ValueError:
+            ids = None
+        if ids is None or ids.ndim != 1 or ids.dtype.kind not in "iu":
+            raise Malformed(f"{field} holds a list that is not of token ids")
+        low, high = ids.min(), ids.max()
+        if low < 0 or high >= self.vocab_size:
+            raise Malformed(
+                f"{field} holds the id {low if low < 0 else high}, outside the tokenizer's "
+                f"{self.vocab_size} ids (set model.tokenizer_path to the one that made them)"
+            )
+        return ids
+
+
+class Block(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Record: ...
+
+
+@dataclass
+class ListBlock:
+    """Records may be parsed late, so that a lane pays only for those that it takes."""
+
+    items: list[Deferred]
+    content_bytes: int
+    # How many records come before it, and the share of the file that it spans, where known.
+    first: int = 0
+    span: tuple[float, float] = (0, 0)
+
+    @property
+    def nbytes(self) -> int:
+        return self.content_bytes + RECORD_OVERHEAD_BYTES * (len(self.items) + 1)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Record:
+        item = self.items[index]
+        return item() if callable(item) else item
+
+
+class Piece(NamedTuple):
+    """The part of a file from low/scale to high/scale of its length."""
+
+    file: DataFile
+    low: int = 0
+    high: int = 1
+    scale: int = 1
+    # How far, on the same scale, an end may move to meet the edge of a row group.
+    slack: int = 0
+
+
+@dataclass(frozen=True)
+class Window:
+    """Records that are shuffled together. It holds none of them, so the cache's cap holds."""
+
+    key: Hashable
+    load: Callable[[], Block]
+    indices: range
+    # The share of the piece that has been read before and after it.
+    span: tuple[float, float]
+    shared: bool = False
+
+
+class Reader(Protocol):
+    def window(self, number: int) -> Window | None:
+        """Load a window into the cache. None after the last."""

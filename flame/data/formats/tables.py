@@ -1,0 +1,105 @@
+"""CSV and TSV, as spreadsheets and data frames write them."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+
+from flame.data.formats.decoding import NOT_UTF8, as_text, bounded_lines, is_utf8
+from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
+from flame.data.storage import DataFile
+from flame.errors import UserError
+
+DELIMITERS = ",\t;|"
+_LINES_BEFORE_HEADER = 20
+
+
+def table_records(
+    context: ReadContext, file: DataFile, stream: io.BufferedReader
+) -> Iterator[tuple[Deferred, int]]:
+    csv.field_size_limit(2**31 - 1)  # The limit is applied to whole records instead.
+    lines = _Lines(context, file, bounded_lines(as_text(stream), context.max_record_bytes))
+    if (found := _find_header(context, file, lines)) is None:
+        return
+    delimiter, header, field = found
+    column = header.index(field)
+    rows = csv.reader(lines, delimiter=delimiter, strict=True)
+    while True:
+        lines.begin_record()
+        record: Record
+        try:
+            if (row := next(rows, None)) is None:
+                return
+            if not "".join(row).strip() or row == header:
+                continue
+            if len(header) == 1 and delimiter.join(row[1:]).strip(delimiter):
+                row = [delimiter.join(row)]  # With one column, a delimiter can only be text.
+            record = _cell(context, row[column] if column < len(row) else "", field)
+        except csv.Error as error:
+            record = BadRecord(file, f"line {lines.first}", f"the quotes do not match ({error})")
+        except Malformed as error:
+            record = BadRecord(file, f"line {lines.first}", str(error))
+        yield record, lines.size
+
+
+def _cell(context: ReadContext, cell: str, field: str) -> Record:
+    if not is_utf8(cell):
+        raise Malformed(NOT_UTF8)
+    if cell and field.strip().lower() == "input_ids":
+        if not re.fullmatch(r"\[?[-\d\s,]*\]?", cell):
+            raise Malformed(f"{field} is not a list of token ids")
+        try:
+            ids = json.loads(f"[{','.join(cell.strip('[]').replace(',', ' ').split())}]")
+        except ValueError:
+            raise Malformed(f"{field} is not a list of token ids") from None
+        return context.document(ids, field)
+    return cell or None
+
+
+def _find_header(
+    context: ReadContext, file: DataFile, lines: "_Lines"
+) -> tuple[str, list[str], str] | None:
+    """The first line that names the field. A title, or Excel's sep= line, may come before it."""
+    delimiters = "\t,;|" if ".tsv" in file.name.lower() else DELIMITERS
+    first: list[str] | None = None
+    for line in lines:
+        lines.begin_record()
+        if not line.strip(f"{DELIMITERS} \n"):
+            continue
+        readings = [(next(csv.reader([line], delimiter=d)), d) for d in delimiters]
+        readings.sort(key=lambda reading: -len(reading[0]))
+        for header, delimiter in readings:
+            if field := context.find_field(header):
+                return delimiter, header, field
+        first = first or readings[0][0]
+        if lines.number >= _LINES_BEFORE_HEADER:
+            break
+    if first is None:
+        return None
+    raise UserError(f"{file}, header line: {context.missing_field(first)}.")
+
+
+class _Lines:
+    """Feeds the csv module, and stops a record that outgrows the limit."""
+
+    def __init__(self, context: ReadContext, file: DataFile, lines: Iterator[str | None]) -> None:
+        self._context, self._file, self._lines = context, file, lines
+        self.number, self.first, self.size = 0, 1, 0
+
+    def begin_record(self) -> None:
+        self.first, self.size = self.number + 1, 0
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        line = next(self._lines)
+        self.number += 1
+        self.size += len(line or "")
+        if line is None or self.size > self._context.max_record_bytes:
+            raise UserError(
+                f"{self._file}, line {self.first}: {self._context.too_large}, or a quote is "
+                "never closed. The records after it cannot be found, so it cannot be skipped."
+            )
+        return line

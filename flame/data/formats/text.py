@@ -1,0 +1,67 @@
+"""Text files: a file is a document, and a large one is cut at line ends."""
+
+import io
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+
+from flame.data.formats.decoding import NOT_UTF8, as_bytes, as_text, bounded_lines
+from flame.data.formats.records import BadRecord, Deferred, ReadContext, Record
+from flame.data.storage import DataFile
+
+
+def text_records(
+    context: ReadContext, file: DataFile, stream: io.BufferedReader
+) -> Iterator[tuple[Deferred, int]]:
+    def bad(first_line: int, problem: str, lines_on: int = 0) -> BadRecord:
+        return BadRecord(file, f"line {first_line + lines_on}", problem)
+
+    lines = (
+        None if line is None else as_bytes(line)
+        for line in bounded_lines(as_text(stream), context.max_record_bytes)
+    )
+    head: list[bytes | None] = []
+    size = 0
+    for line in lines:
+        head.append(line)
+        size += context.max_text_bytes + 1 if line is None else len(line)
+        if size > context.max_text_bytes:
+            break
+    longest = context.text_piece_bytes if size > context.max_text_bytes else size
+
+    piece, number = bytearray(), 1
+    for line in chain(head, lines):
+        is_full = line is None or (len(piece) + len(line) > longest and not line.isspace())
+        if is_full and piece:
+            yield text_record(bytes(piece), False, partial(bad, number)), len(piece)
+            piece, number = bytearray(), number + piece.count(b"\n")
+        if line is None:
+            yield bad(number, context.too_large), context.max_record_bytes
+            number += 1
+        else:
+            piece += line
+    yield text_record(bytes(piece), True, partial(bad, number)), len(piece)
+
+
+def text_record(content: bytes, ends_file: bool, bad: Callable[[str, int], BadRecord]) -> Record:
+    try:
+        text = content.decode()
+    except UnicodeDecodeError as error:
+        return bad(NOT_UTF8, content.count(b"\n", 0, error.start))
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if not text or text.isspace():
+        return None
+    # Editors differ in whether a file ends with a line end, so it is no part of the document.
+    return text.rstrip("\n") if ends_file else text
+
+
+def cut_at_lines(content: bytes, longest: int) -> Iterator[bytes]:
+    """Parts of about equal length."""
+    parts = -(-len(content) // longest)
+    start = 0
+    for part in range(1, parts + 1):
+        if (target := len(content) * part // parts) > start:
+            end = content.find(b"\n", target - 1) + 1 or len(content)
+            yield content[start:end]
+            start = end

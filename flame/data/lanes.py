@@ -1,0 +1,154 @@
+"""A lane: an independent stream of rows, whose whole state is a few integers a source."""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from flame.config.data import DataConfig
+from flame.data.batch import Row
+from flame.data.formats.records import Document
+from flame.data.opening import naming_source
+from flame.data.source import Position, Source
+from flame.data.tokenizer import Tokenizer
+
+# Text is tokenised about this many characters at a time.
+REFILL_CHARACTERS = 24 << 10
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+class Cursor(NamedTuple):
+    """A lane's place in one source: the document it is in, and the tokens taken."""
+
+    position: Position = Position()
+    offset: int = 0
+    tokens: int = 0
+
+
+class LaneState(NamedTuple):
+    draws: int
+    # When mixing by documents, the source whose document the last row cut short.
+    unfinished: int | None
+    cursors: dict[int, Cursor]
+
+
+@dataclass(frozen=True)
+class Ingredient:
+    """A source in the mix. Its number is its place in the saved state, and never changes."""
+
+    number: int
+    name: str
+    source: Source
+    seed: int
+    share: float
+
+
+class Feed:
+    """One lane's documents from one source, as ids."""
+
+    def __init__(
+        self, ingredient: Ingredient, tokenizer: Tokenizer, lane: int, lanes: int, cursor: Cursor
+    ) -> None:
+        self._ingredient, self._tokenizer = ingredient, tokenizer
+        self._position, self._offset, self._tokens = cursor
+        self._documents = ingredient.source.read_lane(lane, lanes, ingredient.seed, cursor.position)
+        self._ready = self._documents if ingredient.source.is_ready else self._tokenised()
+        self._current: np.ndarray | None = None
+
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self._position, self._offset, self._tokens)
+
+    def take(self, most: int) -> tuple[np.ndarray, bool]:
+        """Up to so many tokens of one document, and whether they finish it."""
+        if self._current is None:
+            self._advance(self._offset)  # The saved document is read again.
+        while self._current is None or self._offset >= len(self._current):
+            self._advance(0)
+        piece = self._current[self._offset : self._offset + most]
+        self._offset += len(piece)
+        self._tokens += len(piece)
+        return piece, self._offset == len(self._current)
+
+    def _advance(self, offset: int) -> None:
+        self._position, document = next(self._ready)
+        assert isinstance(document, np.ndarray)
+        self._current, self._offset = document, offset
+
+    def _tokenised(self) -> Iterator[tuple[Position, Document]]:
+        with naming_source(self._ingredient.name):
+            while True:
+                batch, size, failure = [], 0, None
+                try:
+                    while size < REFILL_CHARACTERS:
+                        batch.append(next(self._documents))
+                        size += len(batch[-1][1]) + 64
+                except Exception as error:
+                    failure = error  # Raised in its turn, so reading ahead stops no earlier step.
+                ready = deque(tokenise(self._tokenizer, [document for _, document in batch]))
+                for position in [position for position, _ in batch]:
+                    batch.clear()
+                    yield position, ready.popleft()
+                if failure:
+                    raise failure
+
+
+def tokenise(tokenizer: Tokenizer, documents: list[Document]) -> list[np.ndarray]:
+    texts = [document for document in documents if isinstance(document, str)]
+    encoded = iter(tokenizer.encode_documents(texts) if texts else [])
+    return [next(encoded) if isinstance(d, str) else tokenizer.frame_ids(d) for d in documents]
+
+
+class Lane:
+    """Mixing by tokens draws a source for each row; by documents, for each document.
+
+    The draws step by the golden ratio, so each lane keeps within a few draws of the shares. The
+    lanes' phases are evenly spaced, so each step does too.
+    """
+
+    def __init__(
+        self,
+        config: DataConfig,
+        ingredients: list[Ingredient],
+        feeds: list[Feed],
+        phase: float,
+        state: LaneState,
+    ) -> None:
+        self._ingredients, self._feeds, self._phase = ingredients, feeds, int(phase * 2**64)
+        self._seq_len, self._by_documents = config.seq_len, config.mix_by == "documents"
+        self._longest_piece = (config.varlen and config.context_len) or config.seq_len
+        shares = accumulate(ingredient.share for ingredient in ingredients[:-1])
+        self._bounds = [int(share * 2**64) for share in shares]
+        self._draws, self._saved_cursors = state.draws, state.cursors
+        numbers = [ingredient.number for ingredient in ingredients]
+        goes_on = self._by_documents and state.unfinished in numbers
+        self._active = numbers.index(state.unfinished) if goes_on else None  # type: ignore[arg-type]
+
+    def state(self) -> LaneState:
+        numbers = [ingredient.number for ingredient in self._ingredients]
+        cursors = {number: feed.cursor for number, feed in zip(numbers, self._feeds, strict=True)}
+        unfinished = None if self._active is None else numbers[self._active]
+        return LaneState(self._draws, unfinished, self._saved_cursors | cursors)
+
+    def next_row(self) -> Row:
+        pieces, starts, filled = [], [], 0
+        source_tokens: dict[str, int] = {}
+        while filled < self._seq_len:
+            if self._active is None:
+                point = (self._phase + self._draws * _GOLDEN) % 2**64
+                self._active = bisect_right(self._bounds, point)
+                self._draws += 1
+            most = min(self._longest_piece, self._seq_len - filled)
+            piece, is_finished = self._feeds[self._active].take(most)
+            name = self._ingredients[self._active].name
+            source_tokens[name] = source_tokens.get(name, 0) + len(piece)
+            pieces.append(piece)
+            starts.append(filled)
+            filled += len(piece)
+            if is_finished if self._by_documents else filled == self._seq_len:
+                self._active = None
+        return Row(np.concatenate(pieces), starts, source_tokens)

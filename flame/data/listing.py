@@ -1,0 +1,204 @@
+"""From what the user wrote to a source's files."""
+
+import glob
+import logging
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from flame.data.spec import (
+    SourceSpec,
+    file_compression,
+    file_format,
+    has_wildcard,
+    is_url,
+    join_location,
+    local_path,
+    without_secrets,
+)
+from flame.data.splits import card_configs, is_ignored, select_files
+from flame.data.storage import DataFile, Storage, filesystem
+from flame.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# A file's location and size, by its name within the source.
+Found = dict[str, tuple[str, int | None]]
+
+
+def list_files(spec: SourceSpec, storage: Storage) -> list[DataFile]:
+    forced = spec.dataset if spec.kind == "format" else None
+    if spec.kind == "list":
+        return _listed_files(local_path(spec.dataset.removeprefix("list:")), storage)
+    base = spec.data_dir
+    if not forced:
+        base = join_location(spec.dataset, base) if base else spec.dataset
+    if spec.data_files:
+        locations = [join_location(base, location) for location in spec.data_files]
+        return [file for at in locations for file in _expand(at, storage, forced, None)]
+    assert base is not None
+    return _expand(base, storage, forced, replace(spec, data_dir=None))
+
+
+def data_file(location: str, name: str, size: int | None, forced: str | None = None) -> DataFile:
+    kind, compression = forced or file_format(location), file_compression(location)
+    if kind is None:
+        raise UserError(
+            f"The name of {without_secrets(location)} does not tell its format. Give it in "
+            "training.data_files, and set training.dataset to json, parquet, arrow, csv or text."
+        )
+    if kind == "parquet":
+        compression = None  # In a name such as x.parquet.gz, it is the codec inside the file.
+    return DataFile(location, name, kind, compression, size, remote=is_url(location))
+
+
+def _expand(
+    location: str, storage: Storage, forced: str | None, spec: SourceSpec | None
+) -> list[DataFile]:
+    """A file, glob or folder. With a spec, a folder is narrowed to its split."""
+    found: Found
+    if is_url(location):
+        is_pattern = has_wildcard(location)
+        if not is_pattern and _names_remote_file(location, storage):
+            return [data_file(location, os.path.basename(without_secrets(location)), None, forced)]
+        found = _find_remote(location, storage, is_pattern)
+    else:
+        location = local_path(location)
+        if os.path.isfile(location):
+            size = os.path.getsize(location)
+            return [data_file(location, os.path.basename(location), size, forced)]
+        is_pattern = not os.path.isdir(location)
+        found = _glob_local(location) if is_pattern else _walk_local(location)
+
+    names = sorted(found)
+    if spec and not is_pattern and names:
+        configs = []
+        if "README.md" in found:
+            card = data_file(found["README.md"][0], "README.md", found["README.md"][1])
+            configs = card_configs(
+                storage.read(card, 0, 4 << 20).decode(errors="replace"), location
+            )
+        names = _saved_split(found, spec) or select_files(names, spec, configs, on_hub=False)
+    chosen = _data_names([name for name in names if not is_ignored(name)], forced, is_pattern)
+    if not chosen:
+        seen = f" It has {', '.join(sorted(found)[:5])}." if found else ""
+        raise UserError(
+            f"{without_secrets(location)} has no data files (JSONL, JSON, Parquet, Arrow, CSV, "
+            f"TSV or text).{seen}"
+        )
+    if left := sorted({name for name in found if not is_ignored(name)} - set(chosen)):
+        more = f" and {len(left) - 3} more" if len(left) > 3 else ""
+        logger.info("Not read in %s: %s%s.", without_secrets(location), ", ".join(left[:3]), more)
+    return [data_file(found[name][0], name, found[name][1], forced) for name in chosen]
+
+
+def _saved_split(found: Found, spec: SourceSpec) -> list[str]:
+    """The files of a save_to_disk folder, without the caches that Dataset.map leaves there."""
+    is_dict = "dataset_dict.json" in found
+    if not is_dict and not ("state.json" in found and "dataset_info.json" in found):
+        return []
+    splits = spec.split.split("+")
+    present = sorted(name.split("/")[0] for name in found if name.endswith("/state.json"))
+    if is_dict and not set(splits) <= set(present):
+        raise UserError(
+            f"{spec.dataset} has no split {spec.split}. "
+            f"Set training.dataset_split to one of: {', '.join(present)}."
+        )
+    prefixes = tuple(f"{split}/data-" for split in splits) if is_dict else ("data-",)
+    return [name for name in sorted(found) if name.startswith(prefixes)]
+
+
+def _data_names(names: list[str], forced: str | None, is_pattern: bool) -> list[str]:
+    if forced:
+        fitting = [name for name in names if file_format(name) == forced]
+        unknown = [name for name in names if file_format(name) in (forced, None)]
+        return (unknown if is_pattern else fitting) or names
+    known = [name for name in names if file_format(name)]
+    if all(file_format(name) == "text" for name in known):
+        return known
+    return [name for name in known if not name.lower().endswith((".md", ".rst"))]
+
+
+def _walk_local(root: str) -> Found:
+    found: Found = {}
+    seen = set()
+    for folder, folders, names in os.walk(root, followlinks=True):
+        seen.add(os.path.realpath(folder))
+        folders[:] = [
+            name
+            for name in sorted(folders)
+            if not name.startswith(".") and os.path.realpath(f"{folder}/{name}") not in seen
+        ]
+        inside = os.path.relpath(folder, root)
+        for name in names:
+            path = os.path.join(folder, name)
+            size = _local_size(path) if file_format(name) and not name.startswith(".") else None
+            found[name if inside == "." else f"{inside}/{name}"] = (path, size)
+    return found
+
+
+def _glob_local(pattern: str) -> Found:
+    paths: dict[str, int | None] = {}
+    for path in glob.glob(pattern, recursive=True):
+        if not os.path.isdir(path):
+            paths[os.path.abspath(path)] = _local_size(path)
+        elif "**" not in pattern:
+            paths |= {os.path.abspath(at): size for at, size in _walk_local(path).values()}
+    root = os.path.commonpath([os.path.dirname(path) for path in paths]) if paths else ""
+    return {path[len(root) :].lstrip("/"): (path, size) for path, size in paths.items()}
+
+
+def _local_size(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _names_remote_file(url: str, storage: Storage) -> bool:
+    if url.endswith("/"):
+        return False
+    if url.startswith(("http://", "https://")):
+        return True
+    return storage.call(url, "info")["type"] == "file"
+
+
+def _find_remote(url: str, storage: Storage, is_pattern: bool) -> Found:
+    system, _ = filesystem(url)
+    details = storage.call(url, "glob" if is_pattern else "find", detail=True)
+    sizes = {path: info.get("size") for path, info in details.items() if info["type"] == "file"}
+    root = re.split(r"[*?\[]", url)[0].rpartition("/")[0] if is_pattern else url
+    root = system._strip_protocol(root).rstrip("/")  # What fsspec.url_to_fs does to a URL.
+    return {
+        path.removeprefix(root).lstrip("/"): (system.unstrip_protocol(path), size)
+        for path, size in sizes.items()
+    }
+
+
+def _listed_files(path: str, storage: Storage) -> list[DataFile]:
+    try:
+        content = Path(path).read_bytes()
+        text = content.decode(
+            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        )
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"Cannot read the list {path}: {error}") from error
+    files = []
+    for number, line in enumerate(text.splitlines(), 1):
+        entry = line.strip()
+        if not entry or entry.startswith("#"):
+            continue
+        if is_url(entry) and file_format(entry) and not has_wildcard(entry):
+            files.append(data_file(entry, os.path.basename(without_secrets(entry)), None))
+            continue
+        if not is_url(entry):
+            # Beside the list first, so that a list can move together with its files.
+            beside = join_location(os.path.dirname(path), entry)
+            places = (local_path(beside), local_path(entry))
+            if (entry := next((p for p in places if os.path.exists(p) or glob.glob(p)), "")) == "":
+                raise UserError(f"{path}, line {number}: {line.strip()} does not exist.")
+        files += _expand(entry, storage, None, None)
+    if not files:
+        raise UserError(f"The list {path} names no files. Write one a line.")
+    return files

@@ -1,0 +1,263 @@
+"""Opening a source: find its files, look at the first of them, and choose how to read it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from flame.config.data import DataConfig
+from flame.data.builtin import builtin_documents
+from flame.data.cache import Cache
+from flame.data.fingerprint import describe_files, digest_of, sample_digests
+from flame.data.formats.readers import has_plain_lines, may_seek, naming_failures, scan_file
+from flame.data.formats.records import BadRecord, Document, ReadContext, Record
+from flame.data.indexed import MemorySource, MockSource, document_digest
+from flame.data.listing import list_files
+from flame.data.retry import Retrier
+from flame.data.shards import MANIFEST, ShardSource
+from flame.data.source import Identity, Source, skip_bad_record
+from flame.data.spec import SourceSpec, is_url, local_path
+from flame.data.storage import DataFile, Storage
+from flame.data.streamed import StreamedSource
+from flame.data.threads import parallel_map
+from flame.data.tokenizer import Tokenizer
+from flame.data.units import Units
+from flame.errors import FlameError, UserError
+
+logger = logging.getLogger(__name__)
+
+# A source up to this size is read whole and shuffled document by document.
+SMALL_SOURCE_BYTES = 4 << 20
+_SMALL_SOURCE_DECODED = 64 << 20
+# In a longer list of URLs, a file's size is asked for only when a lane comes to it.
+MOST_SIZE_LOOKUPS = 1024
+_REQUESTS_AT_ONCE = 16
+
+
+class SourceOpener:
+    """Holds what the sources of one stream share: the cache, and the signal to stop."""
+
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer, lanes: int) -> None:
+        self._config, self._tokenizer, self._lanes = config, tokenizer, lanes
+        self._retrier = Retrier(config.data_retries, config.data_retry_seconds)
+        self._cache = Cache(config.data_cache_mib << 20)
+        self._storages: list[Storage] = []
+        self.closed = self._retrier.closed
+
+    def open(self, spec: SourceSpec, commit: str | None = None) -> Source:
+        with naming_source(spec.name):
+            if spec.kind == "builtin":
+                return MemorySource(builtin_documents())
+            if spec.kind == "mock":
+                return MockSource(self._tokenizer)
+            folder = Path(local_path(spec.dataset), spec.data_dir or "")
+            if spec.kind == "path" and not is_url(spec.dataset) and (folder / MANIFEST).is_file():
+                return ShardSource(folder, self._tokenizer)
+            return self._open_files(spec, commit)
+
+    def close(self) -> None:
+        self.closed.set()
+        self._cache.clear()
+        for storage in self._storages:
+            storage.close()
+
+    def _open_files(self, spec: SourceSpec, commit: str | None) -> Source:
+        config, storage = self._config, Storage(self._retrier)
+        self._storages.append(storage)
+        text_bytes = config.max_text_document_kib << 10
+        context = ReadContext(
+            storage,
+            self._cache,
+            spec.text_field,
+            self._tokenizer.vocab_size,
+            max_record_bytes=int(config.max_record_mib * 2**20),
+            max_text_bytes=text_bytes,
+            text_piece_bytes=text_bytes,
+        )
+        if spec.kind == "hub":
+            from flame.data.hub import list_hub_files
+
+            files, commit = list_hub_files(spec, storage, config.streaming, commit)
+        else:
+            files, commit = list_files(spec, storage), None
+        workers = _REQUESTS_AT_ONCE if any(file.remote for file in files) else 1
+        sizes = self._find_sizes(storage, files, workers, on_hub=commit is not None)
+
+        source: Source | None = None
+        is_sized = all(
+            size or (size == 0 and f.has_ranges) for size, f in zip(sizes, files, strict=True)
+        )
+        if is_sized and sum(size or 0 for size in sizes) <= SMALL_SOURCE_BYTES:
+            source = self._index(context, files, workers)
+        # A hub commit fixes the content, so there is nothing to sample.
+        digests = {} if commit else sample_digests(storage, files, workers)
+        source = source or self._stream(spec, context, files, sizes, digest_of(commit, digests))
+        source.identity.revision = commit
+        describe_files(source.identity, files, sizes, digests)
+        return source
+
+    def _find_sizes(
+        self, storage: Storage, files: list[DataFile], workers: int, on_hub: bool
+    ) -> list[int | None]:
+        """The sizes that the layout may use, which must not depend on what is downloaded."""
+        unknown = [file for file in files if file.size is None]
+        is_lazy = sum(file.remote for file in unknown) > MOST_SIZE_LOOKUPS
+        parallel_map(storage.size, [f for f in unknown if not (is_lazy and f.remote)], workers)
+        sizes = [file.size for file in files]
+        remote = [] if on_hub else [file for file in files if file.remote]
+        if remote and self._config.streaming is False:
+            logger.info("Downloading %d files.", len(remote))
+            parallel_map(storage.download, remote, workers)
+            return sizes if is_lazy else [file.size for file in files]
+        if self._config.streaming is None and not is_lazy:
+            for file in remote:
+                if file.has_ranges:
+                    storage.use_download(file)
+        return sizes
+
+    def _index(self, context: ReadContext, files: list[DataFile], workers: int) -> Source | None:
+        """None if the files turn out to be large once they are decompressed."""
+        # Shorter pieces of a large text file, because there is little to share among the lanes.
+        context = replace(context, text_piece_bytes=context.max_text_bytes // 16)
+        decoded = [0] * len(files)
+        limit = _SMALL_SOURCE_DECODED
+
+        def read(index: int) -> list[Record]:
+            records = []
+            share = limit * (files[index].size or 0) // total + (1 << 20)
+            for record in scan_file(context, files[index]) if files[index].size else []:
+                records.append(record)
+                decoded[index] += len(record) if isinstance(record, Document) else 8
+                if decoded[index] > share:
+                    raise OverflowError
+            return records
+
+        total = sum(file.size or 0 for file in files) or 1
+        try:
+            by_file = parallel_map(read, range(len(files)), workers)
+        except OverflowError:
+            return None
+        records = [record for records in by_file for record in records]
+        documents = [record for record in records if isinstance(record, Document)]
+        bad = [record for record in records if isinstance(record, BadRecord)]
+        for count, record in enumerate(bad, 1):
+            skip_bad_record(record, count, self._config.max_bad_records if documents else 0)
+        if not documents:
+            raise _no_documents(len(records))
+        source = MemorySource(documents)
+        source.identity.bad = len(bad)
+        source.identity.empty = len(records) - len(documents) - len(bad)
+        return source
+
+    def _stream(
+        self,
+        spec: SourceSpec,
+        context: ReadContext,
+        files: list[DataFile],
+        sizes: list[int | None],
+        content: str,
+    ) -> Source:
+        # One file of each kind stands for the rest, so that the start does not grow with them.
+        examples: dict[tuple[str, str | None], DataFile] = {}
+        for file, size in zip(files, sizes, strict=True):
+            if size != 0 or not file.has_ranges:
+                examples.setdefault(_kind(file), file)
+        seeks, group_bytes = {}, 0
+        for kind, file in examples.items():
+            with naming_failures(file):
+                context.storage.size(file)
+                seeks[kind] = may_seek(file)
+                if seeks[kind] and file.format in ("json", "text"):
+                    seeks[kind] = has_plain_lines(context, file)
+                elif seeks[kind] and file.format == "parquet":
+                    group_bytes = _group_bytes(context, file)
+        first = self._first_document(context, files, list(examples.values()))
+
+        seekable, whole = [], []
+        for file, size in zip(files, sizes, strict=True):
+            if size and seeks[_kind(file)] and may_seek(file):
+                seekable.append(file)
+            elif size != 0 or not file.has_ranges:
+                whole.append(file)
+        units = Units(seekable, whole, self._lanes, group_bytes)
+        if whole and not all(seeks.values()):
+            self._warn_if_few(spec, len(whole), units)
+        if group_bytes and sum(size or 0 for size in sizes) < group_bytes * self._lanes // 2:
+            logger.warning(
+                "%s has far fewer row groups than the %d lanes, so ranks decode the same ones. "
+                "Write smaller row groups, or use flame data tokenize.",
+                *(spec.name, self._lanes),
+            )
+        # Names matter only where sizes are unknown: a file may be renamed.
+        listed = [
+            file.name if size is None else size for file, size in zip(files, sizes, strict=True)
+        ]
+        cut = context.max_text_bytes if any(file.format == "text" for file in files) else None
+        fingerprint = digest_of(listed, content, document_digest(first).hex(), units.count, cut)
+        identity = Identity(fingerprint, units.count)
+        return StreamedSource(context, files, units, identity, self._config.max_bad_records)
+
+    def _first_document(
+        self, context: ReadContext, files: list[DataFile], examples: list[DataFile]
+    ) -> Document:
+        """Shows before step 1 that the field is there, and that lanes will find something."""
+        budget, seen = self._config.max_bad_records, 0
+
+        def first_of(file: DataFile) -> Document | None:
+            nonlocal seen
+            bad = 0
+            for record in scan_file(context, file):
+                seen += 1
+                if isinstance(record, Document):
+                    return record
+                if record is not None and (bad := bad + 1) > budget:
+                    skip_bad_record(record, bad, budget)
+            return None
+
+        found = [document for file in examples if (document := first_of(file)) is not None]
+        rest = (first_of(file) for file in files if file.size != 0 and file not in examples)
+        first = found[0] if found else next((d for d in rest if d is not None), None)
+        if first is None:
+            raise _no_documents(seen)
+        return first
+
+    def _warn_if_few(self, spec: SourceSpec, count: int, units: Units) -> None:
+        if units.stripes > 1:
+            effect = f"{units.stripes} lanes share each, every rank decodes its files whole"
+        elif count < 4 * self._lanes and count % self._lanes:
+            effect = "some lanes get one more than others"
+        else:
+            return
+        logger.warning(
+            "%s has %d files that cannot be split, too few to share evenly among %d lanes: %s, "
+            "and passes overlap more. Use more files, plain JSONL or Parquet, or flame data "
+            "tokenize.",
+            *(spec.name, count, self._lanes, effect),
+        )
+
+
+@contextmanager
+def naming_source(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FlameError as error:
+        if name in str(error):
+            raise
+        raise type(error)(f"Source {name}: {error}") from error
+
+
+def _kind(file: DataFile) -> tuple[str, str | None]:
+    is_json = file.name.lower().endswith(".json")  # It may hold an array, where .jsonl does not.
+    return ".json" if is_json else file.format, file.compression
+
+
+def _group_bytes(context: ReadContext, file: DataFile) -> int:
+    from flame.data.formats.columnar import row_groups
+
+    return context.storage.size(file) // max(len(row_groups(context, file).edges) - 1, 1)
+
+
+def _no_documents(records: int) -> UserError:
+    problem = f"all {records} records are null, empty or malformed" if records else "it is empty"
+    return UserError(f"There is nothing to train on: {problem}. Check training.text_field.")

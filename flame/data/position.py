@@ -1,0 +1,172 @@
+"""The saved position of a stream, and what may change when a run goes on from it."""
+
+import logging
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from flame.data.fingerprint import describe_change
+from flame.data.lanes import Cursor, LaneState
+from flame.data.source import WHOLE_UNIT, Identity, Position
+from flame.data.tokenizer import Tokenizer
+from flame.errors import FlameError, UserError
+
+logger = logging.getLogger(__name__)
+
+POSITION_VERSION = 1
+_WAY_FORWARD = "or start the data afresh with --checkpoint.exclude_from_loading dataloader"
+
+
+@dataclass
+class SavedSource:
+    name: str
+    identity: Identity
+
+
+@dataclass
+class StreamPosition:
+    lanes: int
+    seed: int
+    tokenizer: dict[str, str]
+    rows: int = 0
+    # Every source that the run has had. One that leaves the mix can come back to its cursor.
+    sources: list[SavedSource] = field(default_factory=list)
+    lane_states: dict[int, LaneState] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        lanes = {
+            str(lane): {
+                "draws": state.draws,
+                "unfinished": state.unfinished,
+                "cursors": {
+                    str(number): [*cursor.position, cursor.offset, cursor.tokens]
+                    for number, cursor in sorted(state.cursors.items())
+                },
+            }
+            for lane, state in sorted(self.lane_states.items())
+        }
+        return {
+            "version": POSITION_VERSION,
+            "lanes": self.lanes,
+            "seed": self.seed,
+            "tokenizer": dict(self.tokenizer),
+            "rows": self.rows,
+            "sources": [asdict(source) for source in self.sources],
+            "lane_states": lanes,
+        }
+
+    @classmethod
+    def from_json(cls, state: dict[str, Any]) -> "StreamPosition":
+        if state["version"] > POSITION_VERSION:
+            raise UserError(
+                f"The checkpoint's data position has version {state['version']}, and this flame "
+                f"reads up to {POSITION_VERSION}. Upgrade flame, {_WAY_FORWARD}."
+            )
+        sources = [SavedSource(s["name"], Identity(**s["identity"])) for s in state["sources"]]
+        lane_states = {
+            int(lane): LaneState(
+                saved["draws"],
+                saved["unfinished"],
+                {
+                    int(number): Cursor(Position(*values[:-2]), *values[-2:])
+                    for number, values in saved["cursors"].items()
+                },
+            )
+            for lane, saved in state["lane_states"].items()
+        }
+        head = (state["lanes"], state["seed"], state["tokenizer"], state["rows"])
+        return cls(*head, sources, lane_states)
+
+    def check_resume(self, tokenizer: Tokenizer, global_rows: int, seed: int) -> None:
+        if tokenizer.fingerprint != self.tokenizer["fingerprint"]:
+            raise UserError(
+                f"The tokenizer has changed: the checkpoint was made with {self.tokenizer['name']}"
+                f", and {tokenizer.name} now gives other ids. Restore it, {_WAY_FORWARD}."
+            )
+        if global_rows % self.lanes and self.lanes % global_rows:
+            raise UserError(
+                f"The run's data has {self.lanes} lanes, so the global batch must be a multiple "
+                f"or a divisor of {self.lanes}, not {global_rows}. Set "
+                f"training.global_batch_size, {_WAY_FORWARD}."
+            )
+        if seed != self.seed:
+            logger.warning(
+                "training.seed is now %d, but the data goes on in the order of seed %d.",
+                *(seed, self.seed),
+            )
+
+    def saved_commit(self, name: str) -> str | None:
+        return next((s.identity.revision for s in self.sources if s.name == name), None)
+
+    def enrol(self, opened: list[SavedSource]) -> list[int]:
+        """Each source's number: that of the saved one with the same content, or a new one."""
+        is_resume = bool(self.sources)
+        numbers: dict[int, int] = {}
+        # A source that is listed twice is told apart by its name, so names are matched first.
+        for by_name in (True, False):
+            for index, source in enumerate(opened):
+                for number, saved in enumerate(self.sources):
+                    is_same = saved.identity.fingerprint == source.identity.fingerprint
+                    is_free = index not in numbers and number not in numbers.values()
+                    if is_same and is_free and (saved.name == source.name or not by_name):
+                        numbers[index] = number
+        for index, source in enumerate(opened):
+            if index in numbers:
+                self.sources[numbers[index]] = source
+                continue
+            for number, saved in enumerate(self.sources):
+                if saved.name == source.name and number not in numbers.values():
+                    raise UserError(
+                        f"The files of {source.name} have changed since the checkpoint: "
+                        f"{describe_change(saved.identity, source.identity)}. Restore them (new "
+                        f"files can be a source of their own), {_WAY_FORWARD}."
+                    )
+            if is_resume:
+                logger.warning("%s is new to this run, and starts at its beginning.", source.name)
+            numbers[index] = len(self.sources)
+            self.sources.append(source)
+        for number, saved in enumerate(self.sources):
+            if number not in numbers.values():
+                logger.info("%s has left the mix; its place is kept.", saved.name)
+        return [numbers[index] for index in range(len(opened))]
+
+
+def merge_states(states: list[dict[str, Any]]) -> dict[str, Any]:
+    """Join every replica's position into the one that is saved."""
+    merged = {**states[0], "lane_states": {}}
+    for state in states:
+        for ours, theirs in zip(merged["sources"], state["sources"], strict=True):
+            if ours["identity"]["fingerprint"] != theirs["identity"]["fingerprint"]:
+                raise FlameError(
+                    f"The ranks see different files for {ours['name']}. "
+                    "Give every node the same data."
+                )
+        if state["rows"] != merged["rows"]:
+            raise ValueError("The replicas are at different steps.")
+        merged["lane_states"] |= state["lane_states"]
+    if len(merged["lane_states"]) != merged["lanes"]:
+        raise ValueError("The state of some replica is missing.")
+    merged["lane_states"] = dict(sorted(merged["lane_states"].items(), key=lambda e: int(e[0])))
+    return merged
+
+
+def describe_progress(state: dict[str, Any]) -> list[str]:
+    """A line for each source, from a merged position."""
+    position = StreamPosition.from_json(state)
+    by_source = [
+        [lane.cursors[number] for lane in position.lane_states.values() if number in lane.cursors]
+        for number in range(len(position.sources))
+    ]
+    total = sum(cursor.tokens for cursors in by_source for cursor in cursors)
+    lines = []
+    for source, cursors in zip(position.sources, by_source, strict=True):
+        places = [cursor.position for cursor in cursors]
+        tokens = sum(cursor.tokens for cursor in cursors)
+        passes = sum(at.unit + at.progress / WHOLE_UNIT for at in places) / source.identity.units
+        empty = source.identity.empty + sum(at.empty for at in places)
+        bad = source.identity.bad + sum(at.bad for at in places)
+        skipped = f"; skipped {empty:,} empty and {bad:,} malformed records" if empty or bad else ""
+        lines.append(
+            f"{source.name}: {tokens:,} tokens ({tokens / max(total, 1):.1%}), "
+            f"{passes:.3g} passes{skipped}"
+        )
+    return lines

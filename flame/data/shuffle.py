@@ -1,0 +1,51 @@
+"""Seeded orders that need no state, and stay the same in every version of numpy."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import xxhash
+
+_ROUNDS = 24
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def derive_seed(*parts: int | str) -> int:
+    return xxhash.xxh3_64_intdigest(repr(parts).encode())
+
+
+def scramble(values: np.ndarray) -> np.ndarray:
+    """The SplitMix64 finaliser: a hash of each uint64."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def random_words(count: int, seed: int) -> np.ndarray:
+    return scramble(np.arange(count, dtype=np.uint64) * _GOLDEN + np.uint64(seed))
+
+
+def shuffled(count: int, seed: int) -> np.ndarray:
+    return np.argsort(random_words(count, seed), kind="stable").astype(np.int32)
+
+
+def endless_order(places: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Look up places in an endless list: pass after pass, each a new permutation of range(count).
+
+    This is the swap-or-not shuffle, which needs no table however large count is.
+    """
+    size = np.uint64(count)
+    passes, values = np.divmod(places.astype(np.uint64), size)
+    keys = scramble(random_words(_ROUNDS, seed)[:, None] + passes * _GOLDEN)
+    for key, pivot in zip(keys, keys % size + size, strict=True):
+        partners = (pivot - values) % size
+        coins = (np.maximum(values, partners) ^ key) * _GOLDEN
+        coins = (coins ^ (coins >> np.uint64(32))) * _GOLDEN
+        values = np.where(coins >> np.uint64(63), partners, values)
+    return values.astype(np.int64)
+
+
+def lane_places(lane: int, lanes: int, start: int, chunk: int) -> Iterator[np.ndarray]:
+    """A lane's places in the endless list, from its start-th on."""
+    while True:
+        yield lane + lanes * np.arange(start, start + chunk, dtype=np.int64)
+        start += chunk

@@ -1,0 +1,83 @@
+"""What a lane reads from."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from flame.data.formats.records import BadRecord, Document
+from flame.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+WHOLE_UNIT = 1_000_000
+
+
+class Position(NamedTuple):
+    """Where a document is in one lane's endless reading of one source."""
+
+    unit: int = 0
+    piece: int = 0
+    window: int = 0
+    record: int = 0
+    # For reports: how much of the unit is read, and the records skipped in the first pass.
+    progress: int = 0
+    empty: int = 0
+    bad: int = 0
+
+
+@dataclass
+class Identity:
+    """What a checkpoint remembers of a source, to know it again."""
+
+    fingerprint: str
+    units: int
+    file_count: int = 0
+    total_bytes: int = 0
+    # Name, size and sampled digest of the first files, to say what has changed.
+    files: list[list[Any]] = field(default_factory=list)
+    revision: str | None = None
+    # Skipped when a small source was indexed.
+    empty: int = 0
+    bad: int = 0
+
+
+class Source(ABC):
+    identity: Identity
+    # Its documents are ids that already have their BOS and EOS, and cost nothing to read.
+    is_ready = False
+
+    @abstractmethod
+    def read_lane(
+        self, lane: int, lanes: int, seed: int, start: Position
+    ) -> Iterator[tuple[Position, Document]]:
+        """A lane's documents without end, beginning with the one at start."""
+
+    @abstractmethod
+    def read_all(self) -> Iterator[Document]:
+        """Every document once, in the order of the files."""
+
+    def share_read(self) -> float:
+        """How far read_all has come, from 0 to 1."""
+        return 0
+
+
+def skip_bad_record(record: BadRecord, skipped: int, budget: int) -> None:
+    """Let the skipped-th malformed record pass, if the budget allows."""
+    if skipped > budget:
+        cure = "raise" if budget else "skip such records with"
+        raise UserError(
+            f"{record.describe(exactly=True)}. Repair it, or {cure} training.max_bad_records"
+            + (f" ({budget})." if budget else ".")
+        )
+    logger.warning("Skipped %s.", record.describe())
+
+
+def check_bad_records(count: int, budget: int) -> None:
+    """For the count over all lanes, of which each has seen only its own."""
+    if count > budget:
+        raise UserError(
+            f"{count} malformed records have been skipped, and training.max_bad_records allows "
+            f"{budget}. The logs name each file and place. Repair them, or raise it."
+        )

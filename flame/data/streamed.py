@@ -1,0 +1,125 @@
+"""A source too large to index: lanes read it unit by unit, in shuffled windows."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+
+from flame.data.formats.readers import naming_failures, open_reader, scan_file
+from flame.data.formats.records import BadRecord, Document, ReadContext, Record, Window
+from flame.data.retry import Closed
+from flame.data.shuffle import derive_seed, shuffled
+from flame.data.source import WHOLE_UNIT, Identity, Position, Source, skip_bad_record
+from flame.data.spec import is_url
+from flame.data.storage import DataFile
+from flame.data.threads import in_background
+from flame.data.units import Units
+
+# Records are taken from the cache about this many characters at a time.
+_HANDFUL = 16 << 10
+
+
+@dataclass(frozen=True)
+class _Stop:
+    """A window on a lane's way."""
+
+    address: tuple[int, int, int]
+    file: DataFile
+    window: Window
+    span: tuple[float, float]
+
+
+class StreamedSource(Source):
+    def __init__(
+        self,
+        context: ReadContext,
+        files: list[DataFile],
+        units: Units,
+        identity: Identity,
+        budget: int,
+    ) -> None:
+        self._context, self._files, self._units, self._budget = context, files, units, budget
+        self.identity = identity
+        self._share_read = 0.0
+
+    def read_lane(
+        self, lane: int, lanes: int, seed: int, start: Position
+    ) -> Iterator[tuple[Position, Document]]:
+        empty, bad = start.empty, start.bad
+        stops = self._stops(lane, seed, start)
+        ahead: Future[_Stop] | None = None
+        while True:
+            stop, ahead = ahead.result() if ahead else next(stops), None
+            count, (before, after) = len(stop.window.indices), stop.span
+            # Later passes meet the same records again, and do not count them twice.
+            is_first_pass = lane + stop.address[0] * lanes < self._units.count
+            first = start.record if stop.address == start[:3] else 0
+            records = self._records(stop, derive_seed(seed, lane, *stop.address), first)
+            for index, record in enumerate(records, first):
+                if ahead is None and index >= count * 7 // 8 and is_url(stop.file.location):
+                    ahead = in_background(partial(next, stops))
+                if record is None:
+                    empty += is_first_pass
+                elif isinstance(record, BadRecord):
+                    bad += is_first_pass
+                    if is_first_pass or not self._budget:
+                        skip_bad_record(record, max(bad, 1), self._budget)
+                else:
+                    progress = int(WHOLE_UNIT * (before + (after - before) * (index + 1) / count))
+                    yield Position(*stop.address, index, progress, empty, bad), record
+            if not stop.window.shared:
+                self._context.cache.pop(stop.window.key)
+
+    def read_all(self) -> Iterator[Document]:
+        total, done = sum(file.size or 1 for file in self._files), 0
+
+        def report(size: int, share: float) -> None:
+            self._share_read = (done + size * share) / total
+
+        for file in self._files:
+            for record in scan_file(self._context, file, partial(report, file.size or 1)):
+                if record is None:
+                    self.identity.empty += 1
+                elif isinstance(record, BadRecord):
+                    self.identity.bad += 1
+                    skip_bad_record(record, self.identity.bad, self._budget)
+                else:
+                    yield record
+            done += file.size or 1
+
+    def share_read(self) -> float:
+        return min(self._share_read, 1)
+
+    def _stops(self, lane: int, seed: int, start: Position) -> Iterator[_Stop]:
+        units = self._units.of_lane(lane, seed, start.unit)
+        for unit, (pieces, striped) in enumerate(units, start.unit):
+            if self._context.storage.retrier.closed.is_set():
+                raise Closed
+            order = shuffled(len(pieces), derive_seed(seed, lane, unit))
+            for place in range(start.piece if unit == start.unit else 0, len(pieces)):
+                piece = pieces[order[place]]
+                number = start.window if (unit, place) == start[:2] else 0
+                with naming_failures(piece.file):
+                    piece_seed = derive_seed(seed, lane, unit, place)
+                    reader = open_reader(self._context, piece, piece_seed, striped)
+                    while window := reader.window(number):
+                        before, after = ((place + share) / len(pieces) for share in window.span)
+                        yield _Stop((unit, place, number), piece.file, window, (before, after))
+                        number += 1
+
+    def _records(self, stop: _Stop, seed: int, first: int) -> Iterator[Record]:
+        window, cache = stop.window, self._context.cache
+        order = shuffled(len(window.indices), seed)
+        taken = first
+        while taken < len(order):
+            if taken > first and cache.find(window.key) is None and cache.is_full:
+                cache.warn_too_small()
+            handful: list[Record] = []
+            with naming_failures(stop.file):
+                block, size = window.load(), 0
+                while taken < len(order) and size < _HANDFUL:
+                    handful.append(record := block[window.indices[order[taken]]])
+                    size += 16 if record is None or isinstance(record, BadRecord) else len(record)
+                    taken += 1
+            del block  # While the lane waits, only the cache may keep it alive.
+            yield from handful

@@ -1,0 +1,116 @@
+"""Byte ranges over HTTP.
+
+fsspec's reader is not used here: when a server ignores Range, it downloads the whole file.
+"""
+
+import io
+import re
+from typing import Any
+
+import requests
+from requests.adapters import HTTPAdapter
+
+from flame.data.retry import Retrier
+from flame.data.spec import without_secrets
+from flame.errors import FlameError
+
+TIMEOUT_SECONDS = (20, 60)  # To connect, and between bytes.
+_CONNECTIONS = 128
+
+
+class WebClient:
+    def __init__(self, retrier: Retrier, headers: dict[str, str]) -> None:
+        self._retrier = retrier
+        self._session = requests.Session()
+        # As session headers, requests drops a token when a redirect leads to another host.
+        self._session.headers.update({**headers, "Accept-Encoding": "identity"})
+        for prefix in ("http://", "https://"):
+            self._session.mount(prefix, HTTPAdapter(pool_maxsize=_CONNECTIONS))
+
+    def inspect(self, url: str) -> tuple[int | None, bool]:
+        """The file's size, and whether the server gives ranges. Signed URLs refuse HEAD."""
+
+        def attempt() -> tuple[int | None, bool]:
+            with self.request(url, 0, 1) as response:
+                if response.status_code == 416:
+                    return 0, True
+                if response.status_code == 206:
+                    response.raw.read()
+                    size = _content_range(response)[1]
+                    return size, size is not None
+                length = response.headers.get("Content-Length")
+                return (int(length) if length else None), False
+
+        return self._retrier.call(without_secrets(url), attempt)
+
+    def read(self, url: str, start: int, end: int, size: int) -> bytes:
+        def attempt() -> bytes:
+            with self.request(url, start, end) as response:
+                if response.status_code == 200:
+                    if (start, end) != (0, size):
+                        raise ConnectionError("the server ignored the byte range")
+                    found = (0, int(response.headers.get("Content-Length", size)))
+                else:
+                    found = _content_range(response)  # type: ignore[assignment]
+                if found != (start, size):
+                    raise FlameError(f"{without_secrets(url)} has changed since the run began.")
+                content = response.raw.read()
+            if len(content) != end - start:
+                raise ConnectionError(f"got {len(content)} of {end - start} bytes")
+            return content
+
+        return self._retrier.call(without_secrets(url), attempt)
+
+    def open_whole(self, url: str) -> io.RawIOBase:
+        return _WholeFile(self, self._retrier, url)
+
+    def request(self, url: str, start: int | None = None, end: int = 0) -> Any:
+        headers = {} if start is None else {"Range": f"bytes={start}-{end - 1}"}
+        response = self._session.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS)
+        if response.status_code >= 400 and response.status_code != 416:
+            response.close()
+            response.raise_for_status()
+        return response
+
+    def close(self) -> None:
+        self._session.close()
+
+
+class _WholeFile(io.RawIOBase):
+    """A file from a server without ranges. After a failure it skips to where it was."""
+
+    def __init__(self, client: WebClient, retrier: Retrier, url: str) -> None:
+        self._client, self._retrier, self._url = client, retrier, url
+        self._response: Any = None
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._retrier.call(without_secrets(self._url), lambda: self._read(len(buffer)))
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+    def _read(self, count: int) -> bytes:
+        response, self._response = self._response, None
+        if response is None:
+            response, behind = self._client.request(self._url), self._position
+            while behind:
+                if not (skipped := len(response.raw.read(min(behind, 1 << 20)))):
+                    raise ConnectionError("the file ended early")
+                behind -= skipped
+        content = response.raw.read(count)
+        self._response = response
+        return content
+
+    def close(self) -> None:
+        if self._response is not None:
+            self._response.close()
+        super().close()
+
+
+def _content_range(response: Any) -> tuple[int | None, int | None]:
+    match = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
+    return (int(match[1]), int(match[2])) if match else (None, None)
