@@ -2,14 +2,14 @@
 
 import errno
 import logging
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from flame.errors import FlameError
-
-logger = logging.getLogger(__name__)
+from flame.log import log_to_file
 
 Local = TypeVar("Local")
 Result = TypeVar("Result")
@@ -23,7 +23,7 @@ def explain(error: Exception, doing: str) -> FlameError:
     while cause is not None and not isinstance(cause, OSError):
         cause = cause.__cause__ or cause.__context__
     if cause is None:
-        logger.debug("Could not %s.", doing, exc_info=error)
+        log_to_file(logging.ERROR, "".join(traceback.format_exception(error)))
         return FlameError(f"Could not {doing}: {type(error).__name__}: {error}")
     full = cause.errno in (errno.ENOSPC, errno.EDQUOT)
     return FlameError(f"Could not {doing}: {cause}." + (" Free some space." if full else ""))

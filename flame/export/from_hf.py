@@ -4,7 +4,7 @@ import logging
 import shutil
 from pathlib import Path
 
-from flame.checkpoint.folder import partial_path, step_of
+from flame.checkpoint.folder import complete_steps, partial_path, step_of
 from flame.checkpoint.manifest import MODEL
 from flame.checkpoint.ranks import Ranks, explain
 from flame.checkpoint.writing import plan_writes, write_step
@@ -33,6 +33,11 @@ def import_model(source: str, checkpoint: Path, trust_remote_code: bool = False)
     if checkpoint.exists() and (checkpoint.is_file() or any(checkpoint.iterdir())):
         raise UserError(
             f"{checkpoint} already exists. Name a new folder, such as RUN/checkpoint/step-0."
+        )
+    if step_of(checkpoint) == 0 and (trained := complete_steps(checkpoint.parent)):
+        raise UserError(
+            f"{checkpoint.parent} already has step {trained[-1]}, which a run there would resume "
+            "from. Import into a new run folder."
         )
     section = ModelConfig(config=source, trust_remote_code=trust_remote_code)
     config = hf_config(read_model_fields(section), section)

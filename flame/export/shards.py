@@ -41,6 +41,8 @@ def write_shards(
         for names in blocks:
             tensors |= _as_published(model, {n: _read(stored, keys[n], dtypes[n]) for n in names})
         save_file(tensors, folder / file, metadata={"format": "pt"})
+        # safetensors makes its files private, whatever the umask says.
+        (folder / file).chmod(folder.stat().st_mode & 0o666)
         weight_map |= dict.fromkeys(tensors, file)
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}

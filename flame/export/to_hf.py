@@ -12,7 +12,7 @@ from transformers import AutoConfig, GenerationConfig, PretrainedConfig, PreTrai
 from transformers.dynamic_module_utils import custom_object_save
 
 from flame.checkpoint.folder import step_path
-from flame.checkpoint.manifest import MODEL, has_manifest, read_manifest
+from flame.checkpoint.manifest import MODEL, DamagedCheckpoint, has_manifest, read_manifest
 from flame.checkpoint.matching import require_same_shapes, weight_keys
 from flame.checkpoint.ranks import Ranks, explain
 from flame.checkpoint.reading import StoredTensors
@@ -70,6 +70,8 @@ def export_run(
             cast = getattr(torch, dtype) if dtype else None
             _write_configs(folder, model, cast or _main_dtype(stored, keys), ids, assets)
             write_shards(folder, model, stored, keys, cast, shard_bytes)
+    except DamagedCheckpoint as error:
+        raise UserError(f"{error} Restore it, or choose another --step.") from None
     except Exception as error:
         raise explain(error, f"export {run}") from error
     logger.info("Exported %s to %s.", source.checkpoint, output)

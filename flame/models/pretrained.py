@@ -66,7 +66,8 @@ def open_pretrained(
             found = _found_by_transformers(source, _only_dtype(files), trust_remote_code)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise UserError(f"Could not read the weights of {source}: {error}") from error
-    return _matched(source, found, model, fields.get("tie_word_embeddings", True))
+    tied = fields.get("tie_word_embeddings", getattr(model.config, "tie_word_embeddings", False))
+    return _matched(source, found, model, tied)
 
 
 def vocabulary_names(model: PreTrainedModel) -> list[str]:

@@ -13,7 +13,7 @@ from flame.export.from_hf import import_model
 from flame.export.to_hf import export_run
 from flame.models.build import stored_tensors
 from flame.utils import convert_dcp_to_hf, convert_hf_to_dcp
-from tests.checkpoint.support import assert_same, contents, open_checkpointer
+from tests.checkpoint.support import assert_same, contents, open_checkpointer, save_steps
 from tests.export.support import (
     FIELDS,
     FLA_FIELDS,
@@ -76,6 +76,8 @@ def test_an_import_replaces_nothing(tmp_path):
     with pytest.raises(UserError, match="at step 0"):
         import_model(str(tmp_path / "model"), step.with_name("step-5"))
     assert contents(step) == before
+    with pytest.raises(UserError, match="already has step 3"):
+        import_model(str(tmp_path / "model"), save_steps(tmp_path / "run", 3) / "step-0")
 
 
 @pytest.mark.slow

@@ -1,0 +1,181 @@
+"""metrics.jsonl and the progress line, on a clock that the tests move."""
+
+import itertools
+import json
+import logging
+import math
+import resource
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from flame.config.schema import MetricsConfig
+from flame.errors import FlameError
+from flame.metrics import recorder as module
+from flame.metrics.hardware import peak_flops, peak_memory_gib
+from flame.metrics.lines import MetricsFile
+from flame.metrics.progress import duration, progress_line
+from flame.metrics.recorder import Recorder
+from flame.metrics.report import StepReport
+from tests.support.ranks import run_ranks
+
+CPU = torch.device("cpu")
+
+
+def report(step, **changes):
+    values = {
+        "step": step,
+        "loss": torch.tensor(1 / 3),
+        "grad_norm": torch.tensor(2.5),
+        "skipped_steps": torch.tensor(1.0),
+        "lr": 1e-3 / 7,
+        "tokens": 100 * step,
+        "step_tokens": 100,
+        "step_flops": 1e9,
+        "data_hash": "0123abcd",
+        "data_wait_s": 0.25,
+        "source_tokens": {"a.jsonl": 60, "ü": 40},
+    }
+    return StepReport(**values | changes)
+
+
+def recorder(run, first_step=1, last_step=10, log_freq=4, world_size=1, group=None):
+    steps = {"first_step": first_step, "last_step": last_step}
+    config = MetricsConfig(log_freq=log_freq)
+    return Recorder(config, run, **steps, device=CPU, world_size=world_size, group=group)
+
+
+def record(run, first, stop):
+    recording = recorder(run, first)
+    for step in range(first, stop + 1):
+        recording.record(report(step), final=step == stop)
+    recording.close()
+
+
+def lines(run):
+    text = (run / "metrics.jsonl").read_text()
+    return [json.loads(line, parse_constant=pytest.fail) for line in text.splitlines()]
+
+
+def test_a_line_holds_the_contracts_values_at_full_precision(tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "flame")
+    now = 0.0
+    monkeypatch.setattr(time, "perf_counter", lambda: now)
+    monkeypatch.setattr(module, "device_peak_flops", lambda device: 1e9)
+    recording = recorder(tmp_path, last_step=64, world_size=2)
+    for step in range(1, 5):
+        now += 100 if step == 1 else 2
+        recording.record(report(step))
+    line = lines(tmp_path)[1]
+    assert line.pop("memory_gib") > 0
+    assert line == {
+        "step": 4,
+        "loss": torch.tensor(1 / 3).item(),
+        "grad_norm": 2.5,
+        "lr": 1e-3 / 7,
+        "tokens": 400,
+        "tokens_per_s": 50.0,
+        "mfu": 0.25,
+        "data_hash": "0123abcd",
+        "data_wait_s": 0.75,
+        "skipped_steps": 1,
+        "source_tokens": {"a.jsonl": 60, "ü": 40},
+    }
+    assert caplog.messages[1].startswith("step  4/64 loss 0.3333 norm 2.5 50 tok/s mfu 25%")
+    assert caplog.messages[1].endswith("eta 2m00s")
+
+
+def test_what_is_unknown_or_not_finite_is_null(tmp_path):
+    recorder(tmp_path).record(
+        report(1, loss=torch.tensor(math.nan), grad_norm=torch.tensor(math.inf))
+    )
+    [line] = lines(tmp_path)
+    assert line["loss"] is line["grad_norm"] is line["mfu"] is None
+
+
+def test_other_steps_read_no_tensor(tmp_path):
+    recording, unreadable = recorder(tmp_path), torch.empty((), device="meta")
+    for step in (2, 3, 5):
+        recording.record(
+            report(step, loss=unreadable, grad_norm=unreadable, skipped_steps=unreadable)
+        )
+    assert lines(tmp_path) == []
+
+
+def test_stops_and_crashes_do_not_show_in_the_steps_logged(tmp_path):
+    record(tmp_path, 1, 3)
+    record(tmp_path, 4, 9)
+    with open(tmp_path / "metrics.jsonl", "a") as file:
+        file.write('{"step": 1')
+    record(tmp_path, 6, 10)
+    assert [line["step"] for line in lines(tmp_path)] == [1, 4, 8, 10]
+
+
+def test_a_file_saved_by_an_editor_keeps_its_lines(tmp_path):
+    (tmp_path / "metrics.jsonl").write_bytes(b'\xef\xbb\xbf{"step": 1}\r\n\r\n{"step": 4}')
+    record(tmp_path, 5, 8)
+    assert [line["step"] for line in lines(tmp_path)] == [1, 4, 8]
+
+
+def _write_through_a_full_disk(run):
+    file, limits = MetricsFile(run / "metrics.jsonl", 1), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20, limits[1]))
+    for step in (1, 2, 3):
+        file.append({"step": step})
+    with pytest.raises(FlameError, match="Could not write"):
+        file.close()
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    file.append({"step": 4})
+    file.close()
+
+
+def test_lines_wait_out_a_full_disk(tmp_path):
+    run_ranks(1, _write_through_a_full_disk, tmp_path, init_group=False)
+    assert [line["step"] for line in lines(tmp_path)] == [1, 2, 3, 4]
+
+
+def _record_on_ranks(run):
+    before = peak_memory_gib(CPU)
+    if dist.get_rank() == 1:
+        torch.ones(2**26).sum()
+    recorder(run, world_size=2, group=dist.group.WORLD).record(report(1))
+    return before
+
+
+def test_one_rank_writes_the_largest_peak_of_memory(tmp_path):
+    _, before = run_ranks(2, _record_on_ranks, tmp_path)
+    [line] = lines(tmp_path)
+    assert line["memory_gib"] - before == pytest.approx(0.25, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops"),
+    [
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA H100 NVL", 835),
+        ("NVIDIA B200", 2250),
+        ("NVIDIA RTX A1000", None),
+        ("NVIDIA H20", None),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None),
+    ],
+)
+def test_peaks_are_known_only_for_whole_listed_devices(name, tflops):
+    assert peak_flops(name) == (tflops and tflops * 1e12)
+
+
+def test_a_progress_line_always_fits_80_columns_after_the_time():
+    cases = itertools.product([9, 10**7], [2.5, 1e30, math.nan], [1.23e-5, 999.9], [None, 0.45])
+    for steps, loss, value, mfu in cases:
+        values = {"step": steps, "loss": loss, "grad_norm": value, "mfu": mfu}
+        values |= {"tokens_per_s": value * 1e4, "memory_gib": 139.9}
+        line = progress_line(values, steps, 9e6)
+        assert len(f"12:00:00 {line}") <= 80
+        assert all(word in line for word in ("loss", "tok/s", "GiB", "eta 104d04h"))
+
+
+def test_durations():
+    assert [duration(s) for s in (0, 59.6, 3725, 90000)] == ["0s", "1m00s", "1h02m", "1d01h"]
