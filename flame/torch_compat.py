@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 aten = torch.ops.aten
 
@@ -60,3 +61,8 @@ def without_float8_wrapper(tensor: Tensor) -> Tensor:
     if type(tensor).__name__ == "WeightWithDynamicFloat8CastTensor":
         return tensor._tensor  # type: ignore[attr-defined]
     return tensor
+
+
+def with_local_tensor(model: DTensor, part: Tensor) -> DTensor:
+    """DTensor.from_local would move `part` to the mesh's device, which undoes CPU offload."""
+    return DTensor(part, model._spec, requires_grad=False)

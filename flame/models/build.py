@@ -10,8 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, Pre
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from flame.config.names import nearest
 from flame.config.schema import ModelConfig
 from flame.errors import UserError
+from flame.families.family import FAMILIES
 
 # Smaller parameters stay real, which keeps values that only a constructor sets, such as A_log.
 LARGEST_KEPT_PARAMETER = 2**20
@@ -24,8 +26,8 @@ def hf_config(fields: dict[str, Any], model: ModelConfig) -> PretrainedConfig:
         config_class: Any = get_class_from_dynamic_module(own_code, model.config)
         return config_class.from_dict(fields, name_or_path=model.config)
     if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        nearest = difflib.get_close_matches(str(model_type), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, 1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        close = difflib.get_close_matches(str(model_type), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, 1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
         if own_code:
             hint = " It comes with code of its own, which runs only with model.trust_remote_code."
         raise UserError(
@@ -33,10 +35,24 @@ def hf_config(fields: dict[str, Any], model: ModelConfig) -> PretrainedConfig:
             f"transformers knows.{hint} (Importing your own through "
             "experimental.custom_model_path is not offered yet.)"
         )
+    _check_overrides(model, AutoConfig.for_model(model_type))
     try:
         return AutoConfig.for_model(**fields)
     except Exception as error:  # Config classes validate with many exception types.
         raise UserError(f"{model.config} is not a valid {model_type} config: {error}") from error
+
+
+def _check_overrides(model: ModelConfig, defaults: PretrainedConfig) -> None:
+    """A config keeps any field that it is given, so a misspelt one would do nothing."""
+    if defaults.model_type in FAMILIES:
+        return  # Checked before launch, where fla's spellings are known too.
+    known = {*defaults.to_dict(), *defaults.attribute_map, "rope_theta", "rope_scaling"}
+    for name in model.overrides:
+        if name not in known and not hasattr(defaults, name):
+            raise UserError(
+                f"model.overrides.{name}: a {defaults.model_type} config has no such field. "
+                f"The nearest is {nearest(name, known)}."
+            )
 
 
 def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:

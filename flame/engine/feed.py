@@ -1,0 +1,148 @@
+"""Each step's rows, from the one rank of a replica that reads them to all that work on them."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from flame.config.layout import BatchPlan
+from flame.data.batch import Batch
+from flame.data.stream import Stream, merge_states
+from flame.engine.world import World
+from flame.errors import FlameError
+from flame.parallel.mesh import Mesh
+from flame.tasks.task import Task
+
+# While a loader waits for data, the ranks meet this often. A slow download then trips no
+# timeout, and a rank that has stopped answering still does.
+HEARTBEAT_SECONDS = 0.5
+# FLOPs are added up as integers of this size.
+FLOP_UNIT = 1000
+
+
+@dataclass(frozen=True)
+class Step:
+    """This rank's microsteps, and the totals of the step's global batch."""
+
+    microsteps: list[dict[str, Tensor]]
+    weight: int
+    data_hash: str
+    source_tokens: dict[str, int]
+    flops: float | None
+    wait_s: float
+
+
+class Feed:
+    def __init__(
+        self,
+        task: Task,
+        plan: BatchPlan,
+        world: World,
+        mesh: Mesh,
+        state: dict[str, Any] | None,
+        pin_memory: bool,
+    ) -> None:
+        self._task = task
+        self._plan = plan
+        self._world = world
+        self._loader_rank = mesh.loader_rank
+        self._pins = pin_memory and world.device.type == "cuda"
+        self._peers = mesh.new_replica_group(world.host_timeout)
+        if self._peers is not None:
+            world.watch([self._peers])
+
+        def open_stream() -> Stream | None:
+            if world.rank != mesh.loader_rank:
+                return None
+            return task.open_stream(plan.global_rows, mesh.replica, mesh.layout.replicas, state)
+
+        self._stream = world.together(open_stream)
+        self._sources = world.share(list(self._stream.source_names) if self._stream else [])[0]
+        self._has_fed = False
+
+    def next(self, stop: Callable[[], bool]) -> Step | None:
+        """None if any rank wants to stop. No rank has then taken rows from its stream."""
+        wait_s = self._wait_for_all(stop)
+        if wait_s is None:
+            return None
+        batch, failure = None, None
+        try:
+            batch = next(self._stream) if self._stream else None
+        except FlameError as error:
+            failure = error
+        totals = self._world.add_up([failure is not None, *self._totals(batch)])
+        failures, weight, digest, flops, *tokens = totals
+        if failures:
+            self._world.raise_any(failure)
+        self._has_fed = True
+        return Step(
+            microsteps=self._microsteps(self._shared_with_peers(batch)),
+            weight=weight,
+            data_hash=f"{digest % 2**64:016x}",
+            source_tokens=dict(zip(self._sources, tokens, strict=True)),
+            flops=float(flops * FLOP_UNIT) or None,
+            wait_s=wait_s,
+        )
+
+    def state(self) -> dict[str, Any]:
+        """Collective: the whole run's position after the last step."""
+        states = self._world.share(self._stream.state() if self._stream else None)
+        return merge_states([state for state in states if state is not None])
+
+    def close(self) -> None:
+        if self._stream:
+            self._stream.close()
+
+    def _wait_for_all(self, stop: Callable[[], bool]) -> float | None:
+        """The longest wait for data in seconds, or None to stop."""
+        began, waited = time.monotonic(), 0.0
+        while True:
+            asked = time.monotonic()
+            is_ready = self._stream is None or self._stream.wait(HEARTBEAT_SECONDS)
+            waited += time.monotonic() - asked
+            is_late = not is_ready and asked - began > self._world.host_timeout.total_seconds()
+            flags = [not is_ready, is_late, stop(), round(waited * 1e6)]
+            waiting, late, stopping, microseconds = self._world.largest(flags)
+            # A start takes one step if it can, so that a job with a short time limit advances.
+            if stopping and (waiting or self._has_fed):
+                return None
+            if not waiting:
+                return microseconds / 1e6
+            if late:
+                raise FlameError(
+                    f"No data came from {', '.join(self._sources)} for {asked - began:.0f} s. "
+                    "Check the source, or raise comm.host_timeout_seconds."
+                )
+
+    def _totals(self, batch: Batch | None) -> list[int]:
+        if batch is None:
+            return [0] * (3 + len(self._sources))
+        flops = round((self._task.flops(batch.arrays) or 0) / FLOP_UNIT)
+        signed_digest = (batch.digest + 2**63) % 2**64 - 2**63
+        return [batch.weight, signed_digest, flops, *batch.source_tokens.values()]
+
+    def _shared_with_peers(self, batch: Batch | None) -> dict[str, np.ndarray]:
+        parcel: list[Any] = [batch and batch.arrays]
+        if self._peers is not None:
+            dist.broadcast_object_list(parcel, self._loader_rank, group=self._peers)
+        return parcel[0]
+
+    def _microsteps(self, arrays: dict[str, np.ndarray]) -> list[dict[str, Tensor]]:
+        rows = self._plan.microstep_rows
+        missing = rows * self._plan.accumulation - len(next(iter(arrays.values())))
+        if missing:
+            filler = self._task.weightless_rows(missing)
+            arrays = {name: np.concatenate([own, filler[name]]) for name, own in arrays.items()}
+        parts = {name: self._on_device(array).split(rows) for name, array in arrays.items()}
+        return [dict(zip(parts, step, strict=True)) for step in zip(*parts.values(), strict=True)]
+
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        if self._pins:
+            tensor = tensor.pin_memory()
+        return tensor.to(self._world.device, non_blocking=self._pins)

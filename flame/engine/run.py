@@ -1,0 +1,159 @@
+"""One start of a run, on one rank: resume, train, save, export."""
+
+import logging
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from flame.checkpoint.checkpointer import Start
+from flame.config.loading import is_quickstart
+from flame.config.schema import JobConfig
+from flame.config.writing import to_toml
+from flame.engine.build import build_task, build_trainer
+from flame.engine.preflight import log_notices, preflight
+from flame.engine.saving import Saver
+from flame.engine.state import changed_settings, require_same_shape
+from flame.engine.trainer import Trainer
+from flame.engine.world import World
+from flame.errors import EXIT_STOPPED, FlameError, UserError
+from flame.export.assets import store_assets
+from flame.export.sample import sample_text
+from flame.export.to_hf import is_exported
+from flame.files import write_text_atomically
+from flame.metrics.recorder import Recorder
+from flame.redaction import redact
+from flame.tasks.task import Task
+
+logger = logging.getLogger(__name__)
+
+SAMPLE_PROMPT = "def read("
+
+
+def run_job(config: JobConfig, stop: Callable[[], bool]) -> int:
+    """Returns the exit status. A FlameError is raised on all ranks alike."""
+    world = World(config.comm)
+    run = Path(config.job.dump_folder)
+    world.together(lambda: preflight(config, world.size))
+    if config.job.description:
+        logger.info("Job: %s", config.job.description)
+    log_notices(config, world.size)
+    task = world.together(lambda: build_task(config))
+    saver = Saver(config.checkpoint, run, world, task)
+    start = saver.checkpointer.find_start()
+    if start is not None:
+        require_same_shape(start, task)
+        if _is_over(config, start, task, saver, world):
+            return 0
+
+    trainer = build_trainer(config, world, task, start and (saver.checkpointer, start))
+    with closing(trainer.feed):
+        _log_start(config, start, task)
+        # Only now, so that a start that is refused leaves the folder as it was.
+        world.on_first(lambda: _store_recipe(config, run, task))
+        if config.checkpoint.create_seed_checkpoint:
+            saver.save_seed(trainer)
+            return 0
+        _train(trainer, saver, stop)
+    return _finish(trainer, saver)
+
+
+def _last_step(config: JobConfig) -> int:
+    return min(config.training.steps, config.training.stop_at_step or config.training.steps)
+
+
+def _is_over(config: JobConfig, start: Start, task: Task, saver: Saver, world: World) -> bool:
+    """Whether the checkpoint leaves this start nothing to train."""
+    run, steps = Path(config.job.dump_folder), config.training.steps
+    if config.checkpoint.create_seed_checkpoint and start.own:
+        raise UserError(
+            f"checkpoint.create_seed_checkpoint is on, but {start.path} exists already. "
+            "Switch it off to train, or use another job.dump_folder."
+        )
+    restarts_count = "train_state" in config.checkpoint.exclude_from_loading
+    if start.state is None or restarts_count or start.step < _last_step(config):
+        return False
+    if start.step > steps or not start.own:
+        raise UserError(
+            f"{start.path} is at step {start.step}, which leaves nothing to train up to step "
+            f"{_last_step(config)}. Raise training.steps, or start from an earlier checkpoint."
+        )
+    if start.step < steps:
+        logger.info("The run is at step %d already, so training.stop_at_step ends it.", start.step)
+        return True
+    # The last start may have been killed between its last save and its export.
+    if world.share(is_exported(run, steps))[0] is False:
+        saver.export_saved(steps)
+    logger.info(
+        "The run in %s is finished, at step %d. To start another, add --job.dump_folder and a new "
+        "folder. To train this one further, raise --training.steps.",
+        run,
+        steps,
+    )
+    for change in changed_settings(start.state, config, task):
+        logger.warning("No effect on a finished run: %s.", change)
+    return True
+
+
+def _log_start(config: JobConfig, start: Start | None, task: Task) -> None:
+    if start is None:
+        return
+    if start.state is None:
+        logger.info("Starting from the weights in %s.", start.path)
+        return
+    logger.info("Resuming from %s.", start.path)
+    if excluded := config.checkpoint.exclude_from_loading:
+        logger.info("Starting afresh: %s.", ", ".join(excluded))
+    for change in changed_settings(start.state, config, task):
+        logger.info("Changed: %s.", change)
+
+
+def _store_recipe(config: JobConfig, run: Path, task: Task) -> None:
+    try:
+        run.mkdir(parents=True, exist_ok=True)
+        # The run folder is also the model that people upload.
+        write_text_atomically(run / "job.toml", redact(to_toml(config)))
+        store_assets(run, *task.assets())
+    except OSError as error:
+        raise FlameError(f"Could not write to {run}: {error}") from error
+
+
+def _train(trainer: Trainer, saver: Saver, stop: Callable[[], bool]) -> None:
+    config, world, last = trainer.config, trainer.world, _last_step(trainer.config)
+    recorder = Recorder(
+        config.metrics,
+        Path(config.job.dump_folder),
+        first_step=trainer.progress.step + 1,
+        last_step=config.training.steps,
+        device=world.device,
+        world_size=world.size,
+        group=world.host,
+    )
+    unsaved = False
+    with closing(recorder), closing(trainer.steps(last, lambda: stop() or saver.failed())) as steps:
+        for report in steps:
+            recorder.record(report, final=report.step == last)
+            unsaved = not saver.is_due(report.step)
+            if not unsaved:
+                recorder.flush()
+                saver.save(trainer)
+        recorder.flush()
+        if unsaved:
+            saver.save(trainer)
+    saver.checkpointer.close()
+
+
+def _finish(trainer: Trainer, saver: Saver) -> int:
+    config, step = trainer.config, trainer.progress.step
+    run = Path(config.job.dump_folder)
+    if step < _last_step(config) and not config.checkpoint.enable_checkpoint:
+        raise FlameError(f"Stopped at step {step}. Checkpoints are off, so nothing was saved.")
+    if step < config.training.steps:
+        is_planned = step == config.training.stop_at_step
+        advice = "without training.stop_at_step " if is_planned else ""
+        logger.info("Stopped at step %d. Run the same command %sto go on.", step, advice)
+        return 0 if is_planned else EXIT_STOPPED
+    saver.export(trainer)
+    if is_quickstart(config) and trainer.world.rank == 0:
+        logger.info("A sample from the exported model:\n%s", sample_text(run, SAMPLE_PROMPT))
+    logger.info("Done. The Hugging Face model is in %s.", run)
+    return 0

@@ -1,0 +1,109 @@
+"""The JSON that a checkpoint holds beside its tensors, and what a resumed run takes from it."""
+
+import json
+import logging
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from flame.checkpoint.checkpointer import Start
+from flame.config.checkpoint import CheckpointConfig
+from flame.config.schema import JobConfig
+from flame.config.writing import to_dict
+from flame.engine.trainer import Progress, Trainer
+from flame.errors import UserError
+from flame.redaction import redact
+from flame.tasks.task import Task
+
+logger = logging.getLogger(__name__)
+
+# They differ from one start to the next without the recipe having changed.
+PER_START_KEYS = {"job.config_file", "job.dump_folder", "training.stop_at_step"}
+
+
+def capture_state(trainer: Trainer, task: Task) -> dict[str, Any]:
+    """Collective."""
+    return {
+        **asdict(trainer.progress),
+        "global_rows": trainer.global_rows,
+        "guard": trainer.guard.state(),
+        "data": trainer.feed.state(),
+        "config": _without_secrets(to_dict(trainer.config)),
+        "shape": task.shape(),
+        "model": task.model_fields(),
+    }
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """The defaults are a first start's."""
+
+    progress: Progress = field(default_factory=Progress)
+    global_rows: int | None = None
+    guard: dict[str, Any] | None = None
+    data: dict[str, Any] | None = None
+    has_optimizer: bool = False
+
+    @classmethod
+    def of(cls, start: Start | None, config: CheckpointConfig) -> "Resumed":
+        if start is None or start.state is None:
+            return cls()
+        state, excluded = start.state, config.exclude_from_loading
+        if not start.has_optimizer and "optimizer" not in excluded:
+            raise UserError(
+                f"{start.path} holds no optimizer state, so the run cannot go on exactly. Add "
+                "--checkpoint.exclude_from_loading optimizer to go on with a fresh optimizer, or "
+                "choose an earlier step with checkpoint.load_step."
+            )
+        restarts_count = "train_state" in excluded
+        if restarts_count and start.own:
+            raise UserError(
+                "checkpoint.exclude_from_loading train_state counts steps from 0 again, over "
+                f"this run's own. Use a new job.dump_folder, with checkpoint.initial_load_path "
+                f"{start.path} and checkpoint.initial_load_model_weights_only false."
+            )
+        schedule_start = state["step"] if "lr_scheduler" in excluded else state["schedule_start"]
+        progress = Progress(state["step"], state["tokens"], schedule_start)
+        return cls(
+            progress=Progress() if restarts_count else progress,
+            global_rows=state["global_rows"],
+            guard=None if restarts_count else state["guard"],
+            data=None if "dataloader" in excluded else state["data"],
+            has_optimizer="optimizer" not in excluded,
+        )
+
+
+def require_same_shape(start: Start, task: Task) -> None:
+    """Tensor sizes alone would let 4 heads of 16 pass for 2 of 32."""
+    if start.state and (changes := _changes(start.state["shape"], task.shape())):
+        raise UserError(
+            f"{start.path} holds a model of another shape ({'; '.join(changes)}). Use the model "
+            "config and tokenizer that it was trained with, or another job.dump_folder."
+        )
+
+
+def changed_settings(state: dict[str, Any], config: JobConfig, task: Task) -> list[str]:
+    before, now = (_flat(sections) for sections in (state["config"], to_dict(config)))
+    # A key that the checkpoint's release did not have yet is no change.
+    now = {key: now[key] for key in before if key in now and key not in PER_START_KEYS}
+    fields = {name: value for name, value in task.model_fields().items() if name in state["model"]}
+    fields.pop("transformers_version", None)
+    model = [f"the model's {change}" for change in _changes(state["model"], fields)]
+    return _changes(before, _without_secrets(now)) + model
+
+
+def _flat(sections: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return {f"{name}.{key}": v for name, section in sections.items() for key, v in section.items()}
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    spelt = {name: (json.dumps(before.get(name)), json.dumps(now[name])) for name in now}
+    return [f"{name} was {old}, is {new}" for name, (old, new) in spelt.items() if old != new]
+
+
+def _without_secrets(value: Any) -> Any:
+    """Checkpoints get shared, and a data URL may hold a key."""
+    if isinstance(value, dict):
+        return {name: _without_secrets(entry) for name, entry in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(entry) for entry in value]
+    return redact(value) if isinstance(value, str) else value

@@ -1,0 +1,33 @@
+"""What a run says about itself before its first step."""
+
+import logging
+
+import torch
+
+from flame.config.layout import BatchPlan
+from flame.config.schema import JobConfig
+from flame.parallel.fsdp import Precision
+from flame.parallel.mesh import Mesh
+
+logger = logging.getLogger(__name__)
+
+
+def log_summary(config: JobConfig, mesh: Mesh, plan: BatchPlan, parameters: int) -> None:
+    training, layout, device = config.training, mesh.layout, mesh.device
+    precision = str(Precision.of(training, device).compute).removeprefix("torch.")
+    features = {"float8": config.uses_float8, "compiled": training.compile}
+    traits = ", ".join([precision, *(name for name, is_on in features.items() if is_on)])
+    logger.info("Model: %s parameters, %s.", f"{parameters:,}", traits)
+
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    axes = " x ".join(f"{axis} {size}" for axis, size in vars(layout).items() if size > 1)
+    logger.info("Ranks: %d on %s%s.", layout.world_size, hardware, axes and f", as {axes}")
+
+    tokens = plan.global_rows * training.seq_len
+    logger.info(
+        "Steps: %s of %d x %d tokens, %s tokens in all.",
+        f"{training.steps:,}",
+        plan.global_rows,
+        training.seq_len,
+        f"{tokens * training.steps:,}",
+    )

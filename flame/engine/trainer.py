@@ -1,0 +1,101 @@
+"""The training loop."""
+
+import gc
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from flame.config.schema import JobConfig
+from flame.engine.feed import Feed
+from flame.engine.world import World
+from flame.metrics.report import StepReport
+from flame.optim.adam import Adam
+from flame.optim.guard import StepGuard
+from flame.optim.schedule import lr_factor
+from flame.parallel.sharded import ShardedModel
+from flame.seeds import derive_seed
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    tokens: int = 0
+    # The steps that were done when the learning-rate schedule began.
+    schedule_start: int = 0
+
+
+@dataclass
+class Trainer:
+    config: JobConfig
+    world: World
+    model: ShardedModel
+    optimizer: Adam
+    guard: StepGuard
+    feed: Feed
+    progress: Progress
+    global_rows: int
+
+    def steps(
+        self, until: int, stop: Callable[[], bool] = lambda: False
+    ) -> Generator[StepReport, None, None]:
+        """Train up to step `until`, or until `stop()` is true on any rank."""
+        training, progress = self.config.training, self.progress
+        first = progress.step + 1
+        with _manual_garbage_collection():
+            while progress.step < until and (batch := self.feed.next(stop)):
+                step = progress.step + 1
+                self._seed_dropout(step)
+                scale = 1 / max(batch.weight, 1)
+                loss, norm = self.model.compute_gradients(batch.microsteps, scale)
+                clip = (norm / training.max_norm).clamp(min=1) if training.max_norm else None
+                lr = self._learning_rate(step)
+                self.optimizer.step(lr, clip, self.guard.should_skip(step, loss, norm))
+                # One step late, so that the device always has work queued.
+                self.guard.review(leave=1)
+
+                tokens = sum(batch.source_tokens.values())
+                progress.step, progress.tokens = step, progress.tokens + tokens
+                if step == first:
+                    self.world.shorten_timeouts()
+                if step % training.gc_freq == 0:
+                    gc.collect()
+                yield StepReport(
+                    step=step,
+                    loss=loss,
+                    grad_norm=norm,
+                    skipped_steps=self.guard.skipped,
+                    lr=lr,
+                    tokens=progress.tokens,
+                    step_tokens=tokens,
+                    step_flops=batch.flops,
+                    data_hash=batch.data_hash,
+                    data_wait_s=batch.wait_s,
+                    source_tokens=batch.source_tokens,
+                )
+        self.guard.review()
+
+    def _learning_rate(self, step: int) -> float:
+        start, steps = self.progress.schedule_start, self.config.training.steps
+        factor = lr_factor(self.config.lr_scheduler, step - start, steps - start)
+        return self.config.optimizer.lr * factor
+
+    def _seed_dropout(self, step: int) -> None:
+        """From the step, so that a checkpoint needs no generator state."""
+        seed = derive_seed(self.config.training.seed, "step", step, self.world.rank)
+        torch.default_generator.manual_seed(seed)
+        if self.world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def _manual_garbage_collection() -> Iterator[None]:
+    """Ranks that pause at different steps all wait for each other, so they pause together."""
+    gc.freeze()  # What exists now is never scanned again, which keeps each collection short.
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+        gc.unfreeze()

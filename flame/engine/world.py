@@ -1,0 +1,101 @@
+"""Joining the other ranks, and agreeing with them on the host."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from flame.config.launch import CommConfig
+from flame.errors import FlameError, UserError
+from flame.torch_compat import set_group_timeout
+
+Result = TypeVar("Result")
+
+
+class World:
+    """This rank among the others. Outside a launcher, it is alone."""
+
+    def __init__(self, comm: CommConfig) -> None:
+        self._comm = comm
+        self.device = _own_device()
+        self.host_timeout = timedelta(seconds=comm.host_timeout_seconds)
+        timeout = timedelta(seconds=comm.init_timeout_seconds)
+        if not dist.is_initialized():
+            backend = "cuda:nccl,cpu:gloo" if self.device.type == "cuda" else "gloo"
+            alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+            is_launched = int(os.environ.get("WORLD_SIZE", "1")) > 1
+            dist.init_process_group(backend, timeout=timeout, **({} if is_launched else alone))
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        # For work that may be slow on one rank: start-up, saves and the export.
+        self.host: Any = dist.new_group(backend="gloo", timeout=self.host_timeout)
+        # For each step's few numbers. Its short timeout is what ends a hang between collectives.
+        self._pulse: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self._watched: list[Any] = [dist.group.WORLD, self._pulse]
+
+    def watch(self, groups: Iterable[dist.ProcessGroup]) -> None:
+        """Put groups under the comm timeouts, beginning with the long one of the first step."""
+        self._watched.extend(groups)
+        self._set_timeouts(self._comm.init_timeout_seconds)
+
+    def shorten_timeouts(self) -> None:
+        # One rank's first step may still be compiling.
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        self.share(None)
+        self._set_timeouts(self._comm.train_timeout_seconds)
+
+    def _set_timeouts(self, seconds: int) -> None:
+        for group in self._watched:
+            set_group_timeout(group, timedelta(seconds=seconds))
+
+    def add_up(self, numbers: Sequence[int]) -> list[int]:
+        """The sums over all ranks, which wrap around as 64-bit integers do."""
+        return self._reduce(numbers, dist.ReduceOp.SUM)
+
+    def largest(self, numbers: Sequence[int]) -> list[int]:
+        return self._reduce(numbers, dist.ReduceOp.MAX)
+
+    def _reduce(self, numbers: Sequence[int], operation: Any) -> list[int]:
+        values = torch.tensor(numbers, dtype=torch.int64)
+        if self.size > 1:
+            dist.all_reduce(values, operation, group=self._pulse)
+        return values.tolist()
+
+    def share(self, value: Result) -> list[Result]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.host)
+        return values
+
+    def together(self, work: Callable[[], Result]) -> Result:
+        """Do work that has no collectives. If it fails on any rank, all raise that error."""
+        try:
+            result = work()
+        except FlameError as error:
+            self.raise_any(error)
+            raise
+        self.raise_any(None)
+        return result
+
+    def on_first(self, work: Callable[[], object]) -> None:
+        self.together(work if self.rank == 0 else lambda: None)
+
+    def raise_any(self, own: FlameError | None) -> None:
+        for error in self.share(own):
+            if error is not None:
+                raise error
+
+
+def _own_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index, visible = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    if index >= visible:
+        raise UserError(f"This node has more ranks than its {visible} visible GPUs. Lower NGPU.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)

@@ -1,0 +1,32 @@
+"""A model as a task hands it over: not yet parallel, and with no storage behind its weights."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import nn
+
+from flame.families.family import Family
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    # Takes the previous stage's output, if any, and the batch's tensors as keywords. The last
+    # stage returns a sum of losses; the ranks' sums add up to that of their rows.
+    module: nn.Module
+    # The repeated layers, by their index in the whole model.
+    blocks: dict[int, nn.Module]
+    # Other parts that `module` calls, and that are large enough to be gathered on their own.
+    units: list[nn.Module] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assembly:
+    # The library's model. It shares its modules with the stages, and gives tensors their names.
+    root: nn.Module
+    # This rank's pipeline stages, by their index.
+    stages: dict[int, Stage]
+    # For a described family, whose stages hold a DecoderStage:
+    family: Family | None = None
+    context_method: Literal["allgather", "ulysses"] = "allgather"
+    # One row's hidden states, as (tokens, width).
+    carried_shape: tuple[int, int] = (0, 0)

@@ -1,0 +1,87 @@
+"""Decides on the device whether a step is taken. The host hears of it one step later."""
+
+import logging
+import math
+from collections import deque
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flame.config.schema import TrainingConfig
+from flame.errors import FlameError
+
+logger = logging.getLogger(__name__)
+
+
+class _Verdict(NamedTuple):
+    step: int
+    values: Tensor  # on the host: skips in a row, loss, gradient norm
+    copied: torch.cuda.Event | None
+
+
+class StepGuard:
+    """Every rank sees the same loss and norm, so every rank decides alike."""
+
+    def __init__(
+        self, config: TrainingConfig, device: torch.device, state: dict[str, Any] | None = None
+    ) -> None:
+        self._config = config
+        state = state or {"norms": [], "in_a_row": 0, "skipped": 0}
+        window = config.skip_spike_window
+        norms = ([math.nan] * window + state["norms"])[-window:]
+        self._norms = torch.tensor(norms, dtype=torch.float64, device=device)
+        self._in_a_row = torch.tensor(state["in_a_row"], device=device)
+        self.skipped = torch.tensor(state["skipped"], device=device)
+        self._unread: deque[_Verdict] = deque()
+
+    def should_skip(self, step: int, loss: Tensor, norm: Tensor) -> Tensor:
+        is_finite = loss.isfinite() & norm.isfinite()
+        skip = ~is_finite
+        if self._config.skip_spike_factor is not None:
+            # The median is NaN, and nothing is a spike, until the window has filled.
+            skip = skip | (norm > self._config.skip_spike_factor * self._norms.quantile(0.5))
+        # Spikes enter the history too, so a lasting rise becomes the new normal.
+        self._norms = torch.where(is_finite, torch.cat([self._norms[1:], norm[None]]), self._norms)
+        self._in_a_row = (self._in_a_row + 1) * skip
+        self.skipped = self.skipped + skip
+
+        values = torch.stack([self._in_a_row.double(), loss, norm]).to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream().record_event() if loss.is_cuda else None
+        self._unread.append(_Verdict(step, values, copied))
+        return skip
+
+    def review(self, leave: int = 0) -> None:
+        """Log skipped steps, and raise if the run must end. `leave` steps are not waited for."""
+        while len(self._unread) > leave:
+            step, values, copied = self._unread.popleft()
+            if copied is not None:
+                copied.synchronize()
+            in_a_row, loss, norm = values.tolist()
+            if in_a_row:
+                self._report_skip(step, int(in_a_row), loss, norm)
+
+    def _report_skip(self, step: int, in_a_row: int, loss: float, norm: float) -> None:
+        is_finite = math.isfinite(loss) and math.isfinite(norm)
+        seen = f"loss {loss:.4g}, gradient norm {norm:.4g}"
+        if not is_finite and not self._config.skip_nan_inf:
+            raise FlameError(
+                f"Step {step} is not finite ({seen}). Lower optimizer.lr, or set "
+                "training.skip_nan_inf to skip such steps."
+            )
+        logger.warning(
+            "Skipped step %d: %s (%s).", step, "a spike" if is_finite else "not finite", seen
+        )
+        if in_a_row >= min(self._config.max_consecutive_skips, self._config.steps):
+            raise FlameError(
+                f"Skipped {in_a_row} steps in a row, up to step {step} ({seen}). Resume from an "
+                "earlier checkpoint with a lower optimizer.lr, or raise "
+                "training.max_consecutive_skips."
+            )
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "norms": [norm for norm in self._norms.tolist() if not math.isnan(norm)],
+            "in_a_row": int(self._in_a_row),
+            "skipped": int(self.skipped),
+        }

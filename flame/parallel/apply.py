@@ -1,0 +1,114 @@
+"""The transforms, in their one order."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from flame.config.layout import BatchPlan
+from flame.config.schema import (
+    Float8Config,
+    OffloadConfig,
+    ParallelismConfig,
+    RecomputeConfig,
+    TrainingConfig,
+)
+from flame.models.assembly import Assembly, Stage
+from flame.models.build import stored_names
+from flame.models.staged import DecoderStage
+from flame.parallel import float8
+from flame.parallel.compile import make_compiler
+from flame.parallel.context import CONTEXT_SPLITS
+from flame.parallel.fsdp import Precision, shard_stage
+from flame.parallel.mesh import Mesh
+from flame.parallel.pipeline import Pipeline
+from flame.parallel.recompute import is_per_op, offload_block, recompute_block
+from flame.parallel.sharded import ShardedModel
+from flame.parallel.storage import allocate
+from flame.parallel.tensor import split_tensors
+from flame.torch_compat import overlap_tensor_collectives
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transforms:
+    training: TrainingConfig
+    parallelism: ParallelismConfig
+    recompute: RecomputeConfig
+    offload: OffloadConfig
+    float8: Float8Config | None
+
+
+def parallelize(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -> ShardedModel:
+    """The model on this rank, with storage but no values in its parameters."""
+    names = stored_names(model.root)
+    gathers_float8 = how.float8 is not None and float8.convert_model(model, how.float8, mesh)
+    for stage in model.stages.values():
+        _split_decoders(stage, model, mesh, how.parallelism)
+        for index, block in stage.blocks.items():
+            _wrap_block(block, index, mesh, how)
+        units = [*stage.units, *stage.blocks.values()]
+        shard_stage(stage.module, units, mesh, how.training, how.parallelism)
+    _overlap_collectives(mesh, how.parallelism)
+
+    modules = {index: stage.module for index, stage in model.stages.items()}
+    home = torch.device("cpu") if how.training.enable_cpu_offload else mesh.device
+    tensors = allocate(model.root, modules.values(), names, home, mesh.device)
+    pipeline = None
+    if mesh.layout.pipeline > 1:
+        pipeline = _pipeline(modules, model, mesh, plan, how)
+    precomputes = (
+        gathers_float8 and how.float8 and how.float8.precompute_float8_dynamic_scale_for_fsdp
+    )
+    tied = {first for name, first in names.items() if name != first}
+    return ShardedModel(list(modules.values()), tensors, tied, mesh, pipeline, bool(precomputes))
+
+
+def _split_decoders(stage: Stage, model: Assembly, mesh: Mesh, config: ParallelismConfig) -> None:
+    for decoder in [part for part in stage.module.modules() if isinstance(part, DecoderStage)]:
+        assert model.family is not None
+        if mesh.layout.tensor > 1:
+            split_tensors(decoder, model.family, mesh.tensor, not config.disable_loss_parallel)
+        if mesh.context is not None:
+            decoder.context_split = CONTEXT_SPLITS[model.context_method](mesh.context)
+
+
+def _wrap_block(block: nn.Module, index: int, mesh: Mesh, how: Transforms) -> None:
+    compiler = make_compiler(how.training)
+    # Choosing among operators has to happen where the compiler sees them; a whole block is
+    # recomputed from outside, so that plain and recomputed blocks share one compiled graph.
+    if is_per_op(how.recompute):
+        recompute_block(block, index, how.recompute)
+    if compiler:
+        block.forward = compiler(block.forward)
+    if not is_per_op(how.recompute):
+        recompute_block(block, index, how.recompute)
+    if how.offload.mode == "full":
+        offload_block(block, mesh.device)
+
+
+def _overlap_collectives(mesh: Mesh, config: ParallelismConfig) -> None:
+    if not config.enable_async_tensor_parallel or mesh.layout.tensor == 1:
+        return
+    if mesh.device.type != "cuda" or not overlap_tensor_collectives(mesh.tensor.get_group()):
+        logger.info(
+            "No effect without GPUs that reach each other's memory: "
+            "parallelism.enable_async_tensor_parallel."
+        )
+
+
+def _pipeline(
+    modules: dict[int, nn.Module], model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms
+) -> Pipeline:
+    tokens, width = model.carried_shape
+    carried = torch.empty(
+        plan.microstep_rows // plan.pipeline_microbatches,
+        tokens // (mesh.layout.context * mesh.layout.tensor),
+        width,
+        dtype=Precision.of(how.training, mesh.device).compute,
+        device="meta",
+    )
+    schedule = how.parallelism.pipeline_parallel_schedule
+    return Pipeline(modules, mesh, schedule, plan.pipeline_microbatches, carried)

@@ -1,0 +1,89 @@
+"""Float8 matmuls in the blocks' linear layers, through torchao."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from flame.config.schema import Float8Config
+from flame.errors import UserError
+from flame.models.assembly import Assembly
+from flame.parallel.mesh import Mesh
+
+logger = logging.getLogger(__name__)
+
+SIZE_MULTIPLE = 16
+FIRST_CAPABILITY = (8, 9)
+
+
+def convert_model(model: Assembly, config: Float8Config, mesh: Mesh) -> bool:
+    """Returns whether weights are gathered as float8."""
+    _check_hardware(config, mesh.device)
+    gathers = config.enable_fsdp_float8_all_gather
+    if gathers and mesh.layout.shard * mesh.layout.context == 1:
+        logger.info("No effect while the weights are not sharded: float8 all-gather.")
+        gathers = False
+    blocks = [block for stage in model.stages.values() for block in stage.blocks.values()]
+    left_out = convert_blocks(blocks, config, mesh.layout.tensor, gathers)
+    _report(model.root, left_out, mesh.layout.tensor)
+    return gathers
+
+
+def _check_hardware(config: Float8Config, device: torch.device) -> None:
+    if config.emulate:
+        return
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < FIRST_CAPABILITY:
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
+        raise UserError(
+            f"Float8 needs a GPU of compute capability 8.9 or later (L4, H100), and this is "
+            f"{name}. Turn float8 off, or set float8.emulate to try its rounding without its speed."
+        )
+
+
+def convert_blocks(
+    blocks: Sequence[nn.Module], config: Float8Config, tensor_degree: int, gathers: bool
+) -> set[str]:
+    """Returns the names, within a block, of the linears that were left out for their sizes."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    recipe = dataclasses.replace(
+        Float8LinearConfig.from_recipe_name(config.recipe_name),
+        emulate=config.emulate,
+        enable_fsdp_float8_all_gather=gathers,
+    )
+    left_out: set[str] = set()
+
+    def fits(module: nn.Module, name: str) -> bool:
+        # A subclass, such as a router, has a forward of its own that the swap would lose.
+        if type(module) is not nn.Linear:
+            return False
+        sizes = (module.in_features, module.out_features)
+        if any(size % (SIZE_MULTIPLE * tensor_degree) for size in sizes):
+            left_out.add(f"{name} ({sizes[0]} x {sizes[1]})")
+            return False
+        return True
+
+    for block in blocks:
+        convert_to_float8_training(block, config=recipe, module_filter_fn=fits)
+    return left_out
+
+
+def _report(model: nn.Module, left_out: set[str], tensor_degree: int) -> None:
+    from torchao.float8.float8_linear import Float8Linear
+
+    converted = any(isinstance(module, Float8Linear) for module in model.modules())
+    rule = f"sizes must be multiples of {SIZE_MULTIPLE * tensor_degree}"
+    if not converted:
+        raise UserError(f"Float8 is on, but no linear layer in the blocks can use it: {rule}.")
+    misfits = f", and in each block {', '.join(sorted(left_out))}: {rule}" if left_out else ""
+    logger.info(
+        "Float8 is used in the blocks' linear layers. Left out: the output head%s.", misfits
+    )
+
+
+def precompute_scales(stage: nn.Module) -> None:
+    from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
+
+    precompute_float8_dynamic_scale_for_fsdp(stage)

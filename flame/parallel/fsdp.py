@@ -1,0 +1,63 @@
+"""Data parallelism: sharded, replicated or both, with mixed precision and CPU offload."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+
+from flame.config.schema import ParallelismConfig, TrainingConfig
+from flame.parallel.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Precision:
+    compute: torch.dtype
+    reduce: torch.dtype
+
+    @classmethod
+    def of(cls, training: TrainingConfig, device: torch.device) -> "Precision":
+        name: str = training.mixed_precision_param
+        if name == "auto":
+            name = "float32" if device.type == "cpu" else "bfloat16"
+        return cls(getattr(torch, name), getattr(torch, training.mixed_precision_reduce))
+
+
+def shard_stage(
+    stage: nn.Module,
+    units: Sequence[nn.Module],
+    mesh: Mesh,
+    training: TrainingConfig,
+    parallelism: ParallelismConfig,
+) -> None:
+    """Each unit is gathered on its own. What is left of the stage stays gathered for a step."""
+    precision = Precision.of(training, mesh.device)
+    is_plain = precision.compute == torch.float32 and not training.enable_cpu_offload
+    if mesh.layout.world_size == 1 and is_plain:
+        return
+    policy = MixedPrecisionPolicy(precision.compute, precision.reduce)
+    offload = OffloadPolicy()
+    if training.enable_cpu_offload:
+        offload = CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda")
+    # A pipeline would gather again for each microbatch.
+    reshard = {"always": True, "never": False, "default": mesh.layout.pipeline == 1}[
+        parallelism.fsdp_reshard_after_forward
+    ]
+    for module in [*units, stage]:
+        sharded: FSDPModule = fully_shard(
+            module,
+            mesh=mesh.weights,
+            mp_policy=policy,
+            offload_policy=offload,
+            reshard_after_forward=reshard and module is not stage,
+        )
+        # The loss is already divided by the step's weight, so gradients are summed.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)

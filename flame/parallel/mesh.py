@@ -1,0 +1,43 @@
+"""The ranks as a mesh: pipeline, replicate, shard, context and tensor, from outermost in."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from flame.config.layout import Layout
+
+
+class Mesh:
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self.layout = layout
+        self.device = device
+        # Context ranks see different tokens, so they shard weights and sum gradients as one.
+        sizes = (layout.pipeline, layout.replicate, layout.shard * layout.context, layout.tensor)
+        names = ("pipeline", "replicate", "shard", "tensor")
+        whole = init_device_mesh(device.type, sizes, mesh_dim_names=names)
+        self.pipeline = whole["pipeline"]
+        self.weights = whole["replicate", "shard"] if layout.replicate > 1 else whole["shard"]
+        self.tensor = whole["tensor"]
+        self.groups = whole.get_all_groups()
+        self.context: DeviceMesh | None = None
+        if layout.context > 1:
+            sizes = (layout.pipeline, layout.replicas, layout.context, layout.tensor)
+            names = ("pipeline", "replica", "context", "tensor")
+            self.context = init_device_mesh(device.type, sizes, mesh_dim_names=names)["context"]
+            self.groups.append(self.context.get_group())
+
+        ranks = torch.arange(layout.world_size).view(layout.pipeline, layout.replicas, -1)
+        # The ranks that work on the same rows. The first of each list reads the data.
+        self.replica_ranks: list[list[int]] = ranks.transpose(0, 1).flatten(1).tolist()
+        rank = dist.get_rank()
+        self.replica = next(i for i, peers in enumerate(self.replica_ranks) if rank in peers)
+        self.loader_rank = self.replica_ranks[self.replica][0]
+
+    def new_replica_group(self, timeout: timedelta) -> dist.ProcessGroup | None:
+        """A host group of this rank's replica, or None if it has no other rank."""
+        if len(self.replica_ranks[0]) == 1:
+            return None
+        group, _ = dist.new_subgroups_by_enumeration(self.replica_ranks, timeout, backend="gloo")
+        return group

@@ -1,0 +1,75 @@
+"""Pipeline parallelism: this rank's stages, run by one of torch's schedules."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import pipelining
+
+from flame.config.schema import PipelineSchedule
+from flame.parallel.mesh import Mesh
+
+
+class Pipeline:
+    def __init__(
+        self,
+        stages: Mapping[int, nn.Module],
+        mesh: Mesh,
+        schedule: PipelineSchedule,
+        microbatches: int,
+        carried: Tensor,
+    ) -> None:
+        """`carried` is like one microbatch's tensor between stages. Knowing it saves a dry run."""
+        count = len(stages) * mesh.layout.pipeline
+        self._device = mesh.device
+        self._group = mesh.pipeline.get_group()
+        self._microbatches = microbatches
+        self._scale = 1.0
+        carried = carried.requires_grad_()
+        loss = carried.new_empty((), dtype=torch.float32).requires_grad_()
+        wrapped = [
+            pipelining.PipelineStage(
+                module,
+                index,
+                count,
+                mesh.device,
+                input_args=(carried.new_empty(len(carried), 0) if index == 0 else carried,),
+                output_args=(loss if index == count - 1 else carried,),
+                group=self._group,
+            )
+            for index, module in stages.items()
+        ]
+        self._rows = len(carried) * microbatches
+        self._dtype = carried.dtype
+        self._is_first, self._is_last = 0 in stages, count - 1 in stages
+        self._schedule = getattr(pipelining, f"Schedule{schedule}")(
+            wrapped if schedule.startswith("Interleaved") else wrapped[0],
+            microbatches,
+            loss_fn=lambda loss_sum, _: loss_sum * self._scale,
+            # The loss is already a share of the step's mean.
+            scale_grads=False,
+        )
+
+    def run(self, batch: Mapping[str, Tensor], scale: float) -> Tensor:
+        """Forward and backward. Returns the scaled loss on the last stage, and 0 elsewhere."""
+        self._scale = scale
+        losses: list[Tensor] = []
+        # Schedules want a first input and a target, though stages read both from the batch.
+        nothing = torch.empty(self._rows, 0, dtype=self._dtype, device=self._device)
+        first = (nothing,) if self._is_first else ()
+        last = {"target": nothing, "losses": losses} if self._is_last else {}
+        self._schedule.step(*first, **last, **batch, return_outputs=False)
+        return sum((loss.detach() for loss in losses), torch.zeros((), device=self._device))
+
+    def sum_between_ends(self, gradient: Tensor) -> None:
+        """The first and the last stage each hold a copy of a tied weight, and half its gradient."""
+        peer = dist.get_global_rank(self._group, self._group.size() - 1 if self._is_first else 0)
+        own = gradient.to(self._device).contiguous()
+        other = torch.empty_like(own)
+        if not own.numel():
+            return
+        exchange = [(dist.isend, own), (dist.irecv, other)]
+        for work in dist.batch_isend_irecv([dist.P2POp(*op, peer, self._group) for op in exchange]):
+            work.wait()
+        gradient.add_(other.to(gradient.device))

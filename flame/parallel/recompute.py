@@ -1,0 +1,88 @@
+"""Trading time for activation memory: recomputing in the backward pass, or offloading."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+
+from flame.config.schema import RecomputeConfig
+from flame.torch_compat import MATMUL_OPS, attention_and_scatter_ops
+
+
+def is_per_op(config: RecomputeConfig) -> bool:
+    return config.mode == "selective" and config.selective_ac_option == "op"
+
+
+def recompute_block(block: nn.Module, index: int, config: RecomputeConfig) -> None:
+    """Replaces the forward and not the module, so parameter names stay as they are."""
+    if config.mode == "none":
+        return
+    options: dict[str, Any] = {"use_reentrant": False}
+    if is_per_op(config):
+        costly = attention_and_scatter_ops() | {torch.ops.flame.tiled_attention.default}
+        options["context_fn"] = partial(_keep_costly_results, costly)
+    elif config.mode == "selective" and (index + 1) % int(config.selective_ac_option):
+        return
+    forward = block.forward
+
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        return checkpoint(forward, *args, **options, **kwargs)
+
+    block.forward = recomputed
+
+
+def _keep_costly_results(costly: set[Any]) -> Any:
+    """Keep attention, reduce-scatters and every second matmul; recompute the rest."""
+    matmuls = {False: 0, True: 0}
+
+    def policy(ctx: Any, op: Callable, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        keep = op in costly
+        if op in MATMUL_OPS:
+            matmuls[ctx.is_recompute] += 1
+            keep = matmuls[ctx.is_recompute] % 2 == 1
+        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
+
+
+def offload_block(block: nn.Module, device: torch.device) -> None:
+    """What the block saves for its backward pass waits in CPU memory. Weights stay put."""
+    forward = block.forward
+
+    def offloaded(*args: Any, **kwargs: Any) -> Any:
+        weights = {_storage(parameter) for parameter in block.parameters()}
+
+        def pack(tensor: Tensor) -> tuple[Tensor, torch.device | None]:
+            if type(tensor) is not Tensor or _storage(tensor) in weights:
+                return tensor, None
+            # Compiled code checks strides, so they are kept.
+            shape = (tensor.shape, tensor.stride())
+            if any(stride == 0 for stride in tensor.stride()):
+                return tensor, None
+            host = torch.empty_strided(*shape, dtype=tensor.dtype, pin_memory=device.type == "cuda")
+            return host.copy_(tensor.detach(), non_blocking=True), tensor.device
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
+            return forward(*args, **kwargs)
+
+    block.forward = offloaded
+
+
+def _unpack(packed: tuple[Tensor, torch.device | None]) -> Tensor:
+    tensor, home = packed
+    if home is None:
+        return tensor
+    back = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=home)
+    return back.copy_(tensor, non_blocking=True)
+
+
+def _storage(tensor: Any) -> int | None:
+    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return local.untyped_storage().data_ptr() if type(local) in (Tensor, nn.Parameter) else None

@@ -1,0 +1,90 @@
+"""A model on a mesh, as the training loop sees it."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from flame.parallel.float8 import precompute_scales
+from flame.parallel.mesh import Mesh
+from flame.parallel.pipeline import Pipeline
+from flame.shards import copies, fill, local, shaped_like, squared_norm
+
+
+class ShardedModel:
+    def __init__(
+        self,
+        stages: Sequence[nn.Module],
+        tensors: dict[str, Tensor],
+        tied: Collection[str],
+        mesh: Mesh,
+        pipeline: Pipeline | None,
+        precomputes_float8_scales: bool,
+    ) -> None:
+        self.stages = stages
+        self.parameters = {n: t for n, t in tensors.items() if isinstance(t, nn.Parameter)}
+        self._tensors = tensors
+        self._mesh = mesh
+        self._pipeline = pipeline
+        self._precomputes_float8_scales = precomputes_float8_scales
+        self._on_both_ends = [name for name in tensors if pipeline and name in tied]
+        self._by_copies: dict[int, list[Tensor]] = {}
+        for name, parameter in self.parameters.items():
+            count = copies(parameter) * (2 if name in self._on_both_ends else 1)
+            self._by_copies.setdefault(count, []).append(parameter)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Ordinary tensors that share the model's storage: loading into them sets the weights."""
+        return {name: shaped_like(tensor, local(tensor)) for name, tensor in self._tensors.items()}
+
+    def set_weights(self, whole_tensors: Iterable[tuple[str, Tensor]]) -> None:
+        for name, whole in whole_tensors:
+            fill(self._tensors[name], whole)
+
+    def compute_gradients(
+        self, microsteps: Sequence[Mapping[str, Tensor]], scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """Set each parameter's gradient to that of `scale` x the summed loss of all ranks.
+
+        Returns that loss and the gradient's global norm, the same on every rank.
+        """
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        if self._precomputes_float8_scales:
+            for stage in self.stages:
+                precompute_scales(stage)
+        loss = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+        for index, batch in enumerate(microsteps):
+            loss += self._forward_and_backward(batch, scale, index == len(microsteps) - 1)
+        for name in self._on_both_ends:
+            if self._pipeline and (gradient := self.parameters[name].grad) is not None:
+                self._pipeline.sum_between_ends(local(gradient))
+
+        totals = torch.stack([loss, self._own_squared_norm()])
+        if self._mesh.layout.world_size > 1:
+            dist.all_reduce(totals)
+        return totals[0], totals[1].sqrt()
+
+    def _forward_and_backward(
+        self, batch: Mapping[str, Tensor], scale: float, is_last: bool
+    ) -> Tensor:
+        if self._pipeline:
+            return self._pipeline.run(batch, scale)
+        (stage,) = self.stages
+        if isinstance(stage, FSDPModule):
+            # Replicas need to meet only once a step.
+            stage.set_requires_all_reduce(is_last)
+        loss = stage(**batch) * scale
+        loss.backward()
+        return loss.detach()
+
+    def _own_squared_norm(self) -> Tensor:
+        """This rank's share: a value that several ranks hold counts once in all."""
+        total = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+        for count, parameters in self._by_copies.items():
+            gradients = [local(p.grad) for p in parameters if p.grad is not None]
+            if gradients := [gradient for gradient in gradients if gradient.numel()]:
+                total += squared_norm(gradients).to(total.device) / count
+        return total

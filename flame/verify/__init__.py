@@ -1,0 +1,1 @@
+"""Proving a job's layout against one process."""

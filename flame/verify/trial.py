@@ -1,0 +1,93 @@
+"""A job cut down to one cheap step that still uses every part of its layout."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from flame.config.layout import plan_batch, resolve_layout
+from flame.config.schema import Float8Config, JobConfig, TrainingConfig
+from flame.families.model_config import read_model_fields
+from flame.families.shape import Shape, is_described
+from flame.families.stages import split_stages
+
+# Long enough for several of the attention kernels' blocks.
+LONGEST_ROW = 512
+# What differs between layouts by design: random masks, and losses taken over a microbatch.
+NOISE_FIELDS = re.compile(r"drop|jitter|router_aux_loss_coef")
+
+
+def cut_down(config: JobConfig, world_size: int, model_fields: dict[str, Any]) -> JobConfig:
+    parallelism, training = config.parallelism, config.training
+    layout = resolve_layout(parallelism, world_size)
+    # Each rank's share of a row stays a multiple of 16 tokens, as float8 needs.
+    unit = 32 * layout.context * layout.tensor
+    length = min(training.seq_len, max(unit, LONGEST_ROW // unit * unit))
+
+    plan = plan_batch(training, parallelism, layout)
+    microbatches = min(plan.pipeline_microbatches, 2 * layout.pipeline)
+    rows = microbatches * min(2, plan.microstep_rows // plan.pipeline_microbatches)
+    fields = read_model_fields(config.model)
+    stages = (
+        len(split_stages(Shape.from_fields(fields), parallelism)) if is_described(fields) else 1
+    )
+    layers = max(2, min(stages, 2 * layout.pipeline))
+    overrides = config.model.overrides | _model_changes(model_fields, layers, length)
+    return replace(
+        config,
+        model=replace(config.model, overrides=overrides, pretrained=None),
+        parallelism=replace(
+            parallelism,
+            pipeline_parallel_split_points=(),
+            pipeline_parallel_microbatches=microbatches,
+        ),
+        training=replace(
+            on_mock_data(training),
+            seq_len=length,
+            context_len=min(training.context_len or length, max(2, length * 2 // 5)),
+            batch_size=rows,
+            gradient_accumulation_steps=min(2, plan.accumulation),
+            global_batch_size=None,
+            max_norm=0,  # Clipping would rescale the gradients before they are read.
+            skip_nan_inf=True,
+            steps=2,
+        ),
+    )
+
+
+def in_float32(config: JobConfig) -> JobConfig:
+    """The same layout, with nothing that changes the rounding."""
+    plain: dict[str, Any] = {
+        "mixed_precision_param": "float32",
+        "mixed_precision_reduce": "float32",
+    }
+    return replace(
+        config,
+        model=replace(config.model, converters=()),
+        float8=Float8Config(),
+        parallelism=replace(config.parallelism, enable_async_tensor_parallel=False),
+        training=replace(config.training, compile=False, **plain),
+    )
+
+
+def on_mock_data(training: TrainingConfig) -> TrainingConfig:
+    per_source = (
+        "dataset_name",
+        "dataset_split",
+        "data_dir",
+        "data_files",
+        "data_probs",
+        "text_field",
+    )
+    defaults = {name: getattr(TrainingConfig(), name) for name in per_source}
+    return replace(training, dataset=("mock",), **defaults)
+
+
+def _model_changes(fields: dict[str, Any], layers: int, length: int) -> dict[str, Any]:
+    changes: dict[str, Any] = {"num_hidden_layers": layers}
+    if kinds := fields.get("layer_types"):
+        # Every kind of layer, as far as there is room.
+        changes["layer_types"] = (list(dict.fromkeys(kinds)) * layers)[:layers]
+    if window := fields.get("sliding_window"):
+        changes["sliding_window"] = min(window, max(1, length // 4))
+    noisy = [n for n, v in fields.items() if NOISE_FIELDS.search(n) and isinstance(v, float) and v]
+    return changes | dict.fromkeys(noisy, 0.0)

@@ -1,0 +1,131 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_mask
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from flame.errors import UserError
+from flame.kernels.attention import Visibility, choose_kernels, prepare_attention
+from flame.kernels.flex import BLOCK, block_mask
+
+DOCUMENTS = [[1, 330, 40, 229], [600]]
+LENGTH = 600
+QUERIES = {
+    "whole rows": list(range(LENGTH)),
+    "two distant chunks": [*range(100, 200), *range(400, 500)],
+    "two adjacent chunks": list(range(150, 450)),
+}
+cases = pytest.mark.parametrize("queries", QUERIES.values(), ids=QUERIES)
+windows = pytest.mark.parametrize("window", [None, 1, 50, 300])
+
+
+def visibility(queries, window, device="cpu"):
+    starts = [[sum(row[:i]) for i, n in enumerate(row) for _ in range(n)] for row in DOCUMENTS]
+    places = torch.tensor(queries, device=device)
+    return Visibility(torch.tensor(starts, device=device)[:, places], places, LENGTH, window)
+
+
+def dense_mask(queries, window):
+    blocks = [[torch.ones(n, n).tril() for n in row] for row in DOCUMENTS]
+    mask = torch.stack([torch.block_diag(*row) for row in blocks]).triu(1 - (window or LENGTH))
+    return mask[:, None, queries].bool()
+
+
+def tensors(queries, device="cpu"):
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(2, len(queries), 4, 16), (2, LENGTH, 2, 16), (2, LENGTH, 2, 16)]
+    return [torch.randn(s, generator=generator).to(device).transpose(1, 2) for s in shapes]
+
+
+def with_gradients(attend, inputs):
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    output = attend(*inputs, scale=0.3, dropout=0.0)
+    return [t.cpu() for t in (output, *torch.autograd.grad(output.sin().sum(), inputs))]
+
+
+def masked(mask):
+    return lambda *qkv, scale, dropout: F.scaled_dot_product_attention(
+        *qkv, mask, scale=scale, enable_gqa=True
+    )
+
+
+@cases
+@windows
+@pytest.mark.parametrize("kernel", ["tiled", "eager", pytest.param("flex", marks=pytest.mark.gpu)])
+def test_equals_attention_under_a_dense_mask(kernel, queries, window):
+    device = "cuda" if kernel == "flex" else "cpu"
+    attend = prepare_attention(kernel, visibility(queries, window, device))
+    found = with_gradients(attend, tensors(queries, device))
+    expected = with_gradients(masked(dense_mask(queries, window)), tensors(queries))
+    torch.testing.assert_close(found, expected, atol=3e-5, rtol=1e-5)
+
+
+@cases
+@windows
+def test_the_block_mask_means_the_dense_mask(queries, window):
+    visible = visibility(queries, window)
+    mask = block_mask(visible.first_keys(), visible.places, LENGTH)
+
+    def expanded(counts, indices):
+        listed = torch.arange(indices.shape[-1]) < counts[..., None]
+        blocks = torch.zeros_like(listed).scatter(-1, indices.long(), listed)
+        dense = blocks.repeat_interleave(BLOCK, -1).repeat_interleave(BLOCK, -2)
+        return dense[..., : len(queries), :LENGTH]
+
+    by_pair = create_mask(mask.mask_mod, 2, 1, len(queries), LENGTH, device="cpu")
+    partial = expanded(mask.kv_num_blocks, mask.kv_indices)
+    whole = expanded(mask.full_kv_num_blocks, mask.full_kv_indices)
+    assert not (partial & whole).any()
+    assert torch.equal(whole | (partial & by_pair), dense_mask(queries, window))
+
+
+@pytest.mark.slow
+def test_the_compiled_flex_kernel_follows_the_block_mask():
+    """A CPU has only its forward pass."""
+    queries = QUERIES["two distant chunks"]
+    attend = prepare_attention("flex", visibility(queries, 300))
+    expected = masked(dense_mask(queries, 300))(*tensors(queries), scale=0.3, dropout=0.0)
+    with torch.no_grad():
+        found = attend(*tensors(queries), scale=0.3, dropout=0.0)
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
+
+
+def test_a_gpu_builds_nothing_of_length_by_length():
+    length, sizes = 2**17, []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    kernels = choose_kernels(
+        "auto", [4096], length, is_masked=True, has_dropout=False, device_type="cuda"
+    )
+    places = torch.arange(length)
+    with Sizes():
+        prepare_attention(kernels[4096], Visibility(places[None] * 0, places, length, 4096))
+    assert max(sizes) <= 2 * (length // BLOCK) ** 2
+
+
+def test_other_document_lengths_do_not_recompile():
+    graphs = []
+    compiled = torch.compile(
+        lambda attend, *qkv: attend(*qkv, scale=0.3, dropout=0.0),
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        fullgraph=True,
+    )
+    places = torch.arange(LENGTH)
+    for length in (7, 100, 600):
+        visible = Visibility((places // length * length).repeat(2, 1), places, LENGTH, None)
+        compiled(prepare_attention("tiled", visible), *tensors(places))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("asked", "dropout", "device", "named"),
+    [("auto", True, "cpu", "attention_dropout"), ("sdpa", False, "cuda", "length-by-length")],
+)
+def test_a_kernel_that_cannot_do_the_job_is_refused(asked, dropout, device, named):
+    with pytest.raises(UserError, match=named):
+        choose_kernels(asked, [None], 64, is_masked=True, has_dropout=dropout, device_type=device)

@@ -1,0 +1,84 @@
+"""The outside reference: a stock transformers model, torch's AdamW and a plain loop."""
+
+from contextlib import closing
+from itertools import pairwise
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from flame.config.loading import load_config
+from flame.data.stream import open_stream
+from flame.data.tokenizer import load_tokenizer
+from tests.support.jobs import Trace
+
+
+def stock_model(fields, weights):
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields))
+    assert set(weights) >= {name for name, _ in model.named_parameters()}
+    model.load_state_dict(weights, strict=False)
+    return model
+
+
+def documents_of_steps(argv, steps):
+    """Each step's token sequences, which the model must treat as separate."""
+    training = load_config(argv).training
+    rows = training.global_batch_size
+    with closing(open_stream(training, load_tokenizer("bytes"), global_rows=rows)) as stream:
+        batches = [next(stream).arrays for _ in range(steps)]
+    for arrays in batches:
+        ids = torch.from_numpy(arrays["input_ids"])
+        if "position_ids" not in arrays:
+            yield list(ids)
+            continue
+        starts = (arrays["position_ids"].flatten() == 0).nonzero()[0].tolist()
+        yield [ids.flatten()[a:b] for a, b in pairwise([*starts, ids.numel()])]
+
+
+def stock_loss(model, documents):
+    """Right padding gives each document a row of its own, and a causal model never sees it."""
+    pad = torch.nn.utils.rnn.pad_sequence
+    ids, labels = (pad(documents, batch_first=True, padding_value=value) for value in (0, -100))
+    return model(input_ids=ids, labels=labels, use_cache=False).loss
+
+
+def stock_trace(model, argv):
+    """Training with the tiny job's settings: 2 steps of warm-up, then linear decay."""
+    config = load_config(argv)
+    steps, lr = config.training.steps, config.optimizer.lr
+    matrices = [p for p in model.parameters() if p.ndim > 1]
+    others = [p for p in model.parameters() if p.ndim <= 1]
+    groups = [{"params": matrices}, {"params": others, "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.1)
+    trace = Trace()
+    for done, documents in enumerate(documents_of_steps(argv, steps)):
+        optimizer.zero_grad()
+        loss = stock_loss(model, documents)
+        loss.backward()
+        if not done:
+            named = model.named_parameters()
+            trace.gradients = {n: p.grad.clone() for n, p in named if p.grad is not None}
+        trace.losses.append(loss.item())
+        trace.norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
+        for group in optimizer.param_groups:
+            warmup = min(2, steps)
+            group["lr"] = lr * ((done + 1) / warmup if done < 2 else (steps - done) / (steps - 2))
+        optimizer.step()
+    return trace
+
+
+def assert_gradients_match(found, expected, tolerance=1e-5):
+    assert found.keys() == expected.keys()
+    whole = torch.stack([gradient.norm() for gradient in expected.values()]).norm()
+    errors = {
+        name: float((found[name] - gradient).norm() / max(gradient.norm(), 1e-3 * whole))
+        for name, gradient in expected.items()
+    }
+    assert {name: error for name, error in errors.items() if not error <= tolerance} == {}
+
+
+def assert_same_training(found, expected):
+    assert_gradients_match(found.gradients, expected.gradients)
+    assert found.losses[0] == pytest.approx(expected.losses[0], abs=1e-5)
+    assert found.losses == pytest.approx(expected.losses, abs=1e-4)
+    assert found.norms == pytest.approx(expected.norms, rel=1e-4)
