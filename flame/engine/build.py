@@ -61,7 +61,7 @@ def build_trainer(
     mesh = Mesh(layout, world.device)
     world.watch(mesh.groups)
     # First, so that data loads while the model is built, and a fault in it shows early.
-    feed = Feed(task, plan, world, mesh, resumed.data, config.training.pin_memory)
+    feed = Feed(task, plan, world, mesh, resumed.data, config.training)
     try:
         model = world.together(lambda: build_model(config, task, mesh, plan))
         optimizer = Adam(model.parameters, config.optimizer)

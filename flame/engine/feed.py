@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from flame.config.data import DataConfig
 from flame.config.layout import BatchPlan
 from flame.data.batch import Batch
-from flame.data.stream import Stream, merge_states
+from flame.data.stream import Stream, check_bad_records, merge_states
 from flame.engine.world import World
 from flame.errors import FlameError
 from flame.parallel.mesh import Mesh
@@ -45,13 +46,14 @@ class Feed:
         world: World,
         mesh: Mesh,
         state: dict[str, Any] | None,
-        pin_memory: bool,
+        config: DataConfig,
     ) -> None:
         self._task = task
         self._plan = plan
         self._world = world
         self._loader_rank = mesh.loader_rank
-        self._pins = pin_memory and world.device.type == "cuda"
+        self._config = config
+        self._pins = config.pin_memory and world.device.type == "cuda"
         self._peers = mesh.new_replica_group(world.host_timeout)
         if self._peers is not None:
             world.watch([self._peers])
@@ -76,9 +78,10 @@ class Feed:
         except FlameError as error:
             failure = error
         totals = self._world.add_up([failure is not None, *self._totals(batch)])
-        failures, weight, digest, flops, *tokens = totals
+        failures, weight, digest, flops, bad_records, *tokens = totals
         if failures:
             self._world.raise_any(failure)
+        check_bad_records(bad_records, self._config.max_bad_records)
         self._has_fed = True
         return Step(
             microsteps=self._microsteps(self._shared_with_peers(batch)),
@@ -121,10 +124,16 @@ class Feed:
 
     def _totals(self, batch: Batch | None) -> list[int]:
         if batch is None:
-            return [0] * (3 + len(self._sources))
+            return [0] * (4 + len(self._sources))
         flops = round((self._task.flops(batch.arrays) or 0) / FLOP_UNIT)
         signed_digest = (batch.digest + 2**63) % 2**64 - 2**63
-        return [batch.weight, signed_digest, flops, *batch.source_tokens.values()]
+        return [
+            batch.weight,
+            signed_digest,
+            flops,
+            batch.bad_records,
+            *batch.source_tokens.values(),
+        ]
 
     def _shared_with_peers(self, batch: Batch | None) -> dict[str, np.ndarray]:
         parcel: list[Any] = [batch and batch.arrays]

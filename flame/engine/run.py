@@ -53,7 +53,11 @@ def run_job(config: JobConfig, stop: Callable[[], bool]) -> int:
         if config.checkpoint.create_seed_checkpoint:
             saver.save_seed(trainer)
             return 0
-        _train(trainer, saver, stop)
+        try:
+            _train(trainer, saver, stop)
+        except FlameError:
+            saver.checkpointer.close()  # Lets a background save land.
+            raise
     return _finish(trainer, saver)
 
 
@@ -126,7 +130,7 @@ def _train(trainer: Trainer, saver: Saver, stop: Callable[[], bool]) -> None:
         last_step=config.training.steps,
         device=world.device,
         world_size=world.size,
-        group=world.host,
+        group=world.pulse,
     )
     unsaved = False
     with closing(recorder), closing(trainer.steps(last, lambda: stop() or saver.failed())) as steps:

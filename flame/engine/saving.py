@@ -48,6 +48,8 @@ class Saver:
     def save(self, trainer: Trainer) -> None:
         # A step that ends the run with an error must not be saved.
         trainer.guard.review()
+        # A rank that hangs is caught here, and not by the long timeout of a save.
+        self._world.meet()
         state = capture_state(trainer, self._task)
         for line in describe_progress(state["data"]):
             logger.info("%s", line)

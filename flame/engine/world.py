@@ -33,8 +33,8 @@ class World:
         # For work that may be slow on one rank: start-up, saves and the export.
         self.host: Any = dist.new_group(backend="gloo", timeout=self.host_timeout)
         # For each step's few numbers. Its short timeout is what ends a hang between collectives.
-        self._pulse: Any = dist.new_group(backend="gloo", timeout=timeout)
-        self._watched: list[Any] = [dist.group.WORLD, self._pulse]
+        self.pulse: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self._watched: list[Any] = [dist.group.WORLD, self.pulse]
 
     def watch(self, groups: Iterable[dist.ProcessGroup]) -> None:
         """Put groups under the comm timeouts, beginning with the long one of the first step."""
@@ -45,12 +45,16 @@ class World:
         # One rank's first step may still be compiling.
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-        self.share(None)
+        self.meet()
         self._set_timeouts(self._comm.train_timeout_seconds)
 
     def _set_timeouts(self, seconds: int) -> None:
         for group in self._watched:
             set_group_timeout(group, timedelta(seconds=seconds))
+
+    def meet(self) -> None:
+        """Wait for all ranks, for no longer than the comm timeout."""
+        self.largest([0])
 
     def add_up(self, numbers: Sequence[int]) -> list[int]:
         """The sums over all ranks, which wrap around as 64-bit integers do."""
@@ -62,7 +66,7 @@ class World:
     def _reduce(self, numbers: Sequence[int], operation: Any) -> list[int]:
         values = torch.tensor(numbers, dtype=torch.int64)
         if self.size > 1:
-            dist.all_reduce(values, operation, group=self._pulse)
+            dist.all_reduce(values, operation, group=self.pulse)
         return values.tolist()
 
     def share(self, value: Result) -> list[Result]:

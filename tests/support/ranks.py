@@ -20,6 +20,7 @@ PRELOAD = [
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
     "pytest",
+    "tests.support.jobs",
 ]
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(PRELOAD)
