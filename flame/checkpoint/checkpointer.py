@@ -105,8 +105,10 @@ class Checkpointer:
         return step % self.config.interval == 0
 
     def save(self, step: int, tensors: Tensors, state: dict[str, Any] | None) -> None:
-        """Save a step. In the async modes this returns once the tensors are copied."""
-        assert state is not None or step == 0, "weights to start from are saved as step 0"
+        """Save a step. In the async modes this returns once the tensors are copied.
+
+        Without `state`, the step holds weights to start a run from, or to export.
+        """
         self.close()
         # Serialised now, because the caller's state moves on during a background save.
         state_json = None if state is None or self._ranks.rank else json.dumps(state)

@@ -125,7 +125,13 @@ def _own_start(entry: Entry, ranks: Ranks) -> Start:
             f"{entry.path} holds step {manifest.step}. Give it its name back; to begin a new run "
             "from its weights, set checkpoint.initial_load_path to it."
         )
-    return _start(entry.path, manifest, ranks, own=True)
+    start = _start(entry.path, manifest, ranks, own=True)
+    if start.step != entry.step:
+        raise UserError(
+            f"{entry.path} holds only weights, so it cannot be resumed. To begin a run from them, "
+            "set checkpoint.initial_load_path to it, and use another job.dump_folder."
+        )
+    return start
 
 
 def _start(path: Path, manifest: Manifest, ranks: Ranks, own: bool) -> Start:

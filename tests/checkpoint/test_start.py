@@ -138,6 +138,12 @@ def test_a_renamed_step_is_refused(tmp_path):
         open_checkpointer(tmp_path).find_start()
 
 
+def test_bare_weights_of_a_later_step_are_not_taken_for_a_resume(tmp_path):
+    open_checkpointer(tmp_path).save(3, {"model": tensors_at(3)["model"]}, None)
+    with pytest.raises(UserError, match="only weights"):
+        open_checkpointer(tmp_path).find_start()
+
+
 def test_a_temporary_folder_is_never_a_checkpoint(tmp_path):
     folder = save_steps(tmp_path, 2, 4)
     (folder / "step-4").rename(folder / ".step-4.partial")

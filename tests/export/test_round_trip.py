@@ -1,6 +1,8 @@
 """Hugging Face to DCP to Hugging Face, against what `save_pretrained` wrote."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -93,3 +95,47 @@ def test_published_models_come_back(tmp_path, name):
     assert AutoTokenizer.from_pretrained(tmp_path)(text) == AutoTokenizer.from_pretrained(name)(
         text
     )
+
+
+OWN_MODEL = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+@pytest.mark.slow
+def test_a_model_with_its_own_code_comes_back_through_the_real_commands(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    source, run = tmp_path / "model", tmp_path / "a run"
+    stock_model().save_pretrained(source)
+    (source / "own.py").write_text(OWN_MODEL)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    fields = FIELDS["llama"] | {"model_type": "own", "auto_map": classes}
+    (source / "config.json").write_text(json.dumps(fields))
+
+    def python(*arguments):
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+
+    importing = ["-m", "flame.utils.convert_hf_to_dcp", "--model", source]
+    importing += ["--checkpoint", run / "checkpoint" / "step-0"]
+    exporting = ["-m", "flame.utils.convert_dcp_to_hf", "--path", run]
+    for command in (importing, exporting):
+        refused = python(*command)
+        assert refused.returncode == 2, refused.stderr
+        assert "trust_remote_code" in refused.stderr and "Traceback" not in refused.stderr
+        trusted = python(*command, "--trust_remote_code")
+        assert trusted.returncode == 0, trusted.stderr
+    assert_same(tensors_on_disk(run), tensors_on_disk(source))
+    source.rename(tmp_path / "gone")
+    load = "from transformers import AutoModelForCausalLM as A; import sys; "
+    load += "print(type(A.from_pretrained(sys.argv[1], trust_remote_code=True)).__name__)"
+    loaded = python("-c", load, run)
+    assert loaded.stdout.strip() == "OwnModel", loaded.stderr
