@@ -20,6 +20,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from flame.config.schema import JobConfig
+from flame.config.writing import to_dict
 from flame.errors import EXIT_STOPPED, FlameError, UserError
 from flame.launch.attempt import TICK_SECONDS, Attempt, Outcome, Requests, catching_signals, lost
 from flame.launch.checkouts import ROOT, import_paths, is_installed
@@ -57,7 +58,7 @@ def describe_launch(module: str, argv: list[str]) -> str:
 def _settings(config: JobConfig, cluster: Cluster) -> dict[str, str]:
     """What all nodes must agree on. Values travel as digests, since they may hold secrets."""
     values: dict[str, object] = {"NNODE": cluster.nodes, "NGPU": cluster.ranks_per_node}
-    for section, keys in asdict(config).items():
+    for section, keys in to_dict(config).items():
         values |= {f"{section}.{key}": value for key, value in keys.items()}
     del values["job.config_file"]
     return {key: hashlib.sha256(ascii(value).encode()).hexdigest() for key, value in values.items()}

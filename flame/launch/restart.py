@@ -58,6 +58,4 @@ def settings_for_this_start(
         "checkpoint.load_step and checkpoint.exclude_from_loading are not applied again.",
         max(newer),
     )
-    # -1 can fall back from a damaged checkpoint, so prefer it where it means the same step.
-    step = -1 if max(newer) == max(map(int, saved)) else max(newer)
-    return dataclasses.replace(config, load_step=step, exclude_from_loading=())
+    return dataclasses.replace(config, load_step=-1, exclude_from_loading=())

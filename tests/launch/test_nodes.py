@@ -1,0 +1,88 @@
+import signal
+import socket
+
+import pytest
+
+from tests.launch.support import assert_no_process_is_left, began
+from tests.support.ranks import free_port
+
+
+@pytest.fixture
+def place():
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+
+
+def test_launchers_number_themselves_and_only_one_snapshots(launch, run, place):
+    nodes = [launch(*["done"] * 4, NNODE=2, **place) for _ in range(2)]
+    for node in nodes:
+        node.expect(0)
+    seen = [seen["environment"] for seen in began(run)]
+    assert [(e["RANK"], e["LOCAL_RANK"], e["GROUP_RANK"]) for e in seen] == [
+        ("0", "0", "0"),
+        ("1", "1", "0"),
+        ("2", "0", "1"),
+        ("3", "1", "1"),
+    ]
+    assert len({environment["MASTER_PORT"] for environment in seen}) == 1
+    assert [path.name for path in (run / "snapshot").iterdir()] == ["start-001"]
+
+
+def test_a_dead_rank_restarts_all_nodes_which_keep_their_node_ranks(launch, run, place):
+    plays = ["stuck done", "stuck done", "die done"]
+    flags = ["--job.max_restarts", 1]
+    nodes = [launch(*plays, flags=flags, NNODE=3, NODE_RANK=n, NAME=n, **place) for n in (2, 0, 1)]
+    for node in nodes:
+        assert "Rank 2 was killed" in node.expect(0)
+    assert [seen["environment"]["NAME"] for seen in began(run, attempt=1)] == ["0", "1", "2"]
+    assert "in stuck_outside_any_collective" in (run / "logs/rank-1.log").read_text()
+    assert_no_process_is_left(run)
+
+
+def test_a_mistake_on_one_node_is_the_status_of_all(launch, place):
+    nodes = [launch("consequence", "mistake", NNODE=2, **place) for _ in range(2)]
+    for node in nodes:
+        output = node.expect(2)
+        assert output.count("line 7 is not JSON") == 1 and "Traceback" not in output
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_killed_launcher_ends_the_others(launch, run, place, victim):
+    flags = ["--job.max_restarts", 1]
+    nodes = [launch("stuck", "stuck", flags=flags, NNODE=2, NODE_RANK=n, **place) for n in (0, 1)]
+    nodes[0].wait_until(lambda: len(began(run)) == 2)
+    nodes[victim].process.kill()
+    assert f"Lost contact with the launcher of node {victim}" in nodes[1 - victim].expect(1)
+    assert_no_process_is_left(run)
+
+
+def test_a_signal_to_one_node_stops_all(launch, run, place):
+    nodes = [launch("train", "train", NNODE=2, NODE_RANK=n, **place) for n in (0, 1)]
+    nodes[0].wait_until(lambda: len(began(run)) == 2)
+    nodes[1].process.send_signal(signal.SIGUSR1)
+    for node in nodes:
+        node.expect(75)
+
+
+def test_nodes_with_different_settings_are_refused(launch, run, place):
+    nodes = [launch("done", "done", flags=["--optimizer.lr", n], NNODE=2, **place) for n in (1, 2)]
+    for node in nodes:
+        assert "differ in optimizer.lr" in node.expect(2)
+    assert not run.exists()
+
+
+def test_a_health_check_on_the_port_does_no_harm(launch, place):
+    first = launch("done", "done", NNODE=2, **place)
+
+    def probe():
+        with socket.socket() as client:
+            if client.connect_ex(("127.0.0.1", place["MASTER_PORT"])) == 0:
+                return client.send(b"GET / HTTP/1.0\r\n\r\n")
+
+    first.wait_until(probe)
+    launch("done", "done", NNODE=2, **place).expect(0)
+    first.expect(0)
+
+
+def test_a_node_that_never_comes_is_reported(launch, place):
+    flags = ["--comm.init_timeout_seconds", 1]
+    assert "Only 1 of 2 nodes" in launch("done", "done", flags=flags, NNODE=2, **place).expect(1)

@@ -1,0 +1,183 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from flame.checkpoint.folder import complete_steps
+from flame.commands import submit as submit_command
+from flame.errors import UserError
+from tests.launch.slurm_cluster import running_slurm
+from tests.launch.support import ROOT, is_alive, logged_steps, results, wait_until
+
+AWKWARD = """a $(touch ran) `touch ran` "b" 'c' #d %j"""
+
+
+@pytest.fixture
+def render(job, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in ("NNODE", "NGPU", "LOG_RANK"):
+        monkeypatch.delenv(name, raising=False)
+
+    def render(*flags):
+        assert submit_command.main([*job, "--job.dry_run", *map(str, flags)]) == 0
+        return capsys.readouterr().out
+
+    return render
+
+
+def test_a_dry_run_prints_the_script_and_writes_nothing(render, tmp_path):
+    flags = ["--slurm.nodes=2", "--slurm.gpus_per_node=8", "--slurm.time=1-00:00:00"]
+    flags += ["--slurm.partition=gpu", "--slurm.account=lab", "--slurm.requeue=false"]
+    flags += ['--slurm.extra=["qos=high", "#SBATCH --exclude a,b", "-C h100", "--exclusive"]']
+    script = render(*flags, "--slurm.setup", "module load a,b", "export HF_TOKEN=abcdef")
+    directives = set(re.findall(r"^#SBATCH (.*)", script, re.MULTILINE))
+    assert directives >= {"--nodes=2", "--gpus-per-node=8", "--cpus-per-task=32", "--no-requeue"}
+    assert directives >= {"--partition=gpu", "--account=lab", "--time=1-00:00:00"}
+    assert directives >= {"--qos=high", "--exclude=a,b", "-C h100", "--exclusive"}
+    assert directives >= {"--signal=B:USR1@300", "--open-mode=append"}
+    assert "\nmodule load a,b\n" in script and "NNODE=2 NGPU=8" in script
+    assert "scontrol requeue" not in script and "abcdef" not in script
+    assert not (tmp_path / "exp").exists()
+    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--slurm.partition", "a\ntouch ran"], "slurm.partition holds a line break"),
+        (["--job.dump_folder", "a\ntouch ran"], "job.dump_folder holds a line break"),
+        (["--slurm.extra=--qos=a\ntouch ran"], "slurm.extra holds a line break"),
+        (["--slurm.extra=--nodes=3"], "Use slurm.nodes"),
+        (["--slurm.extra=; ls"], "no directive"),
+        (["--slurm.setup", "if true"], "not valid bash"),
+        (["--slurm.time", "2h"], "slurm.time"),
+        (["--slurm.time", "5", "--slurm.signal_seconds", "300"], "as soon as it starts"),
+        (["--slurm.nodes", "3", "--training.tensor_parallel_degree", "2"], "tensor_parallel"),
+    ],
+)
+def test_mistakes_are_refused_before_the_queue(render, flags, words):
+    with pytest.raises(UserError, match=words):
+        render(*flags)
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    if os.geteuid() != 0 or not shutil.which("slurmctld"):
+        reason = "needs root, and the packages slurm-wlm and munge"
+        pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
+    with running_slurm() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def submit(slurm, start, job):
+    jobs = []
+
+    def submit(run, *flags, status=0, **variables):
+        words = [sys.executable, "-m", "flame", "submit", *job, "--job.dump_folder", run.name]
+        variables |= {"SLURM_CONF": slurm.config, "OMP_NUM_THREADS": 1}
+        output = start(*words, "--slurm.nodes", 2, *flags, **variables).expect(status)
+        if status:
+            return output
+        jobs.append(re.search(r"Submitted batch job (\d+)", output)[1])
+        return jobs[-1]
+
+    yield submit
+    for submitted in jobs:
+        slurm("scancel", submitted)
+        slurm.wait_for_end(submitted)
+
+
+def log_of(run):
+    return (run / "logs/slurm.log").read_text()
+
+
+def wait_for_steps(slurm, job, run, steps):
+    def has_stepped():
+        return logged_steps(run) >= steps or slurm.field(job, "State") in ("FAILED", "COMPLETED")
+
+    wait_until(has_stepped, pause=0.1)
+    assert logged_steps(run) >= steps, log_of(run)
+
+
+@pytest.mark.slurm
+def test_a_job_is_signalled_saves_requeues_and_equals_an_unbroken_run(
+    slurm, submit, tmp_path, unbroken
+):
+    run, checkout = tmp_path / AWKWARD, tmp_path / "checkout"
+    shutil.copytree(ROOT / "flame", checkout / "flame")
+    # The first allocation sits out SLURM's own warning of its time limit.
+    wait = "while [[ ! $SLURM_RESTART_COUNT && ! -e $FLAME_STOP_FILE ]]; do sleep 0.2; done"
+    flags = ["--slurm.time", 30, "--slurm.signal_seconds", 1790, "--slurm.setup", wait]
+    flags += ["echo set-up ran", f"--slurm.extra={json.dumps(['--hold', f'--comment={AWKWARD}'])}"]
+    secret = "http://me:secret-word@127.0.0.1/"
+    job = submit(run, *flags, "--job.description", secret, PYTHONPATH=checkout)
+    assert slurm.field(job, "Comment") == slurm.field(job, "Name") == AWKWARD
+    (checkout / "flame/__init__.py").write_text("raise SystemExit('the checkout has changed')")
+    for name in ("my job.toml", "my model.json"):
+        (tmp_path / name).unlink()
+    slurm("scontrol", "release", job)
+
+    wait_for_steps(slurm, job, run, 1)
+    wait_until(lambda: slurm.field(job, "RestartCnt") == "1", pause=0.3)
+    first_stop = logged_steps(run)
+    assert complete_steps(run / "checkpoint") == [first_stop]
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=600")
+
+    # The second allocation is signalled in the middle of training.
+    wait_for_steps(slurm, job, run, first_stop + 2)
+    slurm("scancel", "--batch", "--signal=USR1", job)
+    assert slurm.wait_for_end(job) == "COMPLETED", log_of(run)
+    assert slurm.field(job, "RestartCnt") == "2"
+    assert results(run) == unbroken
+    assert log_of(run).count("set-up ran") == 3
+    assert not (tmp_path / "ran").exists()
+    stored = [*(run / "logs").iterdir(), *(run / "snapshot").glob("*/*.*")]
+    assert not [path for path in stored if b"secret-word" in path.read_bytes()]
+
+
+def launchers_of(run):
+    processes = psutil.process_iter(["cmdline", "name"])
+    own = [p for p in processes if any(str(run) in word for word in p.info["cmdline"] or ())]
+    return own, [p for p in own if p.info["cmdline"][1:4] == ["-P", "-m", "flame"]]
+
+
+@pytest.mark.slurm
+def test_one_failed_task_ends_the_job(slurm, submit, run):
+    job = submit(run, "--training.steps", 10**6)
+    wait_for_steps(slurm, job, run, 1)
+    processes, launchers = launchers_of(run)
+    launchers[-1].kill()
+    assert slurm.wait_for_end(job) == "FAILED"
+    assert slurm.field(job, "RestartCnt") == "0"
+    assert not [process for process in processes if is_alive(process.pid)]
+
+
+@pytest.mark.slurm
+def test_a_cancelled_job_saves_and_stays_cancelled(slurm, submit, run):
+    job = submit(run, "--training.steps", 10**6, "--checkpoint.interval", 10**6)
+    wait_for_steps(slurm, job, run, 2)
+    slurm("scancel", job)
+    assert slurm.wait_for_end(job) == "CANCELLED"
+    assert complete_steps(run / "checkpoint") == [logged_steps(run)], log_of(run)
+    assert "queued again" not in log_of(run)
+
+
+@pytest.mark.slurm
+def test_a_failed_setup_line_ends_the_job(slurm, submit, tmp_path):
+    run = tmp_path / "back\\slash %j"
+    job = submit(run, "--slurm.setup", "false", "touch ran")
+    assert slurm.wait_for_end(job) == "FAILED"
+    assert "a line of slurm.setup failed" in log_of(run)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slurm
+def test_slurms_refusal_is_passed_on(submit, run):
+    assert "nvalid partition" in submit(run, "--slurm.partition", "none such", status=2)
+    assert not list((run / "snapshot").iterdir())

@@ -1,0 +1,55 @@
+from pathlib import Path
+
+import pytest
+
+import flame
+from flame.redaction import redact, redact_code
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("https://me:p@ss@host/a", "https://REDACTED@host/a"),
+        ("git+https://token@host/a.git", "git+https://REDACTED@host/a.git"),
+        ("s3://host/a?sig=x%2F&se=1: failed", "s3://host/a?sig=REDACTED&se=REDACTED: failed"),
+        ("url='http://h/a?k=v'", "url='http://h/a?k=REDACTED'"),
+        ("http://h/a?k=v,http://h/b", "http://h/a?k=REDACTED,http://h/b"),
+        ("retries exceeded with url: /a?t=v (x)", "retries exceeded with url: /a?t=REDACTED (x)"),
+        ('export WANDB_API_KEY="abc"', 'export WANDB_API_KEY="REDACTED"'),
+        ("Authorization: Bearer abcdefgh123", "Authorization: Bearer REDACTED"),
+        ("hf_" + "a" * 34, "REDACTED"),
+    ],
+)
+def test_secrets_in_text(text, expected):
+    assert redact(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "hf://datasets/org/name@main/part-?.jsonl",
+        "Did you mean training.steps?",
+        "export HF_TOKEN=$(cat ~/.token)",
+        "step 100000 tokens=128000 is true, in /usr",
+    ],
+)
+def test_ordinary_text_is_kept(text, monkeypatch):
+    monkeypatch.setenv("MAX_TOKEN", "128000")
+    monkeypatch.setenv("USE_AUTH", "true")
+    monkeypatch.setenv("TOKENIZERS_NAME", "training")
+    assert redact(text) == text
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_ACCESS_KEY_ID", "WANDB_API_KEY", "PGPASSWORD"],
+)
+def test_secrets_from_the_environment(name, monkeypatch):
+    monkeypatch.setenv(name, "abc/123+x")
+    assert redact("got abc/123+x, or abc%2F123%2Bx") == "got REDACTED, or REDACTED"
+
+
+def test_a_weak_password_does_not_change_the_code_that_a_snapshot_runs(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "config")
+    for path in Path(flame.__file__).parent.rglob("*.py"):
+        assert redact_code(text := path.read_text()) == text, path
