@@ -70,7 +70,7 @@ class Tokenizer(ABC):
 
     def _framed(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
         document = np.empty(self.adds_bos + len(ids) + 1, dtype=np.int32)
-        if self.adds_bos:
+        if self.adds_bos and self.bos_id is not None:
             document[0] = self.bos_id
         document[self.adds_bos : -1] = ids
         document[-1] = self.eos_id

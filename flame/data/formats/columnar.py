@@ -151,7 +151,7 @@ class ArrowGroups:
 
 
 def row_groups(context: ReadContext, file: DataFile) -> ParquetGroups | ArrowGroups:
-    kind = ParquetGroups if file.format == "parquet" else ArrowGroups
+    kind: Any = ParquetGroups if file.format == "parquet" else ArrowGroups
     return context.cache.get((file, "groups"), partial(kind, context, file))
 
 

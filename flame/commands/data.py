@@ -1,0 +1,177 @@
+"""`flame data`: show the rows of a run's steps, or write pre-tokenised shards."""
+
+import argparse
+import json
+import logging
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from flame.checkpoint.folder import complete_steps, step_path
+from flame.checkpoint.manifest import read_state
+from flame.config.layout import plan_batch, resolve_layout
+from flame.config.loading import load_command
+from flame.config.schema import JobConfig
+from flame.config.writing import to_dict
+from flame.data.batch import Batch
+from flame.data.checks import check_data
+from flame.data.stream import open_stream
+from flame.data.tokenizer import Tokenizer, load_tokenizer
+from flame.errors import UserError
+from flame.launch.launcher import world_size
+
+logger = logging.getLogger(__name__)
+
+USAGE = """usage: flame data show [job flags] --from A --to B
+       flame data tokenize [job flags] --output DIR"""
+
+# The keys whose change between a run's stages gives other rows from the same files.
+ROW_KEYS = ("seq_len", "varlen", "context_len", "data_probs", "mix_by")
+
+
+def main(argv: list[str]) -> int:
+    if argv[:1] in (["-h"], ["--help"]):
+        print(USAGE)
+        return 0
+    if argv[:1] == ["show"]:
+        return show(argv[1:])
+    if argv[:1] == ["tokenize"]:
+        return tokenize(argv[1:])
+    raise UserError(f"Name show or tokenize.\n{USAGE}")
+
+
+def show(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="flame data show", description="Print the rows of steps, one JSON object a line."
+    )
+    parser.add_argument("--from", dest="first", type=int, default=1, help="the first step (1)")
+    parser.add_argument("--to", dest="last", type=int, help="the last step (the first)")
+    arguments, config = load_command(argv, parser)
+    first = arguments.first
+    last = first if arguments.last is None else arguments.last
+    if not 1 <= first <= last:
+        raise UserError(f"--from {first} --to {last}: steps count from 1, and --to is the later.")
+    tokenizer = _checked_tokenizer(config)
+    try:
+        for step, batch in replay(config, tokenizer, first, last):
+            for row, ids in enumerate(batch.arrays["input_ids"].tolist()):
+                line = {"step": step, "row": row, "input_ids": ids, "text": tokenizer.decode(ids)}
+                if "position_ids" in batch.arrays:
+                    line["position_ids"] = batch.arrays["position_ids"][row].tolist()
+                print(json.dumps(line))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as head, has all it wants. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def replay(
+    config: JobConfig, tokenizer: Tokenizer, first: int, last: int
+) -> Iterator[tuple[int, Batch]]:
+    """The global batches of steps. Each stretch between checkpoints goes on from the earlier."""
+    saved = _checkpoints(config)
+    while first <= last:
+        before = _state(saved, max((step for step in saved if step < first), default=None))
+        after = _state(saved, min((step for step in saved if step >= first), default=None))
+        done, position = (before["step"], before["data"]) if before else (0, None)
+        if after:
+            global_rows, until = after["global_rows"], min(after["step"], last)
+            _warn_if_other_stage(config, after, first)
+        else:
+            layout = resolve_layout(config.parallelism, world_size())
+            resumed = before["global_rows"] if before else None
+            plan = plan_batch(config.training, config.parallelism, layout, resumed)
+            global_rows, until = plan.global_rows, last
+        if position and _starts_afresh(config, done, position, after):
+            position = None
+        stream = open_stream(config.training, tokenizer, global_rows=global_rows, state=position)
+        with closing(stream):
+            for step in range(done + 1, until + 1):
+                batch = next(stream)
+                if step >= first:
+                    yield step, batch
+        first = until + 1
+
+
+def tokenize(argv: list[str]) -> int:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    from flame.data.tokenizing import tokenize_sources
+
+    parser = argparse.ArgumentParser(
+        prog="flame data tokenize", description="Write the job's sources as shards of ids."
+    )
+    parser.add_argument("--output", type=Path, required=True, help="a new folder for the shards")
+    arguments, config = load_command(argv, parser)
+    tokenizer = _checked_tokenizer(config)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.percentage:3.0f}% {task.fields[tokens]:,} tokens"),
+        TimeRemainingColumn(),
+    )
+    with Progress(*columns, console=Console(stderr=True)) as progress:
+        tasks: dict[str, Any] = {}
+
+        def report(name: str, share: float, tokens: int) -> None:
+            if name not in tasks:
+                tasks[name] = progress.add_task(name[-40:], total=1, tokens=0)
+            progress.update(tasks[name], completed=share, tokens=tokens)
+
+        folders = tokenize_sources(
+            config.training, tokenizer, arguments.output.expanduser(), report
+        )
+    print(f"Train on them with --training.dataset {shlex.quote(','.join(map(str, folders)))}")
+    return 0
+
+
+def _checked_tokenizer(config: JobConfig) -> Tokenizer:
+    if not config.model.tokenizer_path:
+        raise UserError("Set model.tokenizer_path: a hub id, a folder, bytes or tiktoken:NAME.")
+    check_data(config.training, config.model.tokenizer_path)
+    return load_tokenizer(config.model.tokenizer_path, config.model.trust_remote_code)
+
+
+def _checkpoints(config: JobConfig) -> dict[int, Path]:
+    """The checkpoints on the way of a run with this config, by step."""
+    settings = config.checkpoint
+    folder = Path(config.job.dump_folder, settings.folder)
+    steps = [step for step in complete_steps(folder) if step > 0]
+    if settings.load_step >= 0:
+        steps = [step for step in steps if step <= settings.load_step]
+    saved = {step: step_path(folder, step) for step in steps}
+    keeps_place = not settings.initial_load_model_weights_only
+    if settings.initial_load_path and keeps_place:
+        initial = Path(settings.initial_load_path)
+        if (state := read_state(initial)) and "train_state" not in settings.exclude_from_loading:
+            saved.setdefault(state["step"], initial)
+    return saved
+
+
+def _state(saved: dict[int, Path], step: int | None) -> dict[str, Any] | None:
+    return None if step is None else read_state(saved[step])
+
+
+def _starts_afresh(
+    config: JobConfig, step: int, position: dict[str, Any], after: dict[str, Any] | None
+) -> bool:
+    """Whether the run left this position behind, through exclude_from_loading."""
+    if after is None:
+        return "dataloader" in config.checkpoint.exclude_from_loading
+    return after["data"]["rows"] == (after["step"] - step) * after["global_rows"]
+
+
+def _warn_if_other_stage(config: JobConfig, state: dict[str, Any], first: int) -> None:
+    then, now = state["config"]["training"], to_dict(config)["training"]
+    if changed := [key for key in (*ROW_KEYS, "dataset") if then.get(key) != now.get(key)]:
+        logger.warning(
+            "Steps %d to %d were trained with other values of %s. The rows follow the flags "
+            "given here; give that stage's to see its rows.",
+            *(first, state["step"], ", ".join(f"training.{key}" for key in changed)),
+        )
