@@ -20,7 +20,7 @@ from flame.checkpoint.start import verify
 from flame.config.schema import ModelConfig
 from flame.data.tokenizer import load_tokenizer
 from flame.errors import UserError
-from flame.export.assets import TOKENIZER, find_assets
+from flame.export.assets import TOKENIZER, find_assets, is_remote_code
 from flame.export.publish import publishing, read_record
 from flame.export.shards import SHARD_BYTES, write_shards
 from flame.export.source import RunSettings, Source, find_source
@@ -66,9 +66,9 @@ def export_run(
         model, keys = _matching_model(_model_config(config, assets, trusted), stored, trusted)
         origin = _origin(source.checkpoint, source.step, dtype)
         with publishing(output, origin) as folder:
-            ids = _write_tokenizer(folder, tokenizer, assets, model, trusted)
+            eos_id = _write_tokenizer(folder, tokenizer, assets, model, trusted)
             cast = getattr(torch, dtype) if dtype else None
-            _write_configs(folder, model, cast or _main_dtype(stored, keys), ids, assets)
+            _write_configs(folder, model, cast or _main_dtype(stored, keys), eos_id, assets)
             write_shards(folder, model, stored, keys, cast, shard_bytes)
     except DamagedCheckpoint as error:
         raise UserError(f"{error} Restore it, or choose another --step.") from None
@@ -107,7 +107,16 @@ def _output_folder(source: Source, output: Path | None) -> Path:
 
 def _model_config(given: str | None, assets: Path | None, trusted: bool) -> PretrainedConfig:
     if given is None:
-        return AutoConfig.from_pretrained(str(assets), trust_remote_code=trusted)
+        try:
+            return AutoConfig.from_pretrained(str(assets), trust_remote_code=trusted)
+        except (OSError, ValueError) as error:
+            if "trust_remote_code" in str(error):
+                raise UserError(
+                    f"The model in {assets} has code of its own. Add --trust_remote_code to run it."
+                ) from None
+            raise UserError(
+                f"Could not read the config in {assets}: {error} Give --config."
+            ) from None
     section = ModelConfig(config=given, trust_remote_code=trusted)
     return hf_config(read_model_fields(section), section)
 
@@ -121,13 +130,17 @@ def _matching_model(
     # Training grows the vocabulary to the tokenizer's, so a recipe's own config may have less.
     rows = [stored.shapes[keys[name]][0] for name in vocabulary_names(model) if name in keys]
     text_config = config.get_text_config()
-    if rows and rows[0] > model.get_input_embeddings().weight.shape[0]:
+    if rows and rows[0] > _vocabulary_size(model):
         logger.info("The vocabulary is %d, not the config's %d.", rows[0], text_config.vocab_size)
         text_config.vocab_size = rows[0]
         model = build_on_meta(config, trusted)
     shapes = {name: tuple(tensor.shape) for name, tensor in stored_tensors(model).items()}
     require_same_shapes(stored, keys, shapes)
     return model, {name: keys[name] for name in shapes}
+
+
+def _vocabulary_size(model: PreTrainedModel) -> int:
+    return len(model.get_input_embeddings().get_parameter("weight"))
 
 
 def _main_dtype(stored: StoredTensors, keys: dict[str, str]) -> torch.dtype:
@@ -139,42 +152,44 @@ def _main_dtype(stored: StoredTensors, keys: dict[str, str]) -> torch.dtype:
 
 def _write_tokenizer(
     folder: Path, given: str | None, assets: Path | None, model: PreTrainedModel, trusted: bool
-) -> dict[str, int | None]:
-    """Returns the special ids of a tokenizer that was given; stored ones are in the config."""
+) -> int | None:
+    """Returns the EOS of a tokenizer that was given; a stored one's is in the stored config."""
     if given is None:
         assert assets is not None
         if (assets / TOKENIZER).is_dir():
             shutil.copytree(assets / TOKENIZER, folder, dirs_exist_ok=True)
         else:
             logger.warning("The export has no tokenizer, as none is stored. Give --tokenizer.")
-        return {}
+        return None
     tokenizer = load_tokenizer(given, trusted)
-    rows = model.get_input_embeddings().weight.shape[0]
+    rows = _vocabulary_size(model)
     if tokenizer.vocab_size > rows:
         raise UserError(
             f"The tokenizer {given} has {tokenizer.vocab_size} ids, and the checkpoint's "
             f"vocabulary only {rows}. Give the tokenizer that the model was trained with."
         )
     tokenizer.save(folder)
-    return {"eos_token_id": tokenizer.eos_id}
+    return tokenizer.eos_id
 
 
 def _write_configs(
     folder: Path,
     model: PreTrainedModel,
     dtype: torch.dtype,
-    ids: dict[str, int | None],
+    eos_id: int | None,
     assets: Path | None,
 ) -> None:
     config = model.config
     config.dtype = dtype
     config.architectures = [type(model).__name__]
-    if type(model).__module__.startswith("transformers_modules."):
-        custom_object_save(model, folder, config=config)
+    for part in (model, config):
+        if is_remote_code(type(part)):
+            custom_object_save(part, folder)
     config.save_pretrained(folder)
     if assets and (assets / GENERATION_CONFIG).is_file():
         shutil.copyfile(assets / GENERATION_CONFIG, folder / GENERATION_CONFIG)
         return
     generation = GenerationConfig.from_model_config(config)
-    generation.update(**{key: value for key, value in ids.items() if value is not None})
+    if eos_id is not None:
+        generation.eos_token_id = eos_id
     generation.save_pretrained(folder)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -131,7 +132,7 @@ def _found_in_files(files: list[Path], model: PreTrainedModel) -> Found:
         return key if key in names else f"{model.base_model_prefix}.{key}"
 
     renamings: tuple[Callable[[str], str], ...] = (str, with_base_prefix, stock_parameter_name)
-    spellings = [{rename(key): item for key, item in stored.items()} for rename in renamings]
+    spellings: list[Found] = [{rename(key): stored[key] for key in stored} for rename in renamings]
     return max(spellings, key=lambda found: len(found.keys() & names))
 
 
@@ -144,7 +145,8 @@ def _only_dtype(files: list[Path]) -> torch.dtype:
 
 
 def _found_by_transformers(source: str, dtype: torch.dtype, trust_remote_code: bool) -> Found:
-    loaded, report = AutoModelForCausalLM.from_pretrained(
+    load: Callable[..., Any] = AutoModelForCausalLM.from_pretrained
+    loaded, report = load(
         Path(source).expanduser() if source.startswith("~") else source,
         dtype=dtype,
         trust_remote_code=trust_remote_code,
@@ -182,7 +184,12 @@ def _matched(source: str, found: Found, model: PreTrainedModel, tied: bool) -> P
             f"{source} has {len(resized)} tensors of another size: {some(resized)}. "
             "Use its own config: unset model.config and model.overrides."
         )
-    used = set(wanted if tied else keys.values())
+    # Some files hold both ends of a tie.
+    used = {
+        name
+        for name, key in keys.items()
+        if name == key or (name in found and found[name][1]().equal(found[key][1]()))
+    }
     if unused := [key for key in found if key not in used and not _COMPUTED_BUFFERS.search(key)]:
         logger.warning("%d tensors of %s are not used: %s", len(unused), source, some(unused))
     return PretrainedWeights({name: found[key][1] for name, key in keys.items()})

@@ -57,10 +57,13 @@ def test_changes_that_the_weights_allow(tmp_path, caplog):
     assert "9 tensors" in caplog.text and "model.layers.1." in caplog.text
 
 
-def test_tying_an_untied_model_says_that_its_head_is_dropped(tmp_path, caplog):
-    stock_model().save_pretrained(tmp_path)
+@pytest.mark.parametrize("saved", ["llama", "tied"])
+def test_a_stored_head_that_a_tie_drops_is_reported_if_it_differs(tmp_path, caplog, saved):
+    stock_model("tied").config.save_pretrained(tmp_path)
+    state = {name: tensor.clone() for name, tensor in stock_model(saved).state_dict().items()}
+    save_file(state, tmp_path / "model.safetensors")
     weights_for(tmp_path, "tied")
-    assert "not used: lm_head.weight" in caplog.text
+    assert ("not used: lm_head.weight" in caplog.text) == (saved == "llama")
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
