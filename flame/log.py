@@ -29,6 +29,8 @@ _QUIET_LIBRARIES = {
     "DATASETS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
 }
+# These print through handlers of their own, about other libraries' imports.
+_NOISY_LOGGERS = ("torch.utils._pytree",)
 _COLOURS = {logging.WARNING: "\033[33m", logging.ERROR: "\033[31m"}
 _handlers: list[logging.Handler] = []
 
@@ -73,6 +75,13 @@ def rank_log_path(run_folder: Path, rank: int) -> Path:
     return run_folder / "logs" / f"rank-{rank}.log"
 
 
+def _divert_to_file(record: logging.LogRecord) -> bool:
+    for handler in _handlers:
+        if isinstance(handler, logging.FileHandler):
+            handler.handle(record)
+    return False
+
+
 def setup_logging(file: Path | None = None, *, terminal: bool = True, colour: bool = True) -> None:
     """Send flame's messages to stderr and `file`, and libraries' warnings to `file` alone.
 
@@ -94,6 +103,8 @@ def setup_logging(file: Path | None = None, *, terminal: bool = True, colour: bo
         root.addHandler(added)
     for name in ("flame", "__main__"):
         logging.getLogger(name).setLevel(logging.INFO)
+    for name in _NOISY_LOGGERS:
+        logging.getLogger(name).addFilter(_divert_to_file)
     logging.captureWarnings(True)
     # On a full disk, logging would print a traceback for each line that it cannot write.
     logging.raiseExceptions = False
@@ -119,10 +130,7 @@ class Failure:
 
 
 def log_to_file(level: int, message: str) -> None:
-    record = logger.makeRecord(logger.name, level, "", 0, message, (), None)
-    for handler in _handlers:
-        if isinstance(handler, logging.FileHandler):
-            handler.handle(record)
+    _divert_to_file(logger.makeRecord(logger.name, level, "", 0, message, (), None))
 
 
 def _first_to_say(message: str) -> bool:

@@ -55,6 +55,7 @@ def test_the_terminal_gets_flames_messages_and_the_file_gets_all(terminal, tmp_p
     logging.getLogger("flame.data").info("reading %s", "http://me:password@host/a")
     logging.getLogger("library").warning("library warning")
     logging.getLogger("library").info("library chatter")
+    logging.getLogger("torch.utils._pytree").warning("import noise")
     warnings.warn("library deprecation", stacklevel=1)
 
     shown = [line.partition(" ")[2] for line in capsys.readouterr().err.splitlines()]
@@ -62,7 +63,7 @@ def test_the_terminal_gets_flames_messages_and_the_file_gets_all(terminal, tmp_p
     written = (tmp_path / "logs/a.log").read_text()
     assert "reading http://REDACTED@host/a" in written
     assert "library warning" in written and "library deprecation" in written
-    assert "chatter" not in written
+    assert written.count("import noise") == 1 and "chatter" not in written
 
 
 def test_a_misspelt_command_names_the_nearest():

@@ -33,10 +33,13 @@ class Requests:
     def __init__(self) -> None:
         self.reason: str | None = None
         self.interrupts = 0
+        # A scheduler's warning is different: the job still has time to start and take a step.
+        self.cancelled = False
 
     def handle(self, number: int, frame: object) -> None:
         self.reason = self.reason or signal.Signals(number).name
         self.interrupts += number == signal.SIGINT
+        self.cancelled |= number != signal.SIGUSR1
 
     def stop(self) -> bool:
         if self.reason is None and os.path.exists(os.environ.get(STOP_FILE_VARIABLE, "")):

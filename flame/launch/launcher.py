@@ -191,7 +191,7 @@ def launch(config: JobConfig, module: str, argv: list[str], *, training: bool = 
     run_folder = Path(config.job.dump_folder) if training else None
     with catching_signals() as requests, contextlib.ExitStack() as held:
         timeout = config.comm.init_timeout_seconds
-        nodes = meet(cluster, _settings(config, cluster), timeout, requests.stop)
+        nodes = meet(cluster, _settings(config, cluster), timeout, lambda: requests.cancelled)
         held.callback(nodes.close)
         command = rank_command(module, argv)
         return _Launch(config, cluster, command, nodes, requests, run_folder, deadline).run(held)

@@ -79,13 +79,14 @@ def running_slurm():
         ports = [free_port() for _ in range(3)]
         config.write_text(CONFIG.format(host=host, ports=ports, folder=folder))
         daemon("slurmctld", "-D", "-f", config)
+        slurm = Slurm(config)
+        wait_until(lambda: "UP" in slurm("scontrol", "ping"), seconds=90, pause=0.3)
         for node in ("n1", "n2"):
             daemon("slurmd", "-D", "-N", node, "-f", config)
-        slurm = Slurm(config)
         try:
             wait_until(lambda: slurm("sinfo", "-h", "-o", "%D %t") == "2 idle\n", 90, pause=0.3)
             yield slurm
         finally:
-            print((folder / "daemons.log").read_text()[-3000:])
+            print((folder / "daemons.log").read_text()[-1500:])
             slurm("scancel", "--partition=main")
             wait_until(lambda: not slurm("squeue", "-h"), seconds=90, pause=0.3)

@@ -63,6 +63,20 @@ def test_a_signal_to_one_node_stops_all(launch, run, place):
         node.expect(75)
 
 
+def test_a_warning_that_comes_before_the_nodes_meet_lets_them_start(launch, tmp_path, place):
+    (tmp_path / "stop").touch()
+    place["FLAME_STOP_FILE"] = tmp_path / "stop"
+    for node in [launch("train", "train", NNODE=2, **place) for _ in range(2)]:
+        node.expect(75)
+
+
+def test_ctrl_c_ends_the_wait_for_other_nodes(launch, place):
+    node = launch("done", "done", NNODE=2, **place)
+    node.wait_until(lambda: "Waiting for 2 nodes" in node.output)
+    node.process.send_signal(signal.SIGINT)
+    assert "No rank had started" in node.expect(1)
+
+
 def test_nodes_with_different_settings_are_refused(launch, run, place):
     nodes = [launch("done", "done", flags=["--optimizer.lr", n], NNODE=2, **place) for n in (1, 2)]
     for node in nodes:

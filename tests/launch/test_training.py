@@ -147,8 +147,8 @@ def test_the_chosen_rank_waits_for_a_debugger_on_loopback(launch, run):
     command.wait_until((run / "began-0-0").exists)
     assert not (run / "began-0-1").exists()
 
-    with socket.create_connection(("127.0.0.1", port), timeout=120) as client:
-        replies = client.makefile("rb")
+    client = socket.create_connection(("127.0.0.1", port), timeout=120)
+    with client, client.makefile("rb") as replies:
 
         def ask(number, name, until, **arguments):
             request = {"seq": number, "type": "request", "command": name, "arguments": arguments}
