@@ -4,7 +4,9 @@ import json
 from contextlib import closing
 from dataclasses import dataclass, field
 
+import pytest
 import torch
+from safetensors.torch import load_file
 
 from flame.config.loading import load_config
 from flame.engine.build import build_task, build_trainer
@@ -144,3 +146,21 @@ def run_tiny(argv, ranks=1, stop_after_polls=10**9):
 
 def read_metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def exported_weights(run):
+    return {name: t for file in run.glob("*.safetensors") for name, t in load_file(file).items()}
+
+
+def curve(run):
+    """What must not depend on where a run was stopped."""
+    keys = ("step", "loss", "grad_norm", "lr", "tokens", "data_hash")
+    return [{key: line[key] for key in keys} for line in read_metrics(run)]
+
+
+def assert_same_curve(run, reference):
+    """As it must be on any layout."""
+    for found, expected in zip(curve(run), curve(reference), strict=True):
+        assert found.pop("loss") == pytest.approx(expected.pop("loss"), abs=1e-4)
+        assert found.pop("grad_norm") == pytest.approx(expected.pop("grad_norm"), rel=1e-4)
+        assert found == expected

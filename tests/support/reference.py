@@ -22,9 +22,9 @@ def stock_model(fields, weights):
 
 def documents_of_steps(argv, steps):
     """Each step's token sequences, which the model must treat as separate."""
-    training = load_config(argv).training
-    rows = training.global_batch_size
-    with closing(open_stream(training, load_tokenizer("bytes"), global_rows=rows)) as stream:
+    config = load_config(argv)
+    tokenizer, rows = load_tokenizer(config.model.tokenizer_path), config.training.global_batch_size
+    with closing(open_stream(config.training, tokenizer, global_rows=rows)) as stream:
         batches = [next(stream).arrays for _ in range(steps)]
     for arrays in batches:
         ids = torch.from_numpy(arrays["input_ids"])
