@@ -1,6 +1,5 @@
 """What can be said about a job's data before launch: no network, and no heavy imports."""
 
-import glob
 import os
 import re
 
@@ -11,6 +10,7 @@ from flame.data.spec import (
     has_wildcard,
     is_url,
     join_location,
+    local_matches,
     local_path,
     source_specs,
 )
@@ -78,7 +78,7 @@ def _require(location: str, key: str) -> None:
     path = local_path(location)
     if is_url(location) or os.path.exists(path):
         return
-    if has_wildcard(path) and next(glob.iglob(path, recursive=True), None):
+    if has_wildcard(path) and next(local_matches(path), None):
         return
     problem = "matches no file" if has_wildcard(path) else "does not exist"
     where = "" if os.path.isabs(path) else f" in {os.getcwd()}"

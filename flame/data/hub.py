@@ -13,7 +13,7 @@ import xxhash
 
 from flame.data.listing import data_file
 from flame.data.retry import Unreachable
-from flame.data.spec import SourceSpec, file_format
+from flame.data.spec import HUB_PREFIX, SourceSpec, file_format
 from flame.data.splits import card_configs, select_files
 from flame.data.storage import DataFile, Storage, cache_folder
 from flame.data.threads import parallel_map
@@ -30,7 +30,7 @@ def list_hub_files(
     spec: SourceSpec, storage: Storage, streaming: bool | None, commit: str | None
 ) -> tuple[list[DataFile], str]:
     """The files and their commit. A resumed run gives its own, so new uploads do not reach it."""
-    repo, _, revision = spec.dataset.removeprefix("hf://datasets/").partition("@")
+    repo, _, revision = spec.dataset.removeprefix(HUB_PREFIX).partition("@")
     storage.headers = hub.utils.build_hf_headers(library_name="flame")
     listing = _listing(repo, commit or revision or "main", storage)
     commit, sizes = listing["commit"], listing["files"]

@@ -1,6 +1,5 @@
 """From what the user wrote to a source's files."""
 
-import glob
 import logging
 import os
 import re
@@ -14,6 +13,7 @@ from flame.data.spec import (
     has_wildcard,
     is_url,
     join_location,
+    local_matches,
     local_path,
     without_secrets,
 )
@@ -140,7 +140,7 @@ def _walk_local(root: str) -> Found:
 
 def _glob_local(pattern: str) -> Found:
     paths: dict[str, int | None] = {}
-    for path in glob.glob(pattern, recursive=True):
+    for path in local_matches(pattern):
         if not os.path.isdir(path):
             paths[os.path.abspath(path)] = _local_size(path)
         elif "**" not in pattern:
@@ -194,9 +194,9 @@ def _listed_files(path: str, storage: Storage) -> list[DataFile]:
             continue
         if not is_url(entry):
             # Beside the list first, so that a list can move together with its files.
-            beside = join_location(os.path.dirname(path), entry)
-            places = (local_path(beside), local_path(entry))
-            if (entry := next((p for p in places if os.path.exists(p) or glob.glob(p)), "")) == "":
+            places = (local_path(join_location(os.path.dirname(path), entry)), local_path(entry))
+            entry = next((at for at in places if os.path.exists(at) or any(local_matches(at))), "")
+            if not entry:
                 raise UserError(f"{path}, line {number}: {line.strip()} does not exist.")
         files += _expand(entry, storage, None, None)
     if not files:

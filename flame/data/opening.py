@@ -16,7 +16,7 @@ from flame.data.indexed import MemorySource, MockSource, document_digest
 from flame.data.listing import list_files
 from flame.data.retry import Retrier
 from flame.data.shards import MANIFEST, ShardSource
-from flame.data.source import Identity, Source, skip_bad_record
+from flame.data.source import Identity, Source, bad_record_error, skip_bad_record
 from flame.data.spec import SourceSpec, is_url, local_path
 from flame.data.storage import DataFile, Storage
 from flame.data.streamed import StreamedSource
@@ -120,31 +120,30 @@ class SourceOpener:
         """None if the files turn out to be large once they are decompressed."""
         # Shorter pieces of a large text file, because there is little to share among the lanes.
         context = replace(context, text_piece_bytes=context.max_text_bytes // 16)
-        decoded = [0] * len(files)
-        limit = _SMALL_SOURCE_DECODED
+        total = sum(file.size or 0 for file in files) or 1
 
-        def read(index: int) -> list[Record]:
+        def read(file: DataFile) -> list[Record]:
             records = []
-            share = limit * (files[index].size or 0) // total + (1 << 20)
-            for record in scan_file(context, files[index]) if files[index].size else []:
+            room = _SMALL_SOURCE_DECODED * (file.size or 0) // total + (1 << 20)
+            for record in scan_file(context, file) if file.size else []:
                 records.append(record)
-                decoded[index] += len(record) if isinstance(record, Document) else 8
-                if decoded[index] > share:
+                room -= len(record) if isinstance(record, Document) else 8
+                if room < 0:
                     raise OverflowError
             return records
 
-        total = sum(file.size or 0 for file in files) or 1
         try:
-            by_file = parallel_map(read, range(len(files)), workers)
+            by_file = parallel_map(read, files, workers)
         except OverflowError:
             return None
         records = [record for records in by_file for record in records]
         documents = [record for record in records if isinstance(record, Document)]
         bad = [record for record in records if isinstance(record, BadRecord)]
-        for count, record in enumerate(bad, 1):
-            skip_bad_record(record, count, self._config.max_bad_records if documents else 0)
+        budget = self._config.max_bad_records
         if not documents:
-            raise _no_documents(len(records))
+            raise bad_record_error(bad[0], budget) if bad else _no_documents(len(records))
+        for count, record in enumerate(bad, 1):
+            skip_bad_record(record, count, budget)
         source = MemorySource(documents)
         source.identity.bad = len(bad)
         source.identity.empty = len(records) - len(documents) - len(bad)
@@ -194,7 +193,8 @@ class SourceOpener:
             file.name if size is None else size for file, size in zip(files, sizes, strict=True)
         ]
         cut = context.max_text_bytes if any(file.format == "text" for file in files) else None
-        fingerprint = digest_of(listed, content, document_digest(first).hex(), units.count, cut)
+        layout = (units.ranges, units.count, cut)
+        fingerprint = digest_of(listed, content, document_digest(first).hex(), layout)
         identity = Identity(fingerprint, units.count)
         return StreamedSource(context, files, units, identity, self._config.max_bad_records)
 
@@ -206,13 +206,16 @@ class SourceOpener:
 
         def first_of(file: DataFile) -> Document | None:
             nonlocal seen
-            bad = 0
+            first_bad, bad = None, 0
             for record in scan_file(context, file):
                 seen += 1
                 if isinstance(record, Document):
                     return record
-                if record is not None and (bad := bad + 1) > budget:
-                    skip_bad_record(record, bad, budget)
+                first_bad = first_bad or record
+                if (bad := bad + (record is not None)) > budget:
+                    break
+            if first_bad:
+                raise bad_record_error(first_bad, budget)
             return None
 
         found = [document for file in examples if (document := first_of(file)) is not None]
@@ -230,7 +233,7 @@ class SourceOpener:
         else:
             return
         logger.warning(
-            "%s has %d files that cannot be split, too few to share evenly among %d lanes: %s, "
+            "%s has files that cannot be split, and %d is too few to share evenly among %d lanes: %s, "
             "and passes overlap more. Use more files, plain JSONL or Parquet, or flame data "
             "tokenize.",
             *(spec.name, count, self._lanes, effect),
@@ -259,5 +262,5 @@ def _group_bytes(context: ReadContext, file: DataFile) -> int:
 
 
 def _no_documents(records: int) -> UserError:
-    problem = f"all {records} records are null, empty or malformed" if records else "it is empty"
+    problem = f"all {records} records are null or empty" if records else "it is empty"
     return UserError(f"There is nothing to train on: {problem}. Check training.text_field.")

@@ -66,12 +66,15 @@ class Source(ABC):
 def skip_bad_record(record: BadRecord, skipped: int, budget: int) -> None:
     """Let the skipped-th malformed record pass, if the budget allows."""
     if skipped > budget:
-        cure = "raise" if budget else "skip such records with"
-        raise UserError(
-            f"{record.describe(exactly=True)}. Repair it, or {cure} training.max_bad_records"
-            + (f" ({budget})." if budget else ".")
-        )
+        raise bad_record_error(record, budget)
     logger.warning("Skipped %s.", record.describe())
+
+
+def bad_record_error(record: BadRecord, budget: int) -> UserError:
+    cure = f"raise training.max_bad_records ({budget})"
+    if not budget:
+        cure = "skip such records with training.max_bad_records"
+    return UserError(f"{record.describe(exactly=True)}. Repair it, or {cure}.")
 
 
 def check_bad_records(count: int, budget: int) -> None:

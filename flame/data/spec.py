@@ -1,7 +1,9 @@
 """The per-source config lists, as one description a source. Light enough to check before launch."""
 
+import glob
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -18,6 +20,9 @@ SUFFIXES = {
     **dict.fromkeys([".txt", ".text", ".md", ".rst"], "text"),
 }
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+
+HUB_PREFIX = "hf://datasets/"
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@([\w.-]+|refs/\w+/\w+))?")
 
 Kind = Literal["builtin", "mock", "list", "format", "path", "hub"]
 
@@ -42,10 +47,11 @@ class SourceSpec:
             return "list"
         if dataset in FORMAT_NAMES and (self.data_files or self.data_dir):
             return "format"
-        if os.path.exists(dataset) or file_format(dataset) or dataset in FORMAT_NAMES:
+        # With a folder named data here, data/wiki is a mistyped path sooner than a hub id.
+        is_local = os.path.exists(dataset.partition("/")[0]) or dataset in FORMAT_NAMES
+        if not dataset.startswith(HUB_PREFIX) and (is_local or file_format(dataset)):
             return "path"
-        is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", dataset)
-        return "hub" if is_hub_id else "path"
+        return "hub" if _HUB_ID.fullmatch(dataset.removeprefix(HUB_PREFIX)) else "path"
 
 
 def source_specs(config: DataConfig) -> list[SourceSpec]:
@@ -92,6 +98,14 @@ def without_secrets(location: str) -> str:
 
 def has_wildcard(location: str) -> bool:
     return bool(re.search(r"[*?\[]", _without_query(location)))
+
+
+def local_matches(pattern: str) -> Iterator[str]:
+    """Like glob, but a folder that exists is taken as it is spelt, brackets and all."""
+    folder = os.path.dirname(pattern)
+    while folder and not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    return glob.iglob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
 
 
 def local_path(location: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from flame.data.tokenizer_class import PINNING_MODULE
 from flame.errors import UserError
 
 END_OF_TEXT = "<|endoftext|>"
@@ -182,6 +183,8 @@ def _load_from_transformers(path: str, trust_remote_code: bool) -> Any:
             f"Cannot load the tokenizer {path}: {reason} Set model.tokenizer_path to a hub id, a "
             "folder with tokenizer files, bytes, or tiktoken:NAME_OR_FILE."
         ) from error
+    if PINNING_MODULE in str(library.init_kwargs.get("auto_map")):
+        del library.init_kwargs["auto_map"]  # Saving would keep the map and leave out its module.
     # A folder with only a model config gives a tokenizer that holds nothing but special tokens.
     if len(library) <= len(library.all_special_tokens) + 1:
         raise UserError(f"{path} holds no tokenizer files. Set model.tokenizer_path.")

@@ -1,0 +1,213 @@
+"""The data stream's speed, memory and reads. Linux only; needs the GPT-2 tokenizer and 1 GB of disk.
+
+python benchmarks/data.py [tokenizer] [shards] [ranks] [parquet] [scale]
+
+Large corpora are hard links to a few files, so every read comes from the page cache.
+"""
+
+import argparse
+import gzip
+import json
+import logging
+import multiprocessing
+import os
+import random
+import tempfile
+import time
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from flame.config.data import DataConfig
+from flame.data.builtin import builtin_documents
+from flame.data.shards import write_shards
+from flame.data.stream import merge_states, open_stream
+from flame.data.tokenizer import load_tokenizer
+
+GPT2 = "openai-community/gpt2"
+BYTES = load_tokenizer("bytes")
+MIB = 2**20
+
+
+def texts(mebibytes):
+    """Distinct documents of 4.7 KB on average, as FineWeb-Edu's are."""
+    chance, corpus = random.Random(0), "".join(builtin_documents())
+    starts = (chance.randrange(len(corpus) - 9000) for _ in range(mebibytes * MIB // 4700))
+    return [corpus[start : start + chance.randint(400, 9000)] for start in starts]
+
+
+def write_jsonl(path, documents):
+    content = "".join(json.dumps({"text": text}) + "\n" for text in documents).encode()
+    path.write_bytes(gzip.compress(content, 1) if path.suffix == ".gz" else content)
+    return path
+
+
+def linked(file, folder, copies):
+    folder.mkdir()
+    for number in range(copies):
+        os.link(file, folder / f"{number:04}-{file.name}")
+    return str(folder)
+
+
+def process_figure(file, name):
+    lines = Path("/proc/self", file).read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(name))
+
+
+def in_new_process(function, *arguments):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def timed(action):
+    """Tokens a second of wall time, and of CPU time."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    tokens = action()
+    return tokens / (time.perf_counter() - wall), tokens / (time.process_time() - cpu)
+
+
+def drain(config, tokenizer, steps, rows=32, **where):
+    with closing(open_stream(config, tokenizer, global_rows=rows, **where)) as stream:
+        return sum(next(stream).arrays["input_ids"].size for _ in range(steps))
+
+
+@cache
+def gpt2():
+    return load_tokenizer(GPT2)
+
+
+def tokenizer(scratch):
+    from transformers import AutoTokenizer
+
+    library, documents = AutoTokenizer.from_pretrained(GPT2), texts(12)
+    batches = [documents[n : n + 1000] for n in range(0, len(documents), 1000)]
+    config = DataConfig(dataset=(str(write_jsonl(scratch / "a.jsonl", texts(64))),))
+    rust, ours = library.backend_tokenizer, gpt2()
+    assert ours.fingerprint  # Made once, at start-up.
+    cases = {
+        "flame": lambda: drain(config, ours, 100),
+        "tokenizer(texts)": lambda: sum(
+            len(ids) for batch in batches for ids in library(batch, verbose=False)["input_ids"]
+        ),
+        "encode_batch_fast": lambda: sum(
+            len(encoding.ids) for batch in batches for encoding in rust.encode_batch_fast(batch)
+        ),
+    }
+    runs = [{name: timed(case) for name, case in cases.items()} for _ in range(3)]
+    best = {name: [max(run[name][n] for run in runs) for n in (0, 1)] for name in cases}
+    print(f"JSONL and GPT-2: {best['flame'][0] / 1e6:.2f}M tokens/s")
+    for name in list(cases)[1:]:
+        wall, cpu = (a / b for a, b in zip(best["flame"], best[name], strict=True))
+        print(f"  {wall:.2f}x the bare {name} ({cpu:.2f}x by CPU time); the aim is 0.85x")
+
+
+def shards(scratch):
+    for length in (1000, 100):
+        folder = scratch / str(length)
+        folder.mkdir()
+        ids = BYTES.encode_documents([text[:length] for text in texts(20)])
+        write_shards(folder, ids * (100_000 // length // 4), BYTES, shard_tokens=1 << 25)
+        config = DataConfig(dataset=(str(folder),), varlen=True)
+        wall, cpu = max(timed(lambda c=config: drain(c, BYTES, 400)) for _ in range(3))
+        print(
+            f"Shards, documents of {length} tokens: {wall / 1e6:.0f}M tokens/s "
+            f"({cpu / 1e6:.0f}M by CPU time); the aim is 20M"
+        )
+
+
+def ranks(scratch):
+    config = DataConfig(dataset=(str(write_jsonl(scratch / "a.jsonl", texts(64))),))
+
+    def tokenised(replicas):
+        counted, counts = load_tokenizer("bytes"), []
+        encode = counted.encode
+        counted.encode = lambda batch: counts.append(sum(map(len, batch))) or encode(batch)
+        for replica in range(replicas):
+            drain(config, counted, 200, replica=replica, replicas=replicas)
+        return sum(counts)
+
+    print(f"8 ranks tokenise {tokenised(8) / tokenised(1):.3f}x what one does; the aim is 1.2x")
+
+
+def one_of_64(sources, checkpoints):
+    config = DataConfig(dataset=sources, seq_len=8192)
+    before, figures, tokens = process_figure("io", "rchar"), [], 0
+    with closing(open_stream(config, BYTES, global_rows=1024, replica=17, replicas=64)) as stream:
+        for step in range(1, max(checkpoints) + 1):
+            tokens += next(stream).arrays["input_ids"].size
+            if step in checkpoints:
+                figures.append((step, tokens, process_figure("io", "rchar") - before))
+    return figures, process_figure("status", "VmHWM") / MIB
+
+
+def parquet(scratch):
+    documents, file = texts(90), scratch / "a.parquet"
+    pq.write_table(pa.table({"text": documents}), file, row_group_size=1000)
+    stored_a_token = file.stat().st_size / sum(len(text.encode()) + 1 for text in documents)
+    for copies, checkpoints in ((1000, (2000, 5000, 12000)), (20, (1200,))):
+        sources = tuple(linked(file, scratch / f"{copies}-{n}", copies) for n in range(6))
+        figures, peak = in_new_process(one_of_64, sources, checkpoints)
+        size = copies * file.stat().st_size / 2**30
+        print(f"One rank of 64, 1,024 lanes, six Parquet sources of {size:.1f} GiB:")
+        print(f"  peak memory {peak:.2f} GiB; the aim is 2")
+        for step, tokens, read in figures:
+            ratio = read / (tokens * stored_a_token)
+            print(f"  by step {step} it has read {ratio:.2f}x the bytes it used; the aim is 1.5x")
+
+
+def resume(config, state):
+    def once():
+        began = time.process_time()
+        drain(config, BYTES, 1, rows=8, state=state)
+        return time.process_time() - began
+
+    seconds = min(once() for _ in range(3))
+    drain(config, BYTES, 200, rows=8, state=state)
+    return seconds, process_figure("status", "VmHWM") / 1024
+
+
+def scale(scratch):
+    documents = texts(16)
+    pq.write_table(pa.table({"text": documents}), scratch / "a.parquet", row_group_size=200)
+    files = [write_jsonl(scratch / "a.jsonl", documents), scratch / "a.parquet"]
+    corpora = {
+        file.suffix: [linked(file, scratch / f"{file.suffix[1:]}{n}", n) for n in (8, 80)]
+        for file in files
+    }
+    corpora["shards"], corpora[".gz"], ids = [], [], BYTES.encode_documents(documents[:1000])
+    for times in (1, 10):
+        (folder := scratch / f"shards{times}").mkdir()
+        write_shards(folder, ids * 4 * times, BYTES)
+        corpora["shards"].append(str(folder))
+        file = write_jsonl(scratch / f"{times}.jsonl.gz", documents[:1000] * times)
+        corpora[".gz"].append(linked(file, scratch / f"gz{times}", 8))
+    print("A corpus and one 10 times as large, resumed 10 times as far in:")
+    for name, folders in corpora.items():
+        figures = []
+        for folder, steps in zip(folders, (15, 150), strict=True):
+            far = DataConfig(dataset=(folder,), seq_len=1 << 18)
+            with closing(open_stream(far, BYTES, global_rows=8)) as stream:
+                for _ in range(steps):
+                    next(stream)
+                state = merge_states([stream.state()])
+            figures.append(in_new_process(resume, DataConfig(dataset=(folder,)), state))
+        (seconds, memory), (seconds_10, memory_10) = figures
+        print(
+            f"  {name:8} resume {seconds:.3f} and {seconds_10:.3f} CPU s, "
+            f"memory {memory:.0f} and {memory_10:.0f} MiB"
+        )
+
+
+CASES = {case.__name__: case for case in (tokenizer, shards, ranks, parquet, scale)}
+
+logging.disable(logging.WARNING)
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all if none")
+    for name in parser.parse_args().cases or CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            CASES[name](Path(folder))

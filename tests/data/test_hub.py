@@ -1,0 +1,218 @@
+"""Hub datasets, against a stand-in that huggingface_hub and datasets themselves accept."""
+
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from flame.data.hub import _listing_path, list_hub_files
+from flame.data.retry import Retrier
+from flame.data.spec import source_specs
+from flame.data.storage import Storage
+from flame.errors import FlameError, UserError
+from tests.data.corpus import config_for, documents, rows_of, run, write, write_many
+from tests.data.servers import HubHandler, serve
+
+OLD, NEW = "a" * 40, "b" * 40
+TEXTS = documents(200)
+CARD = """---
+configs:
+- config_name: default
+  data_files:
+  - split: train
+    path: data/*/*
+- config_name: sample
+  data_files:
+  - split: train
+    path: [sample/a-*, sample/b-*]
+  - split: test
+    path: sample/c-*
+- config_name: by_folder
+  data_dir: extra
+---
+About the data.
+"""
+REPOS = {
+    "carded": [
+        *("data/2013/0.parquet", "data/2014/0.parquet", "data/2014/.hidden.parquet"),
+        *("sample/a-0.parquet", "sample/b-0.parquet", "sample/c-0.parquet"),
+        *("extra/train.parquet", "extra/valid.parquet"),
+    ],
+    "sharded": ["data/train-00000-of-00001.parquet", "data/odd-00000-of-00001.parquet"],
+    "folders": ["en/train/0.jsonl", "en/my_dev/0.jsonl", "de/train_1/0.jsonl"],
+    "names": ["c4-train.0.jsonl.gz", "c4-train.1.jsonl.gz", "c4-validation.0.jsonl.gz"],
+    "plain": ["a.csv", "more/b.csv", "stats.json", "retraining.csv"],
+}
+REQUESTS = [
+    ("carded", {}),
+    ("carded", {"name": "default"}),
+    ("carded", {"name": "sample"}),
+    ("carded", {"name": "sample", "split": "test"}),
+    ("carded", {"name": "by_folder", "split": "validation"}),
+    ("carded", {"data_files": "sample/[ac]-*"}),
+    ("folders", {"data_dir": "en", "data_files": "**/0.jsonl"}),
+    ("sharded", {}),
+    ("sharded", {"split": "odd"}),
+    ("folders", {}),
+    ("folders", {"split": "validation"}),
+    ("folders", {"data_dir": "de"}),
+    ("names", {}),
+    ("names", {"split": "validation"}),
+    ("plain", {}),
+]
+ASK_DATASETS = """
+import json, sys, datasets
+datasets.config.USE_PARQUET_EXPORT = False  # It would ask a host that is not the stand-in.
+answers = []
+for repo, keys in json.loads(sys.argv[1]):
+    split = keys.pop("split", "train")
+    files = datasets.load_dataset_builder(f"lab/{repo}", **keys).config.data_files[split]
+    answers.append(sorted(file.split("@")[1][41:] for file in files))
+rows = datasets.load_dataset("lab/carded", "sample", split="test", streaming=True)
+print(json.dumps([answers, [row["text"] for row in rows]]))
+"""
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with serve(tmp_path / "hub", HubHandler) as server:
+        server.main, server.repo = OLD, tmp_path / "hub/lab/web" / OLD
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache/hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+        monkeypatch.setenv("HF_TOKEN", "hf_testing")
+        write_many(server.repo / "data/2013", TEXTS, "parquet", 3)
+        (server.repo / "README.md").write_text(CARD)
+        yield server
+
+
+def files_of(repo, name=None, split=None, data_dir=None, data_files=None):
+    keys = {"dataset_name": (name,), "data_dir": (data_dir,), "data_files": (data_files,)}
+    (spec,) = source_specs(config_for(f"lab/{repo}", dataset_split=(split,), **keys))
+    return [file.name for file in list_hub_files(spec, Storage(Retrier(0, 0)), True, None)[0]]
+
+
+def test_names_resolve_to_the_files_that_datasets_finds(hub, tmp_path):
+    for repo, names in REPOS.items():
+        for name in names:
+            hidden = name.replace("/.", "/_").replace(".0.", "_0.").replace(".1.", "_1.")
+            folder = hub.root / "lab" / repo / OLD
+            write(folder / hidden, [name]).rename(folder / name)
+    (hub.root / "lab/carded" / OLD / "README.md").write_text(CARD)
+    environment = os.environ | {
+        "HF_ENDPOINT": hub.url,
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_OFFLINE": "0",
+        "USE_TORCH": "0",
+    }
+    command = [sys.executable, "-c", ASK_DATASETS, json.dumps(REQUESTS)]
+    answer = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert answer.returncode == 0, answer.stderr
+    expected, texts = json.loads(answer.stdout)
+    assert texts == ["sample/c-0.parquet"]
+    assert [files_of(repo, **keys) for repo, keys in REQUESTS] == expected
+
+
+def test_faults_leave_the_rows_as_local_files_give_them(hub, either_path):
+    turns = itertools.cycle([503, None, None, None, "drop", None, None, 429, *[None] * 3, "cut"])
+    hub.fault = lambda path: next(turns)
+    config = config_for("lab/web", dataset_name=("default",), num_workers=3, data_retries=30)
+    assert rows_of(config, replicas=2) == rows_of(config_for(hub.repo))
+
+
+def test_the_token_goes_to_the_hub_and_not_to_its_file_host(hub):
+    run(config_for("hf://datasets/lab/web"), 1)
+    sent = {(p.startswith("/blobs/"), headers.get("authorization") or headers.get("Authorization"))
+            for _, p, headers in hub.requests}  # fmt: skip
+    assert sent == {(False, "Bearer hf_testing"), (True, None)}
+
+
+def test_thousands_of_files_start_with_few_requests(hub):
+    first = write(hub.repo / "data/2014/0.parquet", documents(400), group_rows=100)
+    for n in range(1, 2400):
+        os.link(first, first.with_name(f"{n}.parquet"))
+    config = config_for("lab/web", dataset_name=("default",), streaming=True, num_workers=32)
+    run(config, 1, rows=2)
+    assert sum("/tree/" in path for _, path, _ in hub.requests) == 3
+    assert len({path for _, path, _ in hub.requests if "/blobs/" in path}) < 10
+
+
+def test_a_resumed_run_keeps_to_its_commit(hub, streamed, tmp_path):
+    config = config_for("lab/web")
+    expected = rows_of(config, 8)
+    _, state = run(config, 4)
+    write(shutil.copytree(hub.repo, hub.repo.with_name(NEW)) / "data/2025/0.parquet", TEXTS)
+    hub.main = NEW
+    shutil.rmtree(tmp_path / "cache")
+    assert rows_of(config, 4, state=state) == expected[16:]
+    assert rows_of(config, 8) != expected
+    assert rows_of(config_for(f"lab/web@{OLD}"), 8) == expected
+
+
+def test_cached_files_give_the_same_rows_without_the_hub(hub, streamed, monkeypatch):
+    expected = rows_of(config_for("lab/web", streaming=True))
+    assert rows_of(config_for("lab/web", streaming=False)) == expected
+    hub.requests.clear()
+    assert rows_of(config_for("lab/web")) == expected
+    assert [path for _, path, _ in hub.requests] == ["/api/datasets/lab/web/revision/main"]
+    hub.fault = lambda path: 503
+    assert rows_of(config_for("lab/web", data_retries=1)) == expected
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert rows_of(config_for("lab/web", streaming=True)) == expected
+    with pytest.raises(UserError, match="HF_HUB_OFFLINE is set"):
+        run(config_for("lab/other"), 1)
+    assert not hub.requests
+
+
+def test_offline_a_snapshot_from_another_tool_is_read(hub, monkeypatch):
+    from huggingface_hub import hf_hub_download
+
+    for path in (path for path in hub.repo.rglob("*") if path.is_file()):
+        hf_hub_download("lab/web", str(path.relative_to(hub.repo)), repo_type="dataset")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert rows_of(config_for("lab/web")) == rows_of(config_for(hub.repo))
+
+
+@pytest.mark.parametrize(
+    ("source", "keys", "told"),
+    [
+        ("lab/typo", {}, "neither a local path nor a hub dataset.*HF_TOKEN"),
+        ("lab/web", {"dataset_name": ("big",)}, "one of: default, sample, by_folder"),
+        ("lab/web", {"dataset_split": ("test",)}, "no split test.*one of: train"),
+        ("lab/web", {"data_files": ("x/*",)}, "matches no file in lab/web"),
+        ("lab/web", {"data_dir": ("nowhere",)}, "has no data files"),
+    ],
+)
+def test_wrong_names_get_the_right_ones(hub, source, keys, told):
+    with pytest.raises(UserError, match=told):
+        run(config_for(source, **keys), 1)
+
+
+def test_a_hub_that_stays_down_names_the_source(hub):
+    hub.fault = lambda path: 502
+    with pytest.raises(FlameError, match="hub dataset lab/web after 3 tries") as raised:
+        run(config_for("lab/web", data_retries=2), 1)
+    assert raised.value.exit_status == 1
+
+
+def test_a_listing_of_version_1_is_read_and_a_newer_one_refused(hub):
+    content = Path(__file__).with_name("fixtures").joinpath("listing-v1.json").read_text()
+    path = _listing_path("lab/kept", OLD)
+    path.parent.mkdir(parents=True)
+    path.write_text(content)
+    assert files_of(f"kept@{OLD}") == ["data/0.parquet"]
+    path.write_text(json.dumps(json.loads(content) | {"version": 2}))
+    with pytest.raises(FlameError, match="newer flame"):
+        files_of(f"kept@{OLD}")

@@ -1,0 +1,158 @@
+"""From the config's words to files."""
+
+import logging
+import subprocess
+import sys
+
+import pytest
+
+from flame.config.data import DataConfig
+from flame.data.checks import check_data, data_notices
+from flame.errors import UserError
+from tests.data.corpus import config_for, documents, one_pass, rows_of, run, write, write_many
+
+TEXTS = documents(30)
+
+
+def texts_in(*sources, **keys):
+    config = config_for(*sources, **keys)
+    check_data(config, "bytes")
+    return set(one_pass(config, 2 * len(TEXTS)))
+
+
+def test_every_way_to_name_files_gives_the_same_rows(tmp_path, either_path, monkeypatch):
+    folder = write_many(tmp_path / "my [data]", TEXTS, "jsonl", 2)
+    (folder / "shards.lst").write_bytes(b"\xef\xbb\xbf# two\r\npart-0.jsonl\r\n\r\npart-1.jsonl")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    expected = rows_of(config_for(folder))
+    for config in [
+        config_for("my [data]"),
+        config_for("~/my [data]/"),
+        config_for(f"file://{folder}"),
+        config_for("**/*.jsonl"),
+        config_for("my*"),
+        config_for(f"list:{folder}/shards.lst"),
+        config_for(".", data_dir=("my [data]",)),
+        config_for(folder, data_files=("part-*",)),
+        config_for("json", data_dir=(str(folder),)),
+        config_for("json", data_files=(f"{folder}/part-0.jsonl", f"{folder}/part-1.jsonl")),
+    ]:
+        check_data(config, "bytes")
+        assert rows_of(config) == expected, config
+
+
+def test_what_else_lies_in_a_folder_is_left_alone(tmp_path, caplog):
+    write_many(tmp_path, TEXTS, "jsonl", 2)
+    expected = rows_of(config_for(tmp_path))
+    for name in [
+        *("README.md", "readme.TXT", "LICENSE", "NOTES.md", "dataset_info.json", "_SUCCESS"),
+        *(".DS_Store", "._part-0.jsonl", ".git/x.json", "__MACOSX/a.jsonl", "plot.png"),
+    ]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(b"\x00not data")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    (tmp_path / "empty.jsonl").touch()
+    with caplog.at_level(logging.INFO):
+        assert rows_of(config_for(tmp_path)) == rows_of(config_for(f"{tmp_path}/*.*")) == expected
+    assert "NOTES.md, _SUCCESS, plot.png" in caplog.text
+
+
+def test_a_format_may_be_given_for_any_file_name(tmp_path):
+    path = write(tmp_path / "a.jsonl", TEXTS).rename(tmp_path / "dump.dat")
+    assert texts_in("json", data_files=(str(path),)) == set(TEXTS)
+    with pytest.raises(UserError, match="does not tell its format"):
+        run(config_for(path), 1)
+
+
+@pytest.mark.parametrize("shape", ["{}.jsonl", "{}/0.jsonl", "data/{}-00000-of-00001.jsonl"])
+def test_a_folder_with_splits(tmp_path, shape):
+    for split in ("train", "test"):
+        write(tmp_path / shape.format(split), [split])
+    assert texts_in(tmp_path) == {"train"}
+    assert texts_in(tmp_path, dataset_split=("test",)) == {"test"}
+    assert texts_in(tmp_path, dataset_split=("train+test",)) == {"train", "test"}
+    with pytest.raises(UserError, match=r"no split validation.*one of: .*train"):
+        texts_in(tmp_path, dataset_split=("validation",))
+
+
+def test_one_name_like_a_split_does_not_hide_the_other_files(tmp_path):
+    names = ["training-log", "novel", "poems"]
+    for name in names:
+        (tmp_path / f"{name}.txt").write_text(name)
+    assert texts_in(tmp_path) == set(names)
+
+
+def test_save_to_disk_folders(tmp_path, either_path):
+    import datasets
+
+    train, test = (datasets.Dataset.from_dict({"text": texts}) for texts in (TEXTS, ["held out"]))
+    train.save_to_disk(tmp_path / "one", num_shards=2)
+    datasets.load_from_disk(tmp_path / "one").map(lambda row: {"text": "a cache"})
+    datasets.DatasetDict(train=train, test=test).save_to_disk(tmp_path / "both")
+    assert texts_in(tmp_path / "one") == texts_in(tmp_path / "both") == set(TEXTS)
+    assert texts_in(tmp_path / "both", dataset_split=("test",)) == {"held out"}
+
+
+def test_a_file_listed_three_times_comes_three_times(tmp_path, either_path):
+    write(tmp_path / "a.jsonl", ["often"])
+    write(tmp_path / "b.jsonl", ["seldom"])
+    (tmp_path / "list").write_text("a.jsonl\nb.jsonl\na.jsonl\na.jsonl\n")
+    assert one_pass(config_for(f"list:{tmp_path}/list"), 40).count("seldom") == 10
+
+
+def test_lists_and_folders_without_files_are_refused(tmp_path):
+    (tmp_path / "list").write_text("\nmissing.jsonl\n")
+    with pytest.raises(UserError, match=r"line 2: missing\.jsonl does not exist"):
+        run(config_for(f"list:{tmp_path}/list"), 1)
+    with pytest.raises(UserError, match=r"has no data files.*It has list"):
+        run(config_for(tmp_path), 1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "told"),
+    [
+        ({"dataset": ()}, "needs one entry a source"),
+        ({"dataset": ("data/a.jsonl",)}, "data/a.jsonl does not exist"),
+        ({"dataset": ("here/wiki",)}, "here/wiki does not exist"),
+        ({"dataset": ("/no/such/folder",)}, "does not exist"),
+        ({"dataset": ("*.parquet",)}, "matches no file"),
+        ({"dataset": ("list:shards",)}, "shards does not exist"),
+        ({"dataset": ("json",)}, "names a format"),
+        ({"dataset": ("json",), "data_files": ("x",)}, "training.data_files: x does not exist"),
+        ({"dataset": ("a/b", "c/d"), "dataset_name": ("x",)}, "dataset_name has 1 entries"),
+        ({"dataset": ("a/b", "c/d"), "data_probs": (1,)}, "data_probs has 1 entries"),
+        ({"dataset": ("a/b", "c/d"), "data_probs": (0, 0)}, "needs a share above 0"),
+        ({"dataset": ("a/b",), "dataset_split": ("train[:1%]",)}, "cannot slice"),
+    ],
+)
+def test_mistakes_are_found_before_launch(tmp_path, monkeypatch, keys, told):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").mkdir()
+    with pytest.raises(UserError, match=told):
+        check_data(DataConfig(**keys), "bytes")
+
+
+@pytest.mark.parametrize("path", ["./missing", "/no/such/folder", "tiktoken:x.tiktoken"])
+def test_a_missing_tokenizer_is_found_before_launch(path):
+    with pytest.raises(UserError, match="does not exist"):
+        check_data(config_for("mock"), path)
+
+
+def test_the_checks_import_nothing_heavy():
+    code = (
+        "import sys; from flame.data.checks import *;"
+        "check_data(DataConfig(dataset=('a/b', 's3://c/d.jsonl')), 'openai-community/gpt2');"
+        "assert not {'numpy', 'pyarrow', 'fsspec', 'huggingface_hub'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_settings_without_effect_get_a_notice(tmp_path):
+    path = write(tmp_path / "a.jsonl", TEXTS)
+    assert data_notices(config_for(path)) == []
+    assert data_notices(config_for("a/b", dataset_name=("default",))) == []
+    keys = {"dataset_name": ("default",), "context_len": 8, "num_workers": 10_000}
+    named = [notice.split()[0] for notice in data_notices(config_for(path, **keys))]
+    assert named == [f"training.{key}" for key in keys]
+    assert "shares of tokens" in data_notices(config_for("a/b", "c/d", data_probs=(1, 2)))[0]

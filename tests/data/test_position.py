@@ -1,0 +1,163 @@
+"""What may change between a run's stages, and what is refused."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from flame.data.stream import merge_states
+from flame.data.tokenizer import ByteTokenizer
+from flame.errors import FlameError, UserError
+from tests.data.corpus import config_for, documents, rows_of, run, write, write_many
+
+FIXTURES = Path(__file__).with_name("fixtures")
+WAY_FORWARD = "checkpoint.exclude_from_loading dataloader"
+
+
+def flat(batches):
+    return [row for batch, _ in batches for row in batch]
+
+
+def lane_tokens(rows, lane, lanes=4):
+    return [token for row in rows[lane::lanes] for token in row]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_many(tmp_path / "corpus", documents(120), "jsonl", 3)
+
+
+@pytest.mark.parametrize("replicas", [1, 3, 8])
+def test_the_global_batch_may_become_a_multiple_or_divisor(folder, either_path, replicas):
+    config, seen, state = config_for(folder), [], None
+    for rows, steps in [(4, 2), (2, 3), (12, 2), (1, 3), (4, 2), (8, 1)]:
+        batches, state = run(config, steps, rows, replicas, state)
+        seen += flat(batches)
+    assert seen == rows_of(config, 15)[: len(seen)]
+
+
+def test_another_global_batch_is_refused(folder):
+    _, state = run(config_for(folder), 1)
+    with pytest.raises(UserError, match="multiple or a divisor of 4, not 6"):
+        run(config_for(folder), 1, rows=6, state=state)
+
+
+def test_a_new_length_goes_on_from_the_same_token(folder, either_path):
+    config = config_for(folder)
+    before, state = run(config, 3)
+    after, _ = run(replace(config, seq_len=80, varlen=True), 2, state=state)
+    for lane in range(4):
+        joined = lane_tokens(flat(before), lane) + lane_tokens(flat(after), lane)
+        assert joined == lane_tokens(rows_of(config, 8), lane)
+
+
+def test_sources_keep_their_cursors_as_the_mix_and_list_change(tmp_path, either_path):
+    texts = {name: documents(90, name) for name in "XYZ"}
+    x, y, z = (write(tmp_path / f"{name}.jsonl", texts[name]) for name in "XYZ")
+    # Only x is in lower case, so its rows can be picked out of any mix.
+    write(y, [text.upper().replace(":", "") for text in texts["Y"]])
+    write(z, [text.upper().replace(":", "") for text in texts["Z"]])
+    seen, state = [], None
+    for config in [
+        config_for(x, y, data_probs=(0.5, 0.5)),
+        config_for(y, z, x, data_probs=(1, 1, 3)),
+        config_for(z),
+        config_for(x, y, data_probs=(1, 0)),
+    ]:
+        batches, state = run(config, 6, replicas=2, state=state)
+        seen += flat(batches)
+    alone = rows_of(config_for(x), 24)
+    for lane in range(4):
+        of_x = [row for row in seen[lane::4] if set(row) & set(b"abcdefgh")]
+        assert len(of_x) > 10
+        assert of_x == alone[lane::4][: len(of_x)]
+
+
+def test_a_source_listed_twice_has_two_cursors(folder):
+    config = config_for(folder, folder)
+    before, state = run(config, 5)
+    assert flat(before) + flat(run(config, 5, state=state)[0]) == rows_of(config, 10)
+    assert len(state["sources"]) == 2
+
+
+def test_moved_files_are_no_change(folder, either_path):
+    expected = rows_of(config_for(folder), 8)
+    _, state = run(config_for(folder), 4)
+    moved = shutil.copytree(folder, folder.with_name("new place"), copy_function=shutil.copy)
+    shutil.rmtree(folder)
+    assert rows_of(config_for(moved), 4, state=state) == expected[16:]
+    assert rows_of(config_for(f"{moved}/*.jsonl"), 4, state=state) == expected[16:]
+
+
+def edit_in_place(folder):
+    path = folder / "part-1.jsonl"
+    path.write_text(path.read_text().replace("d41:", "D41:"))
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        (lambda folder: write(folder / "part-9.jsonl", ["more"]), "part-9.jsonl is new"),
+        (lambda folder: (folder / "part-0.jsonl").unlink(), "part-0.jsonl is gone"),
+        (lambda folder: write(folder / "part-2.jsonl", ["x"]), r"part-2.jsonl had \d+ bytes"),
+        (edit_in_place, "part-1.jsonl has other content"),
+    ],
+)
+def test_changed_files_are_refused(folder, either_path, change, told):
+    _, state = run(config_for(folder), 2)
+    change(folder)
+    with pytest.raises(UserError, match=f"{told}.*{WAY_FORWARD}"):
+        run(config_for(folder), 1, state=state)
+
+
+def test_another_text_field_is_refused(tmp_path, either_path):
+    path = tmp_path / "a.jsonl"
+    path.write_text('{"text": "one", "title": "two"}\n' * 50)
+    _, state = run(config_for(path), 1)
+    run(config_for(path, text_field=("text",)), 1, state=state)
+    with pytest.raises(UserError, match="a key that decides how they are read"):
+        run(config_for(path, text_field=("title",)), 1, state=state)
+
+
+def test_a_changed_tokenizer_is_refused(folder):
+    class Lowering(ByteTokenizer):
+        name = "lowering"
+
+        def encode(self, texts):
+            return super().encode([text.lower() for text in texts])
+
+    _, state = run(config_for(folder), 1)
+    with pytest.raises(UserError, match=f"made with bytes, and lowering.*{WAY_FORWARD}"):
+        run(config_for(folder), 1, state=state, tokenizer=Lowering())
+
+
+def test_a_changed_seed_keeps_the_order_and_says_so(folder, caplog):
+    _, state = run(config_for(folder), 2)
+    assert rows_of(config_for(folder, seed=7), 2, state=state) == rows_of(config_for(folder), 4)[8:]
+    assert "goes on in the order of seed 42" in caplog.text
+
+
+def test_ranks_that_see_different_files_are_refused(folder):
+    _, ours = run(config_for(folder), 1)
+    edit_in_place(folder)
+    with pytest.raises(FlameError, match="ranks see different files"):
+        merge_states([ours, run(config_for(folder), 1)[1]])
+
+
+def test_the_position_does_not_grow_with_the_corpus(tmp_path, streamed):
+    sizes = []
+    for count in (300, 3000):
+        path = write(tmp_path / f"{count:04}.jsonl", documents(count))
+        sizes.append(len(json.dumps(run(config_for(path), 20)[1])))
+    assert sizes[1] < 1.05 * sizes[0]
+
+
+def test_version_1_goes_on_with_the_rows_that_it_gave_when_it_was_written(either_path, monkeypatch):
+    monkeypatch.chdir(FIXTURES)
+    saved = json.loads(Path(f"position-v1-{either_path}.json").read_text())
+    config = config_for("corpus.jsonl", "corpus.parquet", "corpus.csv", seq_len=16)
+    assert rows_of(config, 3, rows=2, state=saved["state"]) == saved["next_rows"]
+    with pytest.raises(UserError, match=r"version 2.*Upgrade flame"):
+        run(config, 1, state=saved["state"] | {"version": 2})

@@ -1,0 +1,230 @@
+"""HTTP and S3, against servers on loopback that fail on purpose."""
+
+import itertools
+import os
+import threading
+import time
+from contextlib import closing
+
+import pytest
+
+from flame.data.retry import Retrier
+from flame.data.stream import open_stream
+from flame.errors import FlameError, UserError
+from tests.data.corpus import (
+    BYTES,
+    config_for,
+    documents,
+    one_pass,
+    rows_of,
+    run,
+    write,
+    write_many,
+)
+from tests.data.servers import serve
+
+TEXTS = documents(200)
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+    (tmp_path / "site").mkdir()
+    with serve(tmp_path / "site") as server:
+        yield server
+
+
+def failing_in_turn(*faults):
+    turns = itertools.cycle([step for fault in faults for step in (fault, None, None)])
+    return lambda path: next(turns)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "jsonl.gz", "csv"])
+def test_faults_leave_the_rows_as_a_local_file_gives_them(server, either_path, kind, caplog):
+    path = write(server.root / f"a.{kind}", TEXTS)
+    server.fault = failing_in_turn("cut", 429, "drop", 503, 500)
+    config = config_for(f"{server.url}/a.{kind}?signature=secret", num_workers=2, data_retries=30)
+    before, state = run(config, 10)
+    assert before + run(config, 10, state=state)[0] == run(config_for(path), 20)[0]
+    assert "trying again" in caplog.text
+    assert "secret" not in caplog.text + str(state)
+
+
+@pytest.mark.parametrize(
+    ("either_path", "kind"),
+    [("indexed", "jsonl"), ("indexed", "parquet"), ("streamed", "jsonl"), ("streamed", "arrow")],
+    indirect=["either_path"],
+)
+def test_a_server_without_ranges(server, either_path, kind):
+    write(server.root / f"a.{kind}", TEXTS, group_rows=100)
+    server.has_ranges, server.fault = False, failing_in_turn("cut")
+    config = config_for(f"{server.url}/a.{kind}", data_retries=30)
+    assert sorted(one_pass(config, 200)) == sorted(TEXTS)
+
+
+def test_large_parquet_without_ranges_is_not_downloaded_unasked(server, streamed):
+    write(server.root / "a.parquet", TEXTS)
+    server.has_ranges = False
+    with pytest.raises(UserError, match=r"no byte ranges.*training\.streaming false"):
+        run(config_for(f"{server.url}/a.parquet"), 1)
+    config = config_for(f"{server.url}/a.parquet", streaming=False)
+    assert rows_of(config) == rows_of(config_for(server.root))
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "txt"])
+def test_streaming_one_file_reads_a_small_part_of_it(server, kind):
+    path, texts = server.root / f"a.{kind}", [os.urandom(1000).hex() for _ in range(15_000)]
+    path.write_text("\n".join(texts)) if kind == "txt" else write(path, texts, group_rows=100)
+    run(config_for(f"{server.url}/a.{kind}"), 5)
+    assert server.bytes_sent < 0.25 * path.stat().st_size
+
+
+def test_streaming_off_downloads_once(server, either_path):
+    write(server.root / "a.jsonl", TEXTS)
+    expected = rows_of(config_for(server.root))
+    assert rows_of(config_for(f"{server.url}/a.jsonl", streaming=False)) == expected
+    for streaming in (False, None):
+        server.bytes_sent = 0
+        assert rows_of(config_for(f"{server.url}/a.jsonl", streaming=streaming)) == expected
+        assert server.bytes_sent == 1  # Asking for the size.
+
+
+def test_globs_and_folders_over_http(server):
+    expected = rows_of(config_for(write_many(server.root / "set", TEXTS, "jsonl", 3)))
+    assert rows_of(config_for(f"{server.url}/set/*.jsonl")) == expected
+    assert rows_of(config_for(f"{server.url}/set/")) == expected
+
+
+@pytest.mark.slow
+def test_a_list_of_100_000_urls_opens_only_what_it_reads(server, tmp_path):
+    write(server.root / "a.jsonl", TEXTS)
+    listing = tmp_path / "shards.txt"
+    listing.write_text("".join(f"{server.url}/a.jsonl?n={n}\n" for n in range(100_000)))
+    config = config_for(f"list:{listing}")
+    before, state = run(config, 2)
+    assert len({path for _, path, _ in server.requests}) < 40
+    assert len(str(state)) < 20_000
+    assert before + run(config, 2, state=state)[0] == run(config, 4)[0]
+
+
+@pytest.mark.parametrize("fault", [503, "drop"])
+def test_a_lasting_failure_names_the_source(server, streamed, fault):
+    write(server.root / "a.jsonl", TEXTS)
+    config = config_for(f"{server.url}/*.jsonl", num_workers=2, data_retries=2)
+    with closing(open_stream(config, BYTES, global_rows=4)) as stream:
+        next(stream)
+        server.fault = lambda path: fault
+        with pytest.raises(FlameError, match=r"Source .*/\*\.jsonl: .*after 3 tries") as raised:
+            list(stream)
+    assert raised.value.exit_status == 1
+
+
+@pytest.mark.parametrize(("status", "told"), [(404, "Check its name"), (403, "denied")])
+def test_a_refusal_is_not_retried(server, status, told):
+    server.fault = lambda path: status
+    with pytest.raises(UserError, match=told):
+        run(config_for(f"{server.url}/a.jsonl"), 1)
+    assert len(server.requests) == 1
+
+
+def test_a_file_that_changes_during_the_run_is_named(server, streamed):
+    path = write(server.root / "a.jsonl", TEXTS)
+    for source in (path, f"{server.url}/a.jsonl"):
+        with closing(open_stream(config_for(source), BYTES, global_rows=4)) as stream:
+            path.write_bytes(b"\n" + path.read_bytes())
+            with pytest.raises(FlameError, match=r"a\.jsonl has changed since the run began"):
+                next(stream)
+
+
+def test_pauses_double_and_heed_retry_after(server):
+    import requests
+
+    class Recording(threading.Event):
+        def wait(self, timeout):
+            pauses.append(timeout)
+
+    pauses, answers = [], iter([{}, {}, {}, {"Retry-After": "30"}, {}])
+
+    def fault(path):
+        server.fault_headers = next(answers)
+        return 429
+
+    server.fault = fault
+    with pytest.raises(FlameError, match="HTTP 429"):
+        Retrier(4, 1, Recording()).call("it", lambda: requests.get(server.url).raise_for_status())
+    assert pauses == pytest.approx([1.125, 2.25, 4.5, 30], rel=0.12)
+
+
+def test_close_ends_a_pause(server, streamed):
+    write(server.root / "a.jsonl", TEXTS)
+    config = config_for(f"{server.url}/a.jsonl", num_workers=1, data_retry_seconds=1000)
+    stream = open_stream(config, BYTES, global_rows=1)
+    server.fault = lambda path: 503
+    while stream.wait(0.3):
+        next(stream)
+    stream.close()
+    deadline = time.monotonic() + 30
+    while any(thread.name == "flame-data" for thread in threading.enumerate()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """moto on loopback, behind a switch that answers some reads with an S3 error."""
+    import boto3
+    import s3fs
+    from moto.server import DomainDispatcherApplication, create_backend_app
+    from werkzeug.serving import make_server
+
+    moto = DomainDispatcherApplication(create_backend_app)
+    faults = {"next": lambda path: None}
+
+    def application(environ, start_response):
+        if environ["REQUEST_METHOD"] == "GET" and (status := faults["next"](environ["PATH_INFO"])):
+            start_response(f"{status} Fault", [("Content-Type", "application/xml")])
+            return [b"<Error><Code>Injected</Code><Message>on purpose</Message></Error>"]
+        return moto(environ, start_response)
+
+    server = make_server("127.0.0.1", 0, application, threaded=True)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    for name, value in {
+        "AWS_ACCESS_KEY_ID": "testing",
+        "AWS_SECRET_ACCESS_KEY": "testing",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_MAX_ATTEMPTS": "1",
+    }.items():
+        monkeypatch.setenv(name, value)
+    s3fs.S3FileSystem.clear_instance_cache()
+    client = boto3.client("s3", endpoint_url=endpoint)
+    client.create_bucket(Bucket="corpus")
+    yield client, faults
+    s3fs.S3FileSystem.clear_instance_cache()
+    server.shutdown()
+
+
+@pytest.mark.slow
+def test_s3_with_faults(bucket, tmp_path, streamed, caplog):
+    client, faults = bucket
+    for kind in ("jsonl", "parquet"):
+        folder = write_many(tmp_path / kind, TEXTS, kind, 2, group_rows=25)
+        (folder / "README.md").write_text("About")
+        for path in folder.iterdir():
+            client.upload_file(str(path), "corpus", f"{kind}/{path.name}")
+        faults["next"] = failing_in_turn(503, 429, 500)
+        expected, state = run(config_for(folder), 8)
+        for url in (f"s3://corpus/{kind}", f"s3://corpus/{kind}/part-*"):
+            assert run(config_for(url, num_workers=2, data_retries=30), 8)[0] == expected
+        moved = run(config_for(f"s3://corpus/{kind}/", data_retries=30), 2, state=state)[0]
+        assert moved == run(config_for(folder), 10)[0][8:]
+    assert "HTTP 503" in caplog.text
+
+    faults["next"] = lambda path: None
+    with pytest.raises(UserError, match=r"Cannot read s3://corpus/missing\.jsonl"):
+        run(config_for("s3://corpus/missing.jsonl"), 1)
+    faults["next"] = lambda path: 503
+    with pytest.raises(FlameError, match=r"s3://corpus/jsonl/part-0\.jsonl after 2 tries"):
+        run(config_for("s3://corpus/jsonl/part-0.jsonl", data_retries=1), 1)

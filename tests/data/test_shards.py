@@ -1,0 +1,82 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from flame.data.shards import MANIFEST, write_shards
+from flame.data.tokenizer import ByteTokenizer
+from flame.data.tokenizing import tokenize_sources
+from flame.errors import UserError
+from tests.data.corpus import BYTES, config_for, documents, one_pass, rows_of, run, write
+
+FIXTURE = Path(__file__).with_name("fixtures") / "shards-v1"
+TEXTS = documents(100)
+
+
+class Wide(ByteTokenizer):
+    name, vocab_size, eos_id = "wide", 70_001, 70_000
+
+
+def tokenize(config, output):
+    reports = []
+    folders = tokenize_sources(config, BYTES, output, lambda *report: reports.append(report))
+    return folders, reports
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "jsonl.zst"])
+def test_shards_hold_every_document(tmp_path, either_path, kind, monkeypatch):
+    monkeypatch.setattr("flame.data.tokenizing._BATCH_CHARACTERS", 500)
+    path = write(tmp_path / f"a.{kind}", ["", *TEXTS])
+    _, reports = tokenize(config_for(path, num_workers=3), tmp_path / "shards")
+    stored = np.fromfile(tmp_path / "shards/shard-00000.tokens", "<u2")
+    expected = [id_ for text in TEXTS for id_ in (*text.encode(), 256)]
+    assert stored[: len(expected)].tolist() == expected
+    assert reports == sorted(reports) and reports[-1] == (str(path), 1, len(expected))
+    if either_path == "indexed":
+        assert rows_of(config_for(tmp_path / "shards"), 40) == rows_of(config_for(path), 40)
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, Wide()])
+def test_many_shards_give_the_rows_of_one(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr("flame.data.shards._OPEN_SHARDS", 2)
+    manifest = write_shards(tmp_path, tokenizer.encode_documents(TEXTS), tokenizer, 301)
+    assert len(manifest["shards"]) > 8
+    expected = rows_of(config_for(write(tmp_path / "a.jsonl", TEXTS)), 40, tokenizer=tokenizer)
+    _, state = run(config_for(tmp_path), 15, replicas=3, tokenizer=tokenizer)
+    assert rows_of(config_for(tmp_path), 25, state=state, tokenizer=tokenizer) == expected[60:]
+
+
+def test_each_source_gets_a_folder(tmp_path):
+    a, b = (write(tmp_path / f"{name}.jsonl", documents(20, name)) for name in "ab")
+    folders, _ = tokenize(config_for(a, b), tmp_path / "out")
+    assert rows_of(config_for(*folders)) == rows_of(config_for(a, b))
+    with pytest.raises(UserError, match=f"Set training.dataset to {folders[0]},{folders[1]}"):
+        run(config_for(tmp_path / "out"), 1)
+
+
+def test_a_failure_leaves_nothing_and_files_are_never_overwritten(tmp_path, streamed):
+    path = write(tmp_path / "a.jsonl", TEXTS)
+    with pytest.raises(UserError, match="already holds files"):
+        tokenize(config_for(path), tmp_path)
+    path.write_text(path.read_text() + "broken\n")
+    with pytest.raises(UserError, match="line 101"):
+        tokenize(config_for(path), tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_version_1_is_read():
+    assert sorted(one_pass(config_for(FIXTURE), 3)) == ["one", "three", "two"]
+
+
+def test_shards_that_do_not_fit_are_refused(tmp_path):
+    with pytest.raises(UserError, match="tokenised with bytes, and wide gives other ids"):
+        run(config_for(FIXTURE), 1, tokenizer=Wide())
+    folder = shutil.copytree(FIXTURE, tmp_path / "copy")
+    (folder / "shard-00000.tokens").write_bytes(b"cut")
+    with pytest.raises(UserError, match="Copy it again"):
+        run(config_for(folder), 1)
+    (folder / MANIFEST).write_text(json.dumps({"version": 2}))
+    with pytest.raises(UserError, match=r"version 2.*Upgrade flame"):
+        run(config_for(folder), 1)
