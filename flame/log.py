@@ -159,6 +159,15 @@ def report_failure(failure: Failure) -> None:
             print(message if failure.kind == "crash" else f"error: {message}", file=sys.stderr)
 
 
+def _flush_output() -> None:
+    """Python exits with 120 if its last flush fails, as it does once Ctrl-C has ended `| tee`."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def run_command(main: Callable[[list[str]], int], argv: list[str]) -> int:
     """Run a command's `main`. Only a fault in a program shows a traceback."""
     on_terminal = True
@@ -171,3 +180,5 @@ def run_command(main: Callable[[list[str]], int], argv: list[str]) -> int:
         failure = Failure.of(error)
         report_failure(failure)
         return failure.status
+    finally:
+        _flush_output()

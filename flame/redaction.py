@@ -13,7 +13,8 @@ SHORTEST_SECRET_IN_CODE = 16
 
 _SECRET_WORD = r"TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|APIKEY|KEY|AUTH|PAT"
 _SECRET_NAME = re.compile(rf"(?:^|_)(?:{_SECRET_WORD})(?:_|$)|(?:PASSWORD|TOKEN|SECRET)$", re.I)
-_URL_USER = re.compile(r"(?<=://)[^\s/\"'<>]+(?=@)")
+# A password may hold slashes, as AWS keys do; a port and a path with a revision is not one.
+_URL_USER = re.compile(r"(?<=://)(?:[^\s/\"'<>]+|[\w.%-]+:(?!\d*/)[^\s\"'<>@]+)(?=@)")
 # Signed URLs name their parameters in too many ways to list, so every value goes. Libraries also
 # quote a URL by its path alone.
 _QUERY = re.compile(r"(?<=[\w/.}*-])\?[\w.%-]+=[^\s\"'<>\\]*")

@@ -10,6 +10,7 @@ from flame.redaction import redact, redact_code
     ("text", "expected"),
     [
         ("https://me:p@ss@host/a", "https://REDACTED@host/a"),
+        ("s3://key:se/cr+et@bucket/a", "s3://REDACTED@bucket/a"),
         ("git+https://token@host/a.git", "git+https://REDACTED@host/a.git"),
         ("s3://host/a?sig=x%2F&se=1: failed", "s3://host/a?sig=REDACTED&se=REDACTED: failed"),
         ("url='http://h/a?k=v'", "url='http://h/a?k=REDACTED'"),
@@ -28,6 +29,7 @@ def test_secrets_in_text(text, expected):
     "text",
     [
         "hf://datasets/org/name@main/part-?.jsonl",
+        "http://host:8080/name@main",
         "Did you mean training.steps?",
         "export HF_TOKEN=$(cat ~/.token)",
         "step 100000 tokens=128000 is true, in /usr",

@@ -157,6 +157,11 @@ class _Launch:
         if self.run_folder is None or failure.kind not in ("killed", "hang", "crash"):
             return failure
         where = f"Each rank's log and stack is in {self.run_folder / 'logs'}"
+        if "Timed out waiting" in failure.message:
+            where = (
+                "It waited for another rank for longer than comm.train_timeout_seconds, or "
+                f"comm.init_timeout_seconds before the first step.\n{where}"
+            )
         return dataclasses.replace(failure, message=f"{failure.message}\n{where}")
 
     def run(self, held: contextlib.ExitStack) -> int:

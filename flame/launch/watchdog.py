@@ -4,6 +4,7 @@ Python runs a signal handler only when the main thread returns from native code,
 never does. So signals are read from the interpreter's wake-up pipe, on a thread.
 """
 
+import atexit
 import contextlib
 import faulthandler
 import os
@@ -22,7 +23,8 @@ DUMP_SIGNAL = signal.SIGQUIT
 # A pipe to flame's launcher, which gets a byte a beat.
 HEARTBEAT_VARIABLE = "FLAME_HEARTBEAT_FD"
 HEARTBEAT_SECONDS = 1.0
-STARTING, TRAINING = b"s", b"t"
+# Which beat came last decides whether the init or the train timeout applies.
+TRAINING, NOT_TRAINING = b"t", b"n"
 # When one rank fails, torchrun sends the others SIGTERM, and SIGKILL 30 seconds later.
 TORCHRUN_DUMP_SECONDS = 10.0
 
@@ -39,6 +41,7 @@ class Watchdog:
         self.stop = stop
         self.dumps: Dumps | None = None
         self.interrupts = 0
+        self.exiting = False
         self.dump_due: tuple[float, int] | None = None
         self.torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         heartbeat = os.environ.pop(HEARTBEAT_VARIABLE, None)
@@ -51,6 +54,7 @@ class Watchdog:
         for number in (*STOP_SIGNALS, DUMP_SIGNAL):
             signal.signal(number, lambda *_: None)
         os.register_at_fork(after_in_child=_leave_signals_to_the_parent)
+        atexit.register(self._announce_exit)
         threading.Thread(target=self._watch, name="flame-watchdog", daemon=True).start()
 
     def dump_to(self, dumps: Dumps) -> None:
@@ -68,9 +72,15 @@ class Watchdog:
                 self._mind_torchrun()
 
     def _beat(self) -> None:
+        training = self.stop.calls > 1 and not self.exiting
         if self.heartbeat is not None:
             with contextlib.suppress(OSError):
-                os.write(self.heartbeat, TRAINING if self.stop.calls > 1 else STARTING)
+                os.write(self.heartbeat, TRAINING if training else NOT_TRAINING)
+
+    def _announce_exit(self) -> None:
+        """The thread ends before the interpreter does, which must not look like a freeze."""
+        self.exiting = True
+        self._beat()
 
     def _handle(self, number: int) -> None:
         if number == DUMP_SIGNAL and self.dumps is not None:

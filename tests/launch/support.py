@@ -78,7 +78,8 @@ class Command:
         self.file.close()
 
 
-STEPS = 60
+# Enough that a run is still going when a test has seen its first steps and signalled it.
+STEPS = 150
 
 
 def write_tiny_job(folder, steps=STEPS):
@@ -94,7 +95,7 @@ def write_tiny_job(folder, steps=STEPS):
         model = {{config = "my model.json", tokenizer_path = "bytes"}}
         training = {{dataset = "my text.jsonl", seq_len = 32, batch_size = 2, steps = {steps}}}
         lr_scheduler = {{warmup_steps = 2}}
-        checkpoint = {{interval = 20}}
+        checkpoint = {{interval = 50}}
         metrics = {{log_freq = 1}}
         """
     )

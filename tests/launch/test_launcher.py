@@ -2,7 +2,9 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 
+import psutil
 import pytest
 
 from flame.launch.cluster import usable_cores
@@ -94,6 +96,15 @@ def test_a_signal_stops_every_rank_with_status_75(launch, run, number, target):
     os.kill(command.process.pid if target == "launcher" else command.rank(1).pid, number)
     assert "Traceback" not in command.expect(75)
     assert_no_process_is_left(run)
+
+
+def test_ctrl_c_saves_even_though_it_ends_the_reader_of_the_output(start, run):
+    pipeline = '"$0" -m tests.launch.stand_in --job.dump_folder "$1" 2>&1 | true'
+    words = ["bash", "-o", "pipefail", "-c", pipeline, sys.executable, run]
+    command = start(*words, NGPU=1, PLAYS='[["train"]]', PYTHONUNBUFFERED="")
+    (seen,) = command.wait_until(lambda: began(run))
+    psutil.Process(seen["pids"][0]).parent().send_signal(signal.SIGINT)
+    command.expect(75)
 
 
 def test_a_stop_asked_for_before_the_ranks_start_is_kept(launch, tmp_path):

@@ -30,7 +30,7 @@ def test_a_signal_to_one_rank_and_then_a_dead_rank_change_nothing(train, run, un
     assert not list(run.glob("*.safetensors"))
 
     flags = ["--checkpoint.load_step", stopped_at, "--checkpoint.keep_latest_k", 1]
-    second = train(*flags, "--checkpoint.interval", 5, "--job.max_restarts", 1)
+    second = train(*flags, "--checkpoint.interval", 20, "--job.max_restarts", 1)
     # Once that step is pruned, the restart fails if it applies load_step again.
     second.wait_until(lambda: stopped_at not in saved_steps(run))
     second.rank(1).kill()
@@ -89,7 +89,7 @@ def test_a_hang_ends_at_the_timeout_with_every_ranks_stack_and_trace(train, run,
     command.wait_until(lambda: logged_steps(run) >= 5)
     ranks = [command.rank(0), command.rank(1)]
     ranks[1].send_signal(signal.SIGUSR2)
-    command.expect(1)
+    assert "comm.train_timeout_seconds" in command.expect(1)
 
     assert not any(is_alive(rank.pid) for rank in ranks)
     assert "in stuck_for_good" in (run / "logs/rank-1.log").read_text()
