@@ -15,6 +15,10 @@ COMMANDS = {
     "export": "Write a run's checkpoint as a Hugging Face model.",
     "data": "Show the rows of a run's steps, or write pre-tokenised shards.",
     "verify": "Prove a job's layout against one process.",
+    "bench": "Measure tokens/s and memory across settings, beside baselines.",
+    "report": "Plot and summarise runs.",
+    "generate": "Continue a prompt with a run's model.",
+    "eval": "Evaluate a run's model with lm-eval.",
     "plan": "List the layouts that fit a number of GPUs.",
 }
 

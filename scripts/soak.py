@@ -101,9 +101,8 @@ class Start:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         for rank in range(RANKS):
-            variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": RANKS}
-            variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-            environment = {name: str(value) for name, value in variables.items()}
+            environment = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(RANKS)}
+            environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
             process = FORKS.Process(target=forked_rank, args=(environment, flags, self.output))
             process.start()
             self.ranks.append(process)
@@ -133,7 +132,7 @@ class Start:
 
     def kill(self, chance: random.Random) -> None:
         """Kill one process. The others get a moment to do damage, and are then killed too."""
-        alive = [rank.pid for rank in self.ranks if rank.is_alive()]
+        alive = [rank.pid for rank in self.ranks if rank.pid and rank.is_alive()]
         if self.launcher and self.launcher.poll() is None:
             children = psutil.Process(self.launcher.pid).children()
             alive = [self.launcher.pid, *(child.pid for child in children)]

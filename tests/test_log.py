@@ -1,4 +1,5 @@
 import logging
+import sys
 import warnings
 
 import pytest
@@ -74,6 +75,6 @@ def test_a_misspelt_command_names_the_nearest():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_has_help(name, capsys):
     with pytest.raises(SystemExit) as exit:
-        dispatch([name, "--help"])
+        sys.exit(dispatch([name, "--help"]))
     assert exit.value.code == 0
     assert f"usage: flame {name}" in capsys.readouterr().out
