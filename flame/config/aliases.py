@@ -37,6 +37,7 @@ ALIASES: dict[str, Alias] = {
     "checkpoint.no_initial_load_model_weights_only": Alias(
         "checkpoint.initial_load_model_weights_only", (False, True)
     ),
+    "metrics.rank_0_only": Alias("metrics.save_for_all_ranks", (False, True)),
     "training.warmup_steps": Alias("lr_scheduler.warmup_steps"),
     "optimizer.min_lr_ratio": Alias("lr_scheduler.lr_min"),
     "optimizer.scheduler": Alias("lr_scheduler.decay_type"),

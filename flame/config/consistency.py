@@ -1,5 +1,6 @@
 """Settings that are each valid, but cannot hold together."""
 
+from flame.config.metrics import check_metrics
 from flame.config.schema import JobConfig
 from flame.errors import UserError
 
@@ -15,6 +16,7 @@ def check_required(config: JobConfig) -> None:
 
 
 def check_consistency(config: JobConfig) -> None:
+    check_metrics(config.metrics)
     parallelism, float8 = config.parallelism, config.float8
     every = config.activation_checkpoint.selective_ac_option
     if every != "op" and not (every.isascii() and every.isdigit() and every.strip("0")):
@@ -22,11 +24,7 @@ def check_consistency(config: JobConfig) -> None:
             'activation_checkpoint.selective_ac_option must be "op" or a whole number of at '
             f"least 1, not {every!r}."
         )
-    if (
-        config.training.compile
-        and parallelism.pipeline_parallel_degree > 1
-        and parallelism.pipeline_parallel_schedule == "InterleavedZeroBubble"
-    ):
+    if config.training.compile and parallelism.splits_backward:
         raise UserError(
             "training.compile cannot be used with the InterleavedZeroBubble schedule: a compiled "
             "backward reuses buffers that the schedule's split backward still needs, which gives "
@@ -41,6 +39,16 @@ def check_consistency(config: JobConfig) -> None:
             "parallelism.enable_async_tensor_parallel is a pass of the compiler. "
             "Switch training.compile on, or it off."
         )
+    saves = {
+        "training.stop_at_step": config.training.stop_at_step,
+        "checkpoint.create_seed_checkpoint": config.checkpoint.create_seed_checkpoint,
+    }
+    for name, is_set in saves.items():
+        if is_set and not config.checkpoint.enable_checkpoint:
+            raise UserError(
+                f"{name} ends the run with a checkpoint, but checkpoint.enable_checkpoint is off. "
+                "Switch it on."
+            )
     gathers_float8 = config.uses_float8 and float8.enable_fsdp_float8_all_gather
     if gathers_float8 and float8.recipe_name != "tensorwise":
         raise UserError(

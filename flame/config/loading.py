@@ -61,6 +61,9 @@ def _build(given: Settings) -> JobConfig:
         base = sources.read_file(Path(os.path.expanduser(recipe)))
     elif not chosen:
         base = sources.read_file(QUICKSTART_RECIPE)
+        if "training.dataset" in given and "validation.dataset" not in given:
+            # A model of the user's own text is not to be judged on Python source.
+            base = {name: base[name] for name in base if not name.startswith("validation.")}
         notices.append(
             "Neither job.config_file nor model.config is given: the quickstart recipe is the base."
         )

@@ -25,8 +25,13 @@ def batch_notices(config: JobConfig, layout: Layout, plan: BatchPlan) -> list[st
     return notices
 
 
+def recomputes_per_weight_pass(config: JobConfig) -> bool:
+    """A split backward runs once for each weight, and each run recomputes its whole block."""
+    return config.parallelism.splits_backward and config.activation_checkpoint.mode != "none"
+
+
 def _idle_settings(config: JobConfig, layout: Layout) -> list[str]:
-    training, float8 = config.training, config.float8
+    training, float8, profiling = config.training, config.float8, config.profiling
     # Each row: whether a feature is off, how to say so, and the section and keys that tune it.
     features = [
         (
@@ -104,6 +109,33 @@ def _idle_settings(config: JobConfig, layout: Layout) -> list[str]:
             "checkpoint",
             "initial_load_model_weights_only",
         ),
+        (config.optimizer.name != "Muon", "optimizer.name is not Muon", "optimizer", "momentum"),
+        (config.lora.rank == 0, "lora.rank is 0", "lora", "alpha target_modules export"),
+        (
+            not config.validation.dataset,
+            "validation.dataset is empty",
+            "validation",
+            "dataset_name dataset_split data_dir data_files data_probs text_field streaming "
+            "interval steps",
+        ),
+        (
+            not config.metrics.enable_tensorboard,
+            "metrics.enable_tensorboard is off",
+            "metrics",
+            "save_tb_folder save_for_all_ranks",
+        ),
+        (
+            not profiling.enable_profiling,
+            "profiling.enable_profiling is off",
+            "profiling",
+            "save_traces_folder" + ("" if profiling.enable_memory_snapshot else " profile_freq"),
+        ),
+        (
+            not profiling.enable_memory_snapshot,
+            "profiling.enable_memory_snapshot is off",
+            "profiling",
+            "save_memory_snapshot_folder",
+        ),
     ]
     notices = []
     for is_off, reason, section, fields in features:
@@ -136,6 +168,11 @@ def _adjustments(config: JobConfig) -> list[str]:
         notices.append(
             f"{warmup} steps of warm-up and {decay} of decay do not fit in {training.steps} "
             "steps, so the decay is cut short."
+        )
+    if recomputes_per_weight_pass(config):
+        notices.append(
+            "Under InterleavedZeroBubble, activation checkpointing recomputes a block once for "
+            "each of its weights, and can cost more memory than it saves. Prefer Interleaved1F1B."
         )
     if config.optimizer.weight_decay > 0:
         notices.append("Unlike in fla-org/flame, norms and biases get no weight decay.")

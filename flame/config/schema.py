@@ -6,7 +6,11 @@ from typing import Any, Literal
 from flame.config.checkpoint import CheckpointConfig
 from flame.config.data import DataConfig
 from flame.config.launch import CommConfig, JobSection, SlurmConfig
+from flame.config.lora import LoraConfig
+from flame.config.metrics import MetricsConfig
 from flame.config.option import option
+from flame.config.profiling import ProfilingConfig
+from flame.config.validation import ValidationConfig
 
 PipelineSchedule = Literal["GPipe", "1F1B", "Interleaved1F1B", "InterleavedZeroBubble"]
 # The value of model.config that names the quickstart's model, wherever flame is installed.
@@ -27,7 +31,9 @@ class ModelConfig:
     )
     overrides: dict[str, Any] = option({}, "Fields of the model config to change.")
     library: Literal["auto", "transformers", "fla"] = option("auto", "Who builds the model.")
-    attention: Literal["auto", "sdpa", "flex", "eager"] = option("auto", "The attention kernel.")
+    attention: Literal["auto", "sdpa", "flash", "cudnn", "flex", "eager"] = option(
+        "auto", "The attention kernel."
+    )
     trust_remote_code: bool = option(False, "Run code that comes with a hub model or tokenizer.")
     converters: tuple[Literal["float8"], ...] = option((), "Conversions to apply to the model.")
     print_after_conversion: bool = option(False, "Print the model's modules at start-up.")
@@ -35,11 +41,14 @@ class ModelConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
-    name: Literal["AdamW", "Adam"] = option("AdamW", "The optimizer.")
+    name: Literal["AdamW", "Adam", "Muon"] = option(
+        "AdamW", "The optimizer. Muon takes the blocks' matrices, and leaves the rest to AdamW."
+    )
     lr: float = option(8e-4, "The peak learning rate.", at_least=0)
     eps: float = option(1e-8, "Added to Adam's denominator.", above=0)
     beta1: float = option(0.9, "Decay of the gradient's running mean.", at_least=0, below=1)
     beta2: float = option(0.95, "Decay of the squared gradient's mean.", at_least=0, below=1)
+    momentum: float = option(0.95, "Muon's momentum.", at_least=0, below=1)
     weight_decay: float = option(0.1, "Weight decay; norms and biases get none.", at_least=0)
     implementation: Literal["fused", "foreach", "for-loop"] = option(
         "fused", "The update's kernel."
@@ -82,6 +91,9 @@ class TrainingConfig(DataConfig):
         None, "Save and stop at this step, with no export.", at_least=1
     )
     max_norm: float = option(1.0, "Clip gradients to this global norm. 0: never.", at_least=0)
+    z_loss: float = option(
+        0.0, "Weight of the squared log-sum-exp of the logits in the gradient.", at_least=0
+    )
     skip_nan_inf: bool = option(
         False, "Skip a step whose loss or gradient is not finite. Off: such a step ends the run."
     )
@@ -141,6 +153,12 @@ class ParallelismConfig:
         """Whether the schedule gives each pipeline rank several stages."""
         return self.pipeline_parallel_schedule.startswith("Interleaved")
 
+    @property
+    def splits_backward(self) -> bool:
+        """Whether weights get their gradients in a later pass than inputs do."""
+        is_zero_bubble = self.pipeline_parallel_schedule == "InterleavedZeroBubble"
+        return is_zero_bubble and self.pipeline_parallel_degree > 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class RecomputeConfig:
@@ -171,9 +189,10 @@ class Float8Config:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MetricsConfig:
-    log_freq: int = option(10, "Steps between logged steps.", at_least=1)
-    disable_color_printing: bool = option(False, "Print without colour.")
+class ExperimentalConfig:
+    custom_model_path: str | None = option(
+        None, "A Python file or package to import, which registers a model of your own."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,14 +202,18 @@ class JobConfig:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     lr_scheduler: ScheduleConfig = field(default_factory=ScheduleConfig)
     training: TrainingConfig = field(default_factory=TrainingConfig)
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
     parallelism: ParallelismConfig = field(default_factory=ParallelismConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     activation_checkpoint: RecomputeConfig = field(default_factory=RecomputeConfig)
     activation_offload: OffloadConfig = field(default_factory=OffloadConfig)
     float8: Float8Config = field(default_factory=Float8Config)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
+    profiling: ProfilingConfig = field(default_factory=ProfilingConfig)
     comm: CommConfig = field(default_factory=CommConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
+    experimental: ExperimentalConfig = field(default_factory=ExperimentalConfig)
     # No section: what the loader has to tell the user about how it read the sources.
     notices: tuple[str, ...] = field(default=(), compare=False)
 

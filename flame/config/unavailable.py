@@ -11,53 +11,12 @@ from flame.config.values import BOOLEANS
 
 @dataclass(frozen=True)
 class Feature:
-    """`switch` turns the feature on; `settings` are the other keys of its section that tune it."""
-
     switch: str
     refusal: str
-    settings: tuple[str, ...] = ()
     off: str = "false"
 
-    @property
-    def keys(self) -> list[str]:
-        section = self.switch.partition(".")[0]
-        return [self.switch, *(f"{section}.{setting}" for setting in self.settings)]
-
-
-_SOURCE_SETTINGS = ("dataset_name", "dataset_split", "data_dir", "data_files", "data_probs")
 
 FEATURES = (
-    Feature(
-        "metrics.enable_tensorboard",
-        "TensorBoard logging is not available yet; the metrics are in metrics.jsonl",
-        ("save_tb_folder", "save_for_all_ranks", "rank_0_only"),
-    ),
-    Feature(
-        "metrics.enable_wandb",
-        "W&B logging is not available yet; the metrics are in metrics.jsonl",
-    ),
-    Feature(
-        "profiling.enable_profiling",
-        "profiler traces are not available yet",
-        ("profile_freq", "save_traces_folder"),
-    ),
-    Feature(
-        "profiling.enable_memory_snapshot",
-        "memory snapshots are not available yet",
-        ("save_memory_snapshot_folder",),
-    ),
-    Feature(
-        "validation.dataset",
-        "validation is not available yet",
-        (*_SOURCE_SETTINGS, "text_field", "streaming", "interval", "steps"),
-        off="''",
-    ),
-    Feature("lora.rank", "LoRA is not available yet", ("alpha", "target_modules"), off="0"),
-    Feature(
-        "experimental.custom_model_path",
-        "importing custom models is not available yet; hub code runs with model.trust_remote_code",
-        off="''",
-    ),
     Feature(
         "fault_tolerance.enable",
         "TorchFT is not offered; job.max_restarts restarts from the latest checkpoint",
@@ -79,7 +38,7 @@ FEATURES = (
     ),
     Feature("job.use_for_integration_test", "it is not offered; check a job with `flame verify`"),
 )
-FEATURE_OF_KEY = {key: feature for feature in FEATURES for key in feature.keys}
+FEATURE_OF_KEY = {feature.switch: feature for feature in FEATURES}
 # Any key of these sections is a setting of the feature.
 FEATURE_OF_SECTION = {
     "fault_tolerance": FEATURE_OF_KEY["fault_tolerance.enable"],
@@ -90,8 +49,6 @@ FEATURE_OF_SECTION = {
 VALUES = {
     ("job.task", "vision_language"): "this task is not available yet; use causal_lm",
     ("job.task", "flow_matching"): "this task is not available yet; use causal_lm",
-    ("model.library", "fla"): "fla's own models are not available yet; use auto",
-    ("optimizer.name", "muon"): "Muon is not available yet; use AdamW",
     ("lr_scheduler.decay_type", "wsd"): (
         "for warm-up, a plateau and a decay, set lr_scheduler.decay_type to sqrt and "
         "lr_scheduler.decay_ratio to the share of the steps that decays"

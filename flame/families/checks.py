@@ -54,7 +54,7 @@ def check_split(shape: Shape, seq_len: int, parallelism: ParallelismConfig) -> N
     if uneven := [f"{size} {name}" for name, size in sizes.items() if size % tensor]:
         raise UserError(
             f"parallelism.tensor_parallel_degree {tensor} does not divide the model's "
-            f"{' and '.join(uneven)}. "
+            f"{', '.join(uneven)}. "
             f"Use {nearest_values(tensor, divisors(math.gcd(*sizes.values())))}."
         )
 

@@ -82,8 +82,8 @@ def _read_with_own_overrides(model: ModelConfig) -> tuple[dict[str, Any], dict[s
         )
     setting = "model.pretrained" if source == model.pretrained else "model.config"
     path = find_config_file(source, setting)
-    fields = _with_plain_numbers(read_json(path, setting))
-    overrides = _with_plain_numbers(_with_nulls(model.overrides))
+    fields = _with_plain_numbers(_decoded(read_json(path, setting)))
+    overrides = _with_plain_numbers(_decoded(model.overrides))
     if "model_type" in overrides:
         fields["model_type"] = overrides.pop("model_type")
     if not isinstance(fields.get("model_type"), str):
@@ -99,11 +99,14 @@ def _read_with_own_overrides(model: ModelConfig) -> tuple[dict[str, Any], dict[s
     return fields, overrides
 
 
-def _with_nulls(value: Any) -> Any:
+def _decoded(value: Any) -> Any:
+    """Restore what TOML and JSON cannot spell: null, and infinity as transformers saves it."""
+    if value in ({"__float__": word} for word in ("Infinity", "-Infinity", "NaN")):
+        return float(value["__float__"])
     if isinstance(value, dict):
-        return {name: _with_nulls(entry) for name, entry in value.items()}
+        return {name: _decoded(entry) for name, entry in value.items()}
     if isinstance(value, list):
-        return [_with_nulls(entry) for entry in value]
+        return [_decoded(entry) for entry in value]
     return None if value == NULL else value
 
 

@@ -141,7 +141,6 @@ def test_the_usual_launch_line_loads_and_agrees_with_its_recipe(monkeypatch):
         "job.dump_folder",
         "training.streaming",
         "training.num_workers",
-        "training.compile",
         "parallelism.disable_loss_parallel",
         "metrics.log_freq",
     }
@@ -164,9 +163,7 @@ def test_every_older_key_loads(load):
         "pipeline_parallel_split_points": ("layers.4",),
     }
     assert config.checkpoint.last_save_model_weights_only
-    notices = "\n".join(config.notices)
-    for idle in ("profiling.profile_freq", "metrics.save_tb_folder", "fault_tolerance.group_size"):
-        assert idle in notices
+    assert "fault_tolerance.group_size" in config.notices[0]
 
 
 def test_the_schedule_loads_from_where_early_releases_kept_it(load):
@@ -182,17 +179,8 @@ def test_the_schedule_loads_from_where_early_releases_kept_it(load):
 @pytest.mark.parametrize(
     ("name", "on", "off", "advice"),
     [
-        ("metrics.enable_tensorboard", "true", "false", "metrics.jsonl"),
-        ("metrics.enable_wandb", "true", "false", "metrics.jsonl"),
-        ("profiling.enable_profiling", "true", "false", "not available"),
-        ("profiling.enable_memory_snapshot", "true", "false", "not available"),
-        ("validation.dataset", '"x"', "", "not available"),
-        ("lora.rank", "8", "0", "not available"),
-        ("experimental.custom_model_path", '"x"', "", "not available"),
         ("job.task", '"vision_language"', "causal_lm", "not available"),
         ("job.task", '"flow_matching"', "causal_lm", "not available"),
-        ("model.library", '"fla"', "auto", "not available"),
-        ("optimizer.name", '"Muon"', "AdamW", "not available"),
         ("optimizer.scheduler", '"wsd"', "cosine", "decay_ratio"),
         ("fault_tolerance.enable", "true", "false", "job.max_restarts"),
         ("memory_estimation.enabled", "true", "false", "flame plan"),
@@ -214,8 +202,8 @@ def test_what_flame_lacks_is_refused_when_on_and_a_flag_can_switch_it_off(
 
 
 def test_all_refusals_come_in_one_message(load):
-    with pytest.raises(UserError, match=r"(?s)enable_wandb.*enable_profiling"):
-        load("metrics.enable_wandb = true", "--profiling.enable_profiling")
+    with pytest.raises(UserError, match=r"(?s)fault_tolerance.*memory_estimation"):
+        load("fault_tolerance.enable = true", "--memory_estimation.enabled")
 
 
 def test_no_key_is_both_offered_and_unavailable():

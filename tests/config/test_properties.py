@@ -42,6 +42,8 @@ def values_of(key, kind):
         return st.sampled_from([c for c in get_args(kind) if not refusal_of_value(key.name, c)])
     if key.name in ("job.time_limit", "slurm.time"):
         return st.sampled_from(["900", "01:30:00"])
+    if key.name == "validation.steps":
+        return st.sampled_from([-1, 3])
     if kind is Any:
         return TEXT | st.booleans() | st.integers(-9, 9) | st.floats(0, 1)
     low = rules.above if rules.at_least is None else rules.at_least

@@ -20,6 +20,7 @@ MODEL = {
 }
 TP, CP, PP = (f"--parallelism.{axis}_parallel_degree" for axis in ("tensor", "context", "pipeline"))
 ROTATE = "--parallelism.context_parallel_rotate_method"
+CHECKPOINTS = "--checkpoint.enable_checkpoint"
 GPT2 = "--model.overrides.model_type gpt2"
 
 
@@ -95,6 +96,10 @@ def notices(job, caplog):
             "selective_ac_option",
             "--activation_checkpoint.selective_ac_option op",
         ),
+        *(
+            (f"{flag} {CHECKPOINTS} false", 1, "enable_checkpoint is off", CHECKPOINTS)
+            for flag in ("--training.stop_at_step 3", "--checkpoint.create_seed_checkpoint")
+        ),
         ("--training.dataset no.jsonl", 1, "no.jsonl does not exist", "--training.dataset mock"),
         (
             "--model.tokenizer_path=",
@@ -141,11 +146,21 @@ def test_a_plain_job_hears_only_of_the_differences_that_apply(notices):
         ("--float8.recipe_name rowwise", 1, "float8 is off: float8.recipe_name"),
         ("--activation_checkpoint.selective_ac_option op", 1, "selective_ac_option"),
         ("--profiling.profile_freq 3", 1, "profiling.profile_freq"),
+        ("--optimizer.momentum 0.5", 1, "optimizer.momentum"),
+        ("--lora.alpha 2", 1, "lora.alpha"),
+        ("--validation.interval 3", 1, "validation.interval"),
+        ("--metrics.rank_0_only false", 1, "metrics.save_for_all_ranks"),
         ("--training.context_len 8", 1, "training.context_len"),
         ("--training.steps 10", 1, "warm-up is cut"),
         ("--training.steps 400 --lr_scheduler.decay_ratio 0.8", 1, "decay is cut"),
         ("--training.stop_at_step 1e6", 1, "training.stop_at_step"),
         ("--training.global_batch_size 24", 2, "6 x 2, in place of 8 x 1"),
+        (
+            f"{PP} 2 --parallelism.pipeline_parallel_schedule InterleavedZeroBubble "
+            "--activation_checkpoint.mode full",
+            2,
+            "more memory than it saves",
+        ),
         (f"{CP} 4 {ROTATE} alltoall", 4, "Here it is ulysses"),
         (f"{CP} 4 {TP} 2 {ROTATE} alltoall", 8, "Here it is allgather"),
     ],

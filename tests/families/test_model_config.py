@@ -55,6 +55,11 @@ def test_a_family_is_found_however_its_name_is_typed(read):
     assert read({"model_type": " Qwen3"})["model_type"] == "qwen3"
 
 
+def test_a_saved_infinity_is_read_back(read):
+    config = AutoConfig.for_model(**read(as_saved("mamba2")))
+    assert list(config.time_step_limit) == [0.0, float("inf")]
+
+
 def test_null_unsets_a_field(read):
     assert (
         Shape.from_fields(read({"model_type": "mistral"}, sliding_window="null")).windows[0] is None

@@ -1,0 +1,1 @@
+"""Choosing a layout from estimates. Imports no torch."""

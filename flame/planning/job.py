@@ -1,0 +1,154 @@
+"""A job on one layout, with the sizes that the estimates share."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from flame.config.layout import BatchPlan, Layout, plan_batch, resolve_layout
+from flame.config.schema import JobConfig
+from flame.families.checks import context_method
+from flame.families.shape import Shape
+from flame.families.stages import split_stages
+
+FLOAT32 = 4
+
+
+@dataclass(frozen=True)
+class PlacedJob:
+    config: JobConfig
+    shape: Shape
+    layout: Layout
+    batch: BatchPlan
+
+    @classmethod
+    def of(cls, config: JobConfig, shape: Shape, gpus: int) -> "PlacedJob":
+        layout = resolve_layout(config.parallelism, gpus)
+        return cls(config, shape, layout, plan_batch(config.training, config.parallelism, layout))
+
+    @property
+    def compute_bytes(self) -> int:
+        return FLOAT32 if self.config.training.mixed_precision_param == "float32" else 2
+
+    @property
+    def reduce_bytes(self) -> int:
+        return FLOAT32 if self.config.training.mixed_precision_reduce == "float32" else 2
+
+    @property
+    def gathered_block_bytes(self) -> int:
+        """Of one of a block's weights, as FSDP gathers it."""
+        gathers_float8 = (
+            self.config.uses_float8 and self.config.float8.enable_fsdp_float8_all_gather
+        )
+        return 1 if gathers_float8 and self.weight_ranks > 1 else self.compute_bytes
+
+    @property
+    def weight_ranks(self) -> int:
+        """The ranks that FSDP shards over."""
+        return self.layout.shard * self.layout.context
+
+    @property
+    def shard_bytes(self) -> float:
+        """On a GPU, for each parameter: of the weights, and equally of their gradients."""
+        return 0 if self.config.training.enable_cpu_offload else FLOAT32 / self.weight_ranks
+
+    @property
+    def uses_fsdp(self) -> bool:
+        is_plain = self.compute_bytes == FLOAT32 and not self.config.training.enable_cpu_offload
+        return self.layout.world_size > 1 or not is_plain
+
+    @property
+    def reshards(self) -> bool:
+        policy = self.config.parallelism.fsdp_reshard_after_forward
+        return policy == "always" or (policy == "default" and self.layout.pipeline == 1)
+
+    @property
+    def block_parameters(self) -> float:
+        """On one tensor-parallel rank, before FSDP."""
+        return self.shape.block_parameters / self.layout.tensor
+
+    @property
+    def head_parameters(self) -> float:
+        return self.shape.head_parameters / self.layout.tensor
+
+    @property
+    def tokens(self) -> int:
+        """Of one microbatch, on one context rank."""
+        rows = self.batch.microstep_rows // self.batch.pipeline_microbatches
+        return rows * self.config.training.seq_len // self.layout.context
+
+    @property
+    def microbatches(self) -> int:
+        """In one optimizer step."""
+        return self.batch.accumulation * self.batch.pipeline_microbatches
+
+    @property
+    def hidden_bytes(self) -> int:
+        """Of a microbatch's hidden states, before sequence parallelism splits them."""
+        return self.tokens * self.shape.hidden * self.compute_bytes
+
+    @property
+    def gathers_keys(self) -> bool:
+        method = context_method(self.shape, self.config.parallelism)
+        return self.layout.context > 1 and method == "allgather"
+
+    @property
+    def trades_heads(self) -> bool:
+        return self.layout.context > 1 and not self.gathers_keys
+
+    @property
+    def recomputes_per_op(self) -> bool:
+        recompute = self.config.activation_checkpoint
+        return recompute.mode == "selective" and recompute.selective_ac_option == "op"
+
+    def recomputed(self, blocks: range) -> int:
+        """How many of these blocks run their forward pass again, wholly or in part."""
+        recompute = self.config.activation_checkpoint
+        if recompute.mode == "none":
+            return 0
+        if recompute.mode == "full" or self.recomputes_per_op:
+            return len(blocks)
+        every = int(recompute.selective_ac_option)
+        return blocks.stop // every - blocks.start // every
+
+    @cached_property
+    def ranks(self) -> list["PipelineRank"]:
+        stages = split_stages(self.shape, self.config.parallelism)
+        count = self.layout.pipeline
+        return [PipelineRank(self, index, stages[index::count]) for index in range(count)]
+
+
+@dataclass(frozen=True)
+class PipelineRank:
+    """What one place in the pipeline holds. Without a pipeline, that is the whole model."""
+
+    job: PlacedJob
+    index: int
+    stages: list[range]
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.index == self.job.layout.pipeline - 1
+
+    @property
+    def blocks(self) -> int:
+        return sum(map(len, self.stages))
+
+    @property
+    def recomputed_blocks(self) -> int:
+        return sum(map(self.job.recomputed, self.stages))
+
+    @property
+    def has_own_embedding(self) -> bool:
+        """Whether it holds an embedding that is not also its head."""
+        return self.is_first and not (self.is_last and self.job.shape.tied)
+
+    @property
+    def end_parameters(self) -> float:
+        return (self.has_own_embedding + self.is_last) * self.job.head_parameters
+
+    @property
+    def parameters(self) -> float:
+        return self.blocks * self.job.block_parameters + self.end_parameters

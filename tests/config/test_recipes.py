@@ -1,0 +1,65 @@
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from flame.config import reference
+from flame.config.loading import load_config
+from flame.config.schema import ModelConfig
+from flame.engine.preflight import preflight
+from flame.families.model_config import read_model_fields
+from flame.families.shape import Shape
+from flame.planning.job import PlacedJob
+from flame.planning.search import estimate
+from flame.planning.speed import Cluster
+
+ROOT = Path(__file__).parents[2]
+PARAMETERS = {
+    "transformer_340M": 373_867_520,
+    "transformer_1B": 1_364_297_728,
+    "transformer_7B": 7_241_732_096,
+    "llama_8B": 8_030_261_248,
+    "llama_70B": 70_553_706_496,
+}
+GPUS = {
+    "flame/models/fla.toml": 8,
+    "configs/llama_8B_float8.toml": 8,
+    "configs/llama_8B_128k.toml": 32,
+    "configs/llama_70B_3d.toml": 512,
+}
+
+
+@pytest.fixture(autouse=True)
+def in_the_checkout(monkeypatch):
+    monkeypatch.chdir(ROOT)
+
+
+def test_every_shipped_file_is_tested():
+    tested = {*GPUS, *(f"configs/{name}.json" for name in PARAMETERS)}
+    assert {str(path) for path in Path("configs").iterdir()} <= tested
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_a_shipped_model_has_its_known_size(name):
+    fields = read_model_fields(ModelConfig(config=f"configs/{name}.json"))
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields))
+    assert model.num_parameters() == Shape.from_fields(fields).parameters == PARAMETERS[name]
+
+
+@pytest.mark.parametrize(("recipe", "gpus"), GPUS.items())
+def test_a_shipped_recipe_passes_the_checks_and_is_estimated_to_fit(recipe, gpus, tmp_path):
+    config = load_config(["--job.config_file", recipe, "--job.dump_folder", str(tmp_path)])
+    preflight(config, gpus)
+    fields = read_model_fields(config.model)
+    assert config.training.seq_len <= fields["max_position_embeddings"]
+    job = PlacedJob.of(config, Shape.from_fields(fields), gpus)
+    assert estimate(job, Cluster(gpus, memory_gib=79)).fits
+
+
+def test_the_manual_has_the_current_list_of_keys():
+    _, _, keys = Path("docs/configuration.md").read_text().partition("\n### ")
+    assert f"### {keys}" == reference.markdown(), (
+        "Replace the tables in docs/configuration.md by `python -m flame.config.reference`."
+    )
