@@ -163,7 +163,7 @@ def test_every_older_key_loads(load):
         "pipeline_parallel_split_points": ("layers.4",),
     }
     assert config.checkpoint.last_save_model_weights_only
-    assert "fault_tolerance.group_size" in config.notices[0]
+    assert "fault_tolerance.group_size" in " ".join(config.notices)
 
 
 def test_the_schedule_loads_from_where_early_releases_kept_it(load):
