@@ -1,7 +1,8 @@
 """Each step's rows, from the one rank of a replica that reads them to all that work on them."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,9 @@ from flame.tasks.task import Task
 HEARTBEAT_SECONDS = 0.5
 # FLOPs are added up as integers of this size.
 FLOP_UNIT = 1000
+HOST = torch.device("cpu")
+
+Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -52,8 +56,11 @@ class Feed:
         self._plan = plan
         self._world = world
         self._loader_rank = mesh.loader_rank
+        self._loader_ranks = [peers[0] for peers in mesh.replica_ranks]
         self._config = config
-        self._pins = config.pin_memory and world.device.type == "cuda"
+        pins = config.pin_memory and world.device.type == "cuda"
+        # On a stream of their own, a step's copies overlap the step before.
+        self._copies = torch.cuda.Stream() if pins else None
         self._peers = mesh.new_replica_group(world.host_timeout)
         if self._peers is not None:
             world.watch([self._peers])
@@ -83,14 +90,36 @@ class Feed:
             self._world.raise_any(failure)
         check_bad_records(bad_records, self._config.max_bad_records)
         self._has_fed = True
+        arrays = self._shared_with_peers(batch.arrays if batch else None)
         return Step(
-            microsteps=self._microsteps(self._shared_with_peers(batch)),
+            microsteps=self._microsteps(arrays, self._plan.accumulation),
             weight=weight,
             data_hash=f"{digest % 2**64:016x}",
             source_tokens=dict(zip(self._sources, tokens, strict=True)),
             flops=float(flops * FLOP_UNIT) or None,
             wait_s=wait_s,
         )
+
+    def deal(self, arrays: Arrays | None) -> Arrays:
+        """Collective: this replica's share of the rows that rank 0 holds."""
+        loaders, world = self._loader_ranks, self._world
+        parcel: list[Any] = [None]
+        if world.rank == 0:
+            assert arrays is not None
+            for replica, loader in reversed(list(enumerate(loaders))):
+                parcel = [{name: rows[replica :: len(loaders)] for name, rows in arrays.items()}]
+                if loader != 0:
+                    dist.send_object_list(parcel, loader, group=world.host, device=HOST)
+        elif world.rank == self._loader_rank:
+            dist.recv_object_list(parcel, 0, group=world.host, device=HOST)
+        return self._shared_with_peers(parcel[0])
+
+    def dealt_microsteps(self, own: Arrays, total_rows: int) -> Iterator[dict[str, Tensor]]:
+        """What `deal` gave this replica, in as many microsteps as every other replica runs."""
+        rows = self._plan.microstep_rows
+        for first in range(0, math.ceil(total_rows / len(self._loader_ranks)), rows):
+            part = {name: array[first : first + rows].copy() for name, array in own.items()}
+            yield from self._microsteps(part, 1)
 
     def state(self) -> dict[str, Any]:
         """Collective: the whole run's position after the last step."""
@@ -135,15 +164,16 @@ class Feed:
             *batch.source_tokens.values(),
         ]
 
-    def _shared_with_peers(self, batch: Batch | None) -> dict[str, np.ndarray]:
-        parcel: list[Any] = [batch and batch.arrays]
+    def _shared_with_peers(self, arrays: Arrays | None) -> Arrays:
+        parcel: list[Any] = [arrays]
         if self._peers is not None:
             dist.broadcast_object_list(parcel, self._loader_rank, group=self._peers)
         return parcel[0]
 
-    def _microsteps(self, arrays: dict[str, np.ndarray]) -> list[dict[str, Tensor]]:
+    def _microsteps(self, arrays: Arrays, count: int) -> list[dict[str, Tensor]]:
+        """These rows on the device, filled up to `count` microsteps."""
         rows = self._plan.microstep_rows
-        missing = rows * self._plan.accumulation - len(next(iter(arrays.values())))
+        missing = rows * count - len(next(iter(arrays.values())))
         if missing:
             filler = self._task.weightless_rows(missing)
             arrays = {name: np.concatenate([own, filler[name]]) for name, own in arrays.items()}
@@ -152,6 +182,10 @@ class Feed:
 
     def _on_device(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
-        if self._pins:
-            tensor = tensor.pin_memory()
-        return tensor.to(self._world.device, non_blocking=self._pins)
+        if self._copies is None:
+            return tensor.to(self._world.device)
+        with torch.cuda.stream(self._copies):
+            moved = tensor.pin_memory().to(self._world.device, non_blocking=True)
+        torch.cuda.current_stream().wait_stream(self._copies)
+        moved.record_stream(torch.cuda.current_stream())
+        return moved

@@ -7,12 +7,18 @@ from pathlib import Path
 
 from flame.checkpoint.checkpointer import Start
 from flame.config.loading import is_quickstart
+from flame.config.metrics import MetricsConfig
 from flame.config.schema import JobConfig
 from flame.config.writing import to_toml
 from flame.engine.build import build_task, build_trainer
 from flame.engine.preflight import log_notices, preflight
 from flame.engine.saving import Saver
-from flame.engine.state import changed_settings, require_same_shape
+from flame.engine.state import (
+    changed_settings,
+    require_same_optimizer,
+    require_same_shape,
+    shareable_recipe,
+)
 from flame.engine.trainer import Trainer
 from flame.engine.world import World
 from flame.errors import EXIT_STOPPED, FlameError, UserError
@@ -44,6 +50,7 @@ def run_job(config: JobConfig, stop: Callable[[], bool]) -> int:
         require_same_shape(start, task)
         if _is_over(config, start, task, saver, world):
             return 0
+        require_same_optimizer(start, config)
 
     trainer = build_trainer(config, world, task, start and (saver.checkpointer, start))
     with closing(trainer.feed):
@@ -124,13 +131,14 @@ def _store_recipe(config: JobConfig, run: Path, task: Task) -> None:
 def _train(trainer: Trainer, saver: Saver, stop: Callable[[], bool]) -> None:
     config, world, last = trainer.config, trainer.world, _last_step(trainer.config)
     recorder = Recorder(
-        config.metrics,
+        MetricsConfig(**vars(config.metrics)),
         Path(config.job.dump_folder),
         first_step=trainer.progress.step + 1,
         last_step=config.training.steps,
         device=world.device,
         world_size=world.size,
         group=world.pulse,
+        recipe=shareable_recipe(config),
     )
     unsaved = False
     with closing(recorder), closing(trainer.steps(last, lambda: stop() or saver.failed())) as steps:

@@ -27,10 +27,14 @@ def capture_state(trainer: Trainer, task: Task) -> dict[str, Any]:
         "global_rows": trainer.global_rows,
         "guard": trainer.guard.state(),
         "data": trainer.feed.state(),
-        "config": _without_secrets(to_dict(trainer.config)),
+        "config": shareable_recipe(trainer.config),
         "shape": task.shape(),
         "model": task.model_fields(),
     }
+
+
+def shareable_recipe(config: JobConfig) -> dict[str, Any]:
+    return _without_secrets(to_dict(config))
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,18 @@ def require_same_shape(start: Start, task: Task) -> None:
         raise UserError(
             f"{start.path} holds a model of another shape ({'; '.join(changes)}). Use the model "
             "config and tokenizer that it was trained with, or another job.dump_folder."
+        )
+
+
+def require_same_optimizer(start: Start, config: JobConfig) -> None:
+    """Adam and AdamW keep the same state. Muon keeps another."""
+    if start.state is None or "optimizer" in config.checkpoint.exclude_from_loading:
+        return
+    before, now = start.state["config"]["optimizer"]["name"], config.optimizer.name
+    if before != now and "Muon" in (before, now):
+        raise UserError(
+            f"{start.path} holds the state of {before}, but optimizer.name is {now}. Change it "
+            "back, or add --checkpoint.exclude_from_loading optimizer to start a fresh one."
         )
 
 

@@ -12,12 +12,16 @@ from flame.parallel.mesh import Mesh
 logger = logging.getLogger(__name__)
 
 
-def log_summary(config: JobConfig, mesh: Mesh, plan: BatchPlan, parameters: int) -> None:
+def log_summary(
+    config: JobConfig, mesh: Mesh, plan: BatchPlan, parameters: int, kernels: str | None = None
+) -> None:
     training, layout, device = config.training, mesh.layout, mesh.device
     precision = str(Precision.of(training, device).compute).removeprefix("torch.")
     features = {"float8": config.uses_float8, "compiled": training.compile}
     traits = ", ".join([precision, *(name for name, is_on in features.items() if is_on)])
     logger.info("Model: %s parameters, %s.", f"{parameters:,}", traits)
+    if kernels:
+        logger.info("Kernels: %s.", kernels)
 
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     axes = " x ".join(f"{axis} {size}" for axis, size in vars(layout).items() if size > 1)
@@ -25,8 +29,9 @@ def log_summary(config: JobConfig, mesh: Mesh, plan: BatchPlan, parameters: int)
 
     tokens = plan.global_rows * training.seq_len
     logger.info(
-        "Steps: %s of %d x %d tokens, %s tokens in all.",
+        "Steps: %s of %s tokens (%d x %d), %s tokens in all.",
         f"{training.steps:,}",
+        f"{tokens:,}",
         plan.global_rows,
         training.seq_len,
         f"{tokens * training.steps:,}",

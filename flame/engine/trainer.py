@@ -11,7 +11,7 @@ from flame.config.schema import JobConfig
 from flame.engine.feed import Feed
 from flame.engine.world import World
 from flame.metrics.report import StepReport
-from flame.optim.adam import Adam
+from flame.optim.build import Optimizer
 from flame.optim.guard import StepGuard
 from flame.optim.schedule import lr_factor
 from flame.parallel.sharded import ShardedModel
@@ -31,7 +31,7 @@ class Trainer:
     config: JobConfig
     world: World
     model: ShardedModel
-    optimizer: Adam
+    optimizer: Optimizer
     guard: StepGuard
     feed: Feed
     progress: Progress
@@ -73,6 +73,7 @@ class Trainer:
                     data_hash=batch.data_hash,
                     data_wait_s=batch.wait_s,
                     source_tokens=batch.source_tokens,
+                    scalars=self.model.step_scalars,
                 )
         self.guard.review()
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from flame.config.launch import CommConfig
+from flame.engine.allocators import tune_allocators
 from flame.errors import FlameError, UserError
 from flame.torch_compat import set_group_timeout
 
@@ -19,6 +20,7 @@ class World:
     """This rank among the others. Outside a launcher, it is alone."""
 
     def __init__(self, comm: CommConfig) -> None:
+        tune_allocators()
         self._comm = comm
         self.device = _own_device()
         self.host_timeout = timedelta(seconds=comm.host_timeout_seconds)
@@ -39,6 +41,9 @@ class World:
     def watch(self, groups: Iterable[dist.ProcessGroup]) -> None:
         """Put groups under the comm timeouts, beginning with the long one of the first step."""
         self._watched.extend(groups)
+        self.lengthen_timeouts()
+
+    def lengthen_timeouts(self) -> None:
         self._set_timeouts(self._comm.init_timeout_seconds)
 
     def shorten_timeouts(self) -> None:

@@ -1,8 +1,10 @@
 """metrics.jsonl: one JSON object a logged step, once each however often the run restarts."""
 
+import contextlib
 import json
 import logging
 import math
+import mmap
 import os
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from flame.files import sync_path, write_text_atomically
 logger = logging.getLogger(__name__)
 
 METRICS_FILE = "metrics.jsonl"
+# A line for each start of the run, with the step that it began after.
+STARTS_FILE = "logs/starts.jsonl"
 
 
 class MetricsFile:
@@ -31,8 +35,7 @@ class MetricsFile:
             raise FlameError(f"Could not prepare {path}: {error}.") from error
 
     def append(self, values: dict[str, Any]) -> None:
-        finite = {key: None if _is_not_finite(value) else value for key, value in values.items()}
-        self._waiting += json.dumps(finite, allow_nan=False).encode() + b"\n"
+        self._waiting += json.dumps(_finite(values), allow_nan=False).encode() + b"\n"
         self._write(durably=False)
 
     def flush(self) -> None:
@@ -60,8 +63,25 @@ class MetricsFile:
             self._error = None
 
 
-def _is_not_finite(value: object) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
+def last_line_with(key: str, path: Path, step: int | None = None) -> dict[str, Any]:
+    """The last line that has `key`, up to `step`. Empty if there is none."""
+    if not path.is_file() or not path.stat().st_size:
+        return {}
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        start = len(text)
+        while (found := text.rfind(f'"{key}"'.encode(), 0, start)) >= 0:
+            start, end = text.rfind(b"\n", 0, found) + 1, text.find(b"\n", found)
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                line = json.loads(text[start : None if end < 0 else end])
+                if key in line and (step is None or line["step"] <= step):
+                    return line
+    return {}
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(entry) for key, entry in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _drop_from(path: Path, first_step: int) -> None:

@@ -1,6 +1,8 @@
-"""The progress line."""
+"""The lines that tell how a run is going."""
 
 from typing import Any
+
+from flame.metrics.report import Score, ValidationReport
 
 # With the time that the log puts before it, a line fits 80 columns.
 WIDTH = 70
@@ -12,7 +14,7 @@ def progress_line(values: dict[str, Any], last_step: int, seconds_left: float | 
         "step": f"step {values['step']:>{len(str(last_step))}}/{last_step}",
         "loss": f"loss {loss:.4f}" if loss < 1e3 else f"loss {loss:.1e}",
         "norm": f"norm {values['grad_norm']:.3g}",
-        "speed": f"{_count(values['tokens_per_s'])} tok/s",
+        "speed": f"{short_count(values['tokens_per_s'])} tok/s",
         "mfu": "" if values["mfu"] is None else f"mfu {values['mfu']:.0%}",
         "memory": f"{values['memory_gib']:.1f}GiB",
         "eta": "" if seconds_left is None else f"eta {duration(seconds_left)}",
@@ -23,6 +25,21 @@ def progress_line(values: dict[str, Any], last_step: int, seconds_left: float | 
         if len(line) <= WIDTH:
             break
     return line
+
+
+def validation_lines(report: ValidationReport) -> list[str]:
+    lines = [f"step {report.step} validation: {_score(Score.pooled(report.scores.values()))}"]
+    if len(report.scores) > 1:
+        lines += [f"  {name}: {_score(score)}" for name, score in report.scores.items()]
+    return lines
+
+
+def _score(score: Score) -> str:
+    values = score.values()
+    text = f"loss {values['loss']:.4f}"
+    if "perplexity" in values:
+        text += f"  ppl {values['perplexity']:.4g}  {values['bits_per_byte']:.3f} bits/byte"
+    return text
 
 
 def duration(seconds: float) -> str:
@@ -36,7 +53,7 @@ def duration(seconds: float) -> str:
     return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
 
 
-def _count(value: float) -> str:
+def short_count(value: float) -> str:
     for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if value >= size * 0.9995:
             return f"{value / size:.3g}{unit}"

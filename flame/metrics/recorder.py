@@ -1,7 +1,8 @@
-"""Turning step reports into metrics.jsonl and progress lines."""
+"""Turning step reports into metrics.jsonl, dashboards and progress lines."""
 
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from flame.config.schema import MetricsConfig
+from flame.config.metrics import MetricsConfig
 from flame.metrics.hardware import device_peak_flops, peak_memory_gib
-from flame.metrics.lines import METRICS_FILE, MetricsFile
-from flame.metrics.progress import progress_line
-from flame.metrics.report import StepReport
+from flame.metrics.lines import METRICS_FILE, STARTS_FILE, MetricsFile
+from flame.metrics.progress import progress_line, validation_lines
+from flame.metrics.report import Score, StepReport, ValidationReport
+from flame.metrics.sinks import Sinks
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +43,7 @@ class Recorder:
         device: torch.device,
         world_size: int,
         group: dist.ProcessGroup | None,
+        recipe: Mapping[str, Any] | None = None,
     ) -> None:
         self._config = config
         self._last_step = last_step
@@ -48,8 +51,12 @@ class Recorder:
         self._group = group if world_size > 1 else None
         peak = device_peak_flops(device)
         self._peak_flops = peak and peak * world_size
-        writes = group is None or group.rank() == 0
-        self._file = MetricsFile(run_folder / METRICS_FILE, first_step) if writes else None
+        rank = 0 if group is None else group.rank()
+        self._file = MetricsFile(run_folder / METRICS_FILE, first_step) if rank == 0 else None
+        if rank == 0:
+            starts = MetricsFile(run_folder / STARTS_FILE, first_step)
+            starts.append({"step": first_step - 1, "ranks": world_size, "time": time.time()})
+        self._sinks = Sinks(config, run_folder, rank, first_step, recipe or {})
         self._window = _Window(time.perf_counter())
         self._pace_from: tuple[int, float] | None = None
 
@@ -63,18 +70,38 @@ class Recorder:
         if not (logged or final):
             return
         values = self._measure(report)
-        if logged and self._file:
-            self._file.append(values)
+        if logged:
+            self._write(values)
         logger.info("%s", progress_line(values, self._last_step, self._seconds_left(report.step)))
+
+    def record_validation(self, report: ValidationReport) -> None:
+        self._window.began += report.seconds  # tokens_per_s is the speed of training alone.
+        pooled = Score.pooled(report.scores.values())
+        values: dict[str, Any] = {"step": report.step, "tokens": report.tokens}
+        values |= {f"val_{name}": value for name, value in pooled.values().items()}
+        if len(report.scores) > 1:
+            values["val_sources"] = {name: score.values() for name, score in report.scores.items()}
+        self._write(values)
+        for line in validation_lines(report):
+            logger.info("%s", line)
 
     def flush(self) -> None:
         """Call before a checkpoint, so that the lines of its steps outlive a power cut too."""
         if self._file:
             self._file.flush()
+        self._sinks.flush()
 
     def close(self) -> None:
+        self._sinks.close()
         if self._file:
             self._file.close()
+
+    def _write(self, values: dict[str, Any]) -> None:
+        if self._file:
+            self._file.append(values)
+        if self._config.save_for_all_ranks and "memory_gib" in values:
+            values = values | {"own_memory_gib": peak_memory_gib(self._device)}
+        self._sinks.write(values)
 
     def _measure(self, report: StepReport) -> dict[str, Any]:
         loss = report.loss.item()  # waits for the device, so the clock is read after it
@@ -94,6 +121,7 @@ class Recorder:
             "data_wait_s": window.data_wait_s,
             "skipped_steps": int(report.skipped_steps.item()),
             "source_tokens": report.source_tokens,
+            **{name: value.item() for name, value in report.scalars.items()},
         }
 
     def _largest_memory_gib(self) -> float:

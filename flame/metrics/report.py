@@ -1,6 +1,9 @@
-"""What the trainer says about each step."""
+"""What the trainer says about each step, and each validation."""
 
-from dataclasses import dataclass
+import math
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
 import torch
 
@@ -20,3 +23,43 @@ class StepReport:
     data_hash: str
     data_wait_s: float  # on the rank that waited longest
     source_tokens: dict[str, int]  # of this step
+    # What else the model measures, such as router_loss: means over the global batch.
+    scalars: dict[str, torch.Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Score:
+    """A model's loss on held-out rows."""
+
+    loss_sum: float
+    weight: int
+    text_bytes: float | None  # None where the loss is not of text
+
+    @classmethod
+    def pooled(cls, scores: Collection["Score"]) -> "Score":
+        sizes = [score.text_bytes for score in scores if score.text_bytes is not None]
+        return cls(
+            sum(score.loss_sum for score in scores),
+            sum(score.weight for score in scores),
+            sum(sizes) if len(sizes) == len(scores) else None,
+        )
+
+    def values(self) -> dict[str, float]:
+        loss = self.loss_sum / self.weight
+        if not self.text_bytes:
+            return {"loss": loss}
+        return {
+            "loss": loss,
+            "perplexity": math.inf if loss > math.log(sys.float_info.max) else math.exp(loss),
+            "bits_per_byte": self.loss_sum / math.log(2) / self.text_bytes,
+        }
+
+
+@dataclass(frozen=True)
+class ValidationReport:
+    """The same on every rank."""
+
+    step: int
+    tokens: int  # trained on since the run began
+    scores: dict[str, Score]  # by source
+    seconds: float

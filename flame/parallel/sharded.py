@@ -1,6 +1,7 @@
 """A model on a mesh, as the training loop sees it."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,8 +23,13 @@ class ShardedModel:
         mesh: Mesh,
         pipeline: Pipeline | None,
         precomputes_float8_scales: bool,
+        scalars: dict[str, Any] | None = None,
     ) -> None:
+        """The stages add to `scalars`: sums weighted like the loss, named alike on all ranks."""
         self.stages = stages
+        # The means of those sums over the last step's global batch.
+        self.step_scalars: dict[str, Tensor] = {}
+        self._scalar_sums = {} if scalars is None else scalars
         self.parameters = {n: t for n, t in tensors.items() if isinstance(t, nn.Parameter)}
         self._tensors = tensors
         self._mesh = mesh
@@ -52,9 +58,8 @@ class ShardedModel:
         """
         for parameter in self.parameters.values():
             parameter.grad = None
-        if self._precomputes_float8_scales:
-            for stage in self.stages:
-                precompute_scales(stage)
+        self._scalar_sums.update(dict.fromkeys(self._scalar_sums, 0.0))
+        self._refresh_float8_scales()
         loss = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
         for index, batch in enumerate(microsteps):
             loss += self._forward_and_backward(batch, scale, index == len(microsteps) - 1)
@@ -62,10 +67,37 @@ class ShardedModel:
             if self._pipeline and (gradient := self.parameters[name].grad) is not None:
                 self._pipeline.sum_between_ends(local(gradient))
 
-        totals = torch.stack([loss, self._own_squared_norm()])
-        if self._mesh.layout.world_size > 1:
-            dist.all_reduce(totals)
+        scalars = [torch.zeros_like(loss) + value * scale for value in self._scalar_sums.values()]
+        totals = self._sum_over_ranks(torch.stack([loss, self._own_squared_norm(), *scalars]))
+        self.step_scalars = dict(zip(self._scalar_sums, totals[2:], strict=True))
         return totals[0], totals[1].sqrt()
+
+    @torch.no_grad()
+    def summed_loss(self, microsteps: Iterable[Mapping[str, Tensor]]) -> Tensor:
+        """The loss of all ranks' rows, with dropout off. It leaves no trace on training."""
+        modes = {module: module.training for stage in self.stages for module in stage.modules()}
+        for stage in self.stages:
+            stage.eval()
+        self._refresh_float8_scales()
+        loss = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+        for batch in microsteps:
+            loss += self._pipeline.run(batch, 1.0) if self._pipeline else self.stages[0](**batch)
+        for module, was_training in modes.items():
+            module.training = was_training
+            # It is the backward pass that frees what a forward pass has left gathered.
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        return self._sum_over_ranks(loss)
+
+    def _sum_over_ranks(self, values: Tensor) -> Tensor:
+        if self._mesh.layout.world_size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def _refresh_float8_scales(self) -> None:
+        if self._precomputes_float8_scales:
+            for stage in self.stages:
+                precompute_scales(stage)
 
     def _forward_and_backward(
         self, batch: Mapping[str, Tensor], scale: float, is_last: bool

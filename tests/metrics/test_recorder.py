@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from flame.config.schema import MetricsConfig
+from flame.config.metrics import MetricsConfig
 from flame.errors import FlameError
 from flame.metrics import recorder as module
 from flame.metrics.hardware import peak_flops, peak_memory_gib

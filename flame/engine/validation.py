@@ -1,0 +1,86 @@
+"""The loss on held-out rows, which are read once and stay in host memory."""
+
+import logging
+import time
+from dataclasses import dataclass, replace
+
+import torch
+
+from flame.config.validation import EVERY_ROW
+from flame.data.held_out import HeldOut
+from flame.data.held_out_sources import HeldOutSource, held_out_sources, naming_validation_keys
+from flame.engine.trainer import Trainer
+from flame.errors import UserError
+from flame.metrics.report import Score, ValidationReport
+from flame.tasks.task import Task
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Dealt:
+    # This replica's arrays, with the weight and the bytes of all replicas'.
+    rows: HeldOut
+    total_rows: int
+
+
+class Validator:
+    """Every method but `is_due` is collective."""
+
+    def __init__(self, trainer: Trainer, task: Task) -> None:
+        self._trainer, self._task = trainer, task
+        self._config = trainer.config.validation
+        sources = held_out_sources(trainer.config.training, self._config)
+        self._sets = {source.spec.name: self._deal(source) for source in sources}
+        self._has_run = False
+
+    def is_due(self, step: int) -> bool:
+        interval, is_last = self._config.interval, step == self._trainer.config.training.steps
+        return bool(self._sets) and (is_last or (interval > 0 and step % interval == 0))
+
+    def run(self) -> ValidationReport:
+        world, progress = self._trainer.world, self._trainer.progress
+        if world.device.type == "cuda":
+            torch.cuda.synchronize()  # What the step has queued is the step's time.
+        began = time.perf_counter()
+        if not self._has_run:
+            world.lengthen_timeouts()  # Compiled blocks compile again without gradients.
+        scores = {name: self._score(dealt) for name, dealt in self._sets.items()}
+        if not self._has_run:
+            world.shorten_timeouts()
+            self._has_run = True
+        return ValidationReport(progress.step, progress.tokens, scores, time.perf_counter() - began)
+
+    def _score(self, dealt: _Dealt) -> Score:
+        microsteps = self._trainer.feed.dealt_microsteps(dealt.rows.arrays, dealt.total_rows)
+        loss = self._trainer.model.summed_loss(microsteps)
+        return Score(loss.item(), dealt.rows.weight, dealt.rows.text_bytes)
+
+    def _deal(self, source: HeldOutSource) -> _Dealt:
+        """One rank reads, so the rows cannot depend on the layout or on a node's files."""
+        world = self._trainer.world
+        whole = world.together(lambda: self._read(source) if world.rank == 0 else None)
+        arrays = self._trainer.feed.deal(whole.arrays if whole else None)
+        totals = whole and _Dealt(replace(whole, arrays={}), _count(whole))
+        totals = world.share(totals)[0]
+        assert totals is not None
+        logger.info("Validation: %s rows of %s.", f"{totals.total_rows:,}", source.spec.name)
+        return replace(totals, rows=replace(totals.rows, arrays=arrays))
+
+    def _read(self, source: HeldOutSource) -> HeldOut:
+        most_rows = None
+        if self._config.steps != EVERY_ROW:
+            budget = self._config.steps * self._trainer.global_rows
+            most_rows = max(1, round(budget * source.spec.share))
+        with naming_validation_keys():
+            rows = self._task.held_out(source.config, most_rows)
+        if not rows.weight:
+            raise UserError(
+                f"validation.dataset: {source.spec.name} is too short to predict anything of. "
+                "Give a larger source."
+            )
+        return rows
+
+
+def _count(rows: HeldOut) -> int:
+    return len(next(iter(rows.arrays.values())))
