@@ -101,8 +101,8 @@ def translate(fla_fields: dict[str, Any]) -> dict[str, Any]:
         # A stock model would hold the padding token's embedding at zero, and fla does not.
         "pad_token_id": None if pad in (fields["bos_token_id"], fields["eos_token_id"]) else pad,
     }
-    unchanged = ("num_hidden_layers", "vocab_size", "max_position_embeddings", "use_cache")
-    unchanged += ("bos_token_id", "eos_token_id", "tie_word_embeddings")
+    unchanged = ["num_hidden_layers", "vocab_size", "max_position_embeddings", "use_cache"]
+    unchanged += ["bos_token_id", "eos_token_id", "tie_word_embeddings"]
     return _architecture(fields) | stock | {name: fields[name] for name in unchanged}
 
 

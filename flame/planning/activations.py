@@ -65,11 +65,12 @@ def loss_scratch(job: PlacedJob) -> float:
     tokens, ids = _loss_sizes(job)
     logits, head = min(tokens * ids, CHUNK_LOGITS), ids * job.shape.hidden
     size = job.compute_bytes
-    # A chunk of logits, and the head's gradient once more when the backward pass scales it.
-    scratch = max(logits, head) * size
-    if size < FLOAT32:
-        # The gradient is summed in float32. The softmax is too, before the gradient takes room.
-        scratch = logits * size + head * FLOAT32 + max(logits * FLOAT32 - head * size, 0)
+    # Compiled, a logit lives beside its gradient. In eager mode there are also a float32 copy,
+    # its probability, and the label's mask as a bool and as a float.
+    eager = size + FLOAT32 * (size < FLOAT32) + 2 * FLOAT32 + 1
+    per_logit = 2 * size if job.config.training.compile else eager
+    # The head's gradient is summed in float32, in place of the copy that is counted as saved.
+    scratch = head * (FLOAT32 - size) + max(logits * per_logit, (logits + head) * size)
     if job.layout.tensor > 1 and job.config.parallelism.disable_loss_parallel:
         scratch += head * size
     return scratch + job.hidden_bytes

@@ -9,6 +9,7 @@ import pytest
 from flame.config.loading import load_config
 from flame.engine.preflight import log_notices, preflight
 from flame.errors import UserError
+from tests.support.jobs import run_tiny, tiny_job
 
 MODEL = {
     "model_type": "llama",
@@ -172,3 +173,16 @@ def test_a_setting_that_is_idle_or_adjusted_gets_one_line(notices, flags, world,
 
 def test_a_setting_that_takes_effect_gets_no_notice(notices):
     assert notices(f"{TP} 2 --training.disable_loss_parallel", 2) == notices()
+
+
+def test_a_resume_may_have_a_global_batch_that_a_first_start_may_not(tmp_path, caplog):
+    argv = tiny_job(tmp_path, training__stop_at_step=1)
+    with pytest.raises(UserError, match="is 12, which 5 data-parallel ranks"):
+        preflight(load_config(argv), 5)
+    run_tiny(argv, 1)
+    resumed = load_config([*argv, "--training.global_batch_size="])
+    preflight(load_config(argv), 5)
+    with caplog.at_level(logging.INFO, "flame"):
+        log_notices(resumed, 5)
+    assert "12 rows on 5 data-parallel ranks (from the checkpoint)" in caplog.text
+    assert "3 more that carry no weight" in caplog.text

@@ -67,7 +67,7 @@ THOROUGH = {
     "compiled, float8": (
         8,
         0,
-        f"{COMPILE} --model.converters float8 --float8.emulate "
+        f"{FEW_IDS} {COMPILE} --model.converters float8 --float8.emulate "
         "--float8.enable_fsdp_float8_all_gather",
     ),
 }

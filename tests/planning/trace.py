@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_leaves
 
 from flame.config.layout import plan_batch, resolve_layout
 from flame.engine.build import build_model, build_task
-from flame.kernels import loss
+from flame.kernels import logits, loss
 from flame.optim.adam import Adam
 from flame.parallel.mesh import Mesh
 from flame.shards import local
@@ -106,6 +106,10 @@ def _all_to_all(tensor, gather_dim, shard_dim, mesh, mesh_dim):
     return torch.ops._dtensor.shard_dim_alltoall(tensor, gather_dim, shard_dim, name)
 
 
+def _whole_logits(weight, tokens):
+    return logits.WholeLogits(weight, None, logits.log_sum_exp, logits.logit_gradient)
+
+
 @contextmanager
 def _like_a_gpu(recorder):
     # DTensor finds an operator's output shape by running it on whole tensors that nobody holds.
@@ -113,6 +117,7 @@ def _like_a_gpu(recorder):
     with (
         mock.patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", propagate),
         mock.patch("torch.distributed.tensor.placement_types.shard_dim_alltoall", _all_to_all),
+        mock.patch.object(loss, "TiledLogits", _whole_logits),
         mock.patch.dict(loss.CHUNK_LOGITS, cpu=loss.CHUNK_LOGITS["cuda"]),
     ):
         yield
