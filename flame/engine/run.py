@@ -7,7 +7,6 @@ from pathlib import Path
 
 from flame.checkpoint.checkpointer import Start
 from flame.config.loading import is_quickstart
-from flame.config.metrics import MetricsConfig
 from flame.config.schema import JobConfig
 from flame.config.writing import to_toml
 from flame.engine.build import build_task, build_trainer
@@ -20,6 +19,7 @@ from flame.engine.state import (
     shareable_recipe,
 )
 from flame.engine.trainer import Trainer
+from flame.engine.validation import Validator
 from flame.engine.world import World
 from flame.errors import EXIT_STOPPED, FlameError, UserError
 from flame.export.assets import store_assets
@@ -54,6 +54,7 @@ def run_job(config: JobConfig, stop: Callable[[], bool]) -> int:
 
     trainer = build_trainer(config, world, task, start and (saver.checkpointer, start))
     with closing(trainer.feed):
+        validator = Validator(trainer, task)
         _log_start(config, start, task)
         # Only now, so that a start that is refused leaves the folder as it was.
         world.on_first(lambda: _store_recipe(config, run, task))
@@ -61,7 +62,7 @@ def run_job(config: JobConfig, stop: Callable[[], bool]) -> int:
             saver.save_seed(trainer)
             return 0
         try:
-            _train(trainer, saver, stop)
+            _train(trainer, validator, saver, stop)
         except FlameError:
             saver.checkpointer.close()  # Lets a background save land.
             raise
@@ -128,10 +129,10 @@ def _store_recipe(config: JobConfig, run: Path, task: Task) -> None:
         raise FlameError(f"Could not write to {run}: {error}") from error
 
 
-def _train(trainer: Trainer, saver: Saver, stop: Callable[[], bool]) -> None:
+def _train(trainer: Trainer, validator: Validator, saver: Saver, stop: Callable[[], bool]) -> None:
     config, world, last = trainer.config, trainer.world, _last_step(trainer.config)
     recorder = Recorder(
-        MetricsConfig(**vars(config.metrics)),
+        config.metrics,
         Path(config.job.dump_folder),
         first_step=trainer.progress.step + 1,
         last_step=config.training.steps,
@@ -144,6 +145,8 @@ def _train(trainer: Trainer, saver: Saver, stop: Callable[[], bool]) -> None:
     with closing(recorder), closing(trainer.steps(last, lambda: stop() or saver.failed())) as steps:
         for report in steps:
             recorder.record(report, final=report.step == last)
+            if validator.is_due(report.step):
+                recorder.record_validation(validator.run())
             unsaved = not saver.is_due(report.step)
             if not unsaved:
                 recorder.flush()

@@ -1,0 +1,43 @@
+"""The flags that `flame generate` and `flame eval` share."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+
+def model_parser(prog: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=prog, description=description, allow_abbrev=False)
+    parser.add_argument(
+        "run", type=path, metavar="RUN", help="a run's folder, one step's, or an export"
+    )
+    parser.add_argument("--step", type=_step, metavar="N", help="default: the latest")
+    parser.add_argument(
+        "--trust_remote_code",
+        "--trust-remote-code",
+        action="store_true",
+        help="run code that comes with the model or the tokenizer",
+    )
+    return parser
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def within(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        value = kind(text)
+        if not (low <= value <= high and math.isfinite(value)):
+            bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
+        return value
+
+    return number
+
+
+def _step(text: str) -> int | None:
+    """-1 is the latest, as in checkpoint.load_step."""
+    if not text.removeprefix("-").isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a step's number, not {text}")
+    return None if int(text) == -1 else int(text)

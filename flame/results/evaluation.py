@@ -1,0 +1,156 @@
+"""Scoring a model with lm-eval."""
+
+import difflib
+import importlib.util
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+from flame.errors import FlameError, UserError
+from flame.files import write_text_atomically
+
+# As in 3rdparty/lm-eval.txt, which an installed package does not have.
+TESTED_VERSION = "0.4.13"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Harness:
+    num_fewshot: int | None
+    limit: int | None
+    batch_size: int
+    max_length: int | None
+    confirm_run_unsafe_code: bool
+
+
+def require_lm_eval() -> None:
+    if importlib.util.find_spec("lm_eval") is None:
+        raise UserError(
+            f"flame eval needs lm-eval. Run `{shlex.quote(sys.executable)} -m pip install "
+            f"lm-eval=={TESTED_VERSION} accelerate`."
+        )
+
+
+def load_tasks(names: Sequence[str], include_path: Path | None) -> tuple[Any, list[Any]]:
+    """lm-eval's task manager, and the tasks and groups with their data."""
+    if include_path is not None and not include_path.is_dir():
+        raise UserError(f"--include_path {include_path} is not a folder.")
+    files = [name for name in names if name.endswith((".yaml", ".yml"))]
+    if missing := [name for name in files if not os.path.isfile(name)]:
+        raise UserError(f"--tasks: {missing[0]} does not exist. Correct the path.")
+    with _explained(f"load {', '.join(names)}"):
+        from lm_eval.tasks import TaskManager
+
+        # Indexing lm-eval's own thousands of tasks takes a while, so it is left until needed.
+        for with_defaults in (False, True):
+            manager = TaskManager(include_path=include_path, include_defaults=with_defaults)
+            found = {n: [n] if n in files else manager.match_tasks([n]) for n in names}
+            if all(found.values()) and (with_defaults or not _has_groups(manager, files)):
+                break
+        if unknown := [name for name, matches in found.items() if not matches]:
+            close = difflib.get_close_matches(unknown[0], manager.all_tasks, n=1)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            raise UserError(
+                f"lm-eval has no task {unknown[0]}.{hint} "
+                "For a task of your own, give its YAML file, or its folder as --include_path."
+            )
+        chosen = list(dict.fromkeys(match for matches in found.values() for match in matches))
+    return manager, chosen
+
+
+def _has_groups(manager: Any, files: list[str]) -> bool:
+    """A group of the user's may name lm-eval's own tasks."""
+    texts = (Path(file).read_text(encoding="utf-8-sig") for file in files)
+    return bool(manager.all_groups) or any(re.search("^group:", t, re.MULTILINE) for t in texts)
+
+
+def evaluate(
+    model: Any, tokenizer: Any, manager: Any, tasks: list[Any], harness: Harness
+) -> dict[str, Any]:
+    with _explained(f"run {', '.join(tasks)}"):
+        import lm_eval
+        from lm_eval.models.huggingface import HFLM
+
+        wrapped = HFLM(
+            model,
+            backend="causal",
+            tokenizer=tokenizer,
+            batch_size=harness.batch_size,
+            max_length=harness.max_length,
+        )
+        return lm_eval.simple_evaluate(
+            wrapped,
+            tasks=tasks,
+            task_manager=manager,
+            num_fewshot=harness.num_fewshot,
+            limit=harness.limit,
+            log_samples=False,
+            confirm_run_unsafe_code=harness.confirm_run_unsafe_code,
+        )
+
+
+def trained_length(run: Path) -> int | None:
+    """The longest context that a model trained from scratch has seen. Beyond it, scores fall."""
+    path = run / "job.toml"
+    job = tomli.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}
+    if job.get("model", {}).get("pretrained") or job.get("checkpoint", {}).get("initial_load_path"):
+        return None
+    training = job.get("training", {})
+    lengths = (training.get("seq_len"), training.get("varlen") and training.get("context_len"))
+    return min(filter(None, lengths), default=None)
+
+
+def score_table(results: dict[str, Any]) -> str:
+    rows = [("task", "metric", "value", "")]
+    for task, scores in results["results"].items():
+        for key, value in scores.items():
+            metric, is_score, variant = key.partition(",")
+            if is_score and not metric.endswith("_stderr") and isinstance(value, int | float):
+                error = scores.get(f"{metric}_stderr,{variant}")
+                name = metric if variant == "none" else f"{metric} ({variant})"
+                spread = f"+/- {error:.4f}" if isinstance(error, float) else ""
+                rows.append((task, name, f"{value:.4f}", spread))
+    a, b, c = (max(len(row[column]) for row in rows) for column in range(3))
+    return "\n".join(f"{t:<{a}}  {m:<{b}}  {v:>{c}} {e}".rstrip() for t, m, v, e in rows)
+
+
+def default_output(run: Path, step: int | None, names: Sequence[str], harness: Harness) -> Path:
+    parts = [
+        "" if step is None else f"step-{step}",
+        "+".join(Path(name).stem if os.path.isfile(name) else name for name in names)[:150],
+        "" if harness.num_fewshot is None else f"{harness.num_fewshot}-shot",
+        "" if harness.limit is None else f"limit-{harness.limit}",
+    ]
+    stem = re.sub(r"[^\w+.-]", "_", ".".join(filter(None, parts)))
+    return run / "eval" / f"{stem}.json"
+
+
+def write_results(results: dict[str, Any], output: Path) -> None:
+    from lm_eval.utils import handle_non_serializable
+
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        text = json.dumps(results, indent=1, default=handle_non_serializable)
+        write_text_atomically(output, text + "\n")
+    except OSError as error:
+        raise FlameError(f"Cannot write {output}: {error.strerror}. Give --output.") from None
+
+
+@contextmanager
+def _explained(action: str) -> Iterator[None]:
+    """What fails in there is mostly a task's file or its data. Its chatter stays off stdout."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except FlameError:
+        raise
+    except Exception as error:
+        raise FlameError(f"lm-eval could not {action}: {type(error).__name__}: {error}") from error
