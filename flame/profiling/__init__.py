@@ -1,0 +1,1 @@
+"""Profiler traces, memory snapshots and synchronous collectives."""
