@@ -1,4 +1,4 @@
-"""The data stream's speed, memory and reads. Linux only; needs the GPT-2 tokenizer and 1 GB of disk.
+"""The data stream's speed, memory and reads. Needs Linux, the GPT-2 tokenizer and 1 GB of disk.
 
 python benchmarks/data.py [tokenizer] [shards] [ranks] [parquet] [scale]
 

@@ -27,7 +27,8 @@ class IndexedSource(Source):
         unit = start.unit
         for places in lane_places(lane, lanes, unit, _CHUNK):
             for document in self.fetch(endless_order(places, self.identity.units, seed)):
-                yield Position(unit, 0, 0, 0, WHOLE_UNIT), document
+                # Three times as fast as Position(...), which shows with short documents.
+                yield tuple.__new__(Position, (unit, 0, 0, 0, WHOLE_UNIT, 0, 0)), document
                 unit += 1
 
     def read_all(self) -> Iterator[Document]:

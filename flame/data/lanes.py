@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from flame.data.source import Position, Source
 from flame.data.tokenizer import Tokenizer
 
 # Text is tokenised about this many characters at a time.
-REFILL_CHARACTERS = 24 << 10
+REFILL_CHARACTERS = 16 << 10
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
@@ -56,28 +56,37 @@ class Feed:
         self._ingredient, self._tokenizer = ingredient, tokenizer
         self._position, self._offset, self._tokens = cursor
         self._documents = ingredient.source.read_lane(lane, lanes, ingredient.seed, cursor.position)
-        self._ready = self._documents if ingredient.source.is_ready else self._tokenised()
-        self._current: np.ndarray | None = None
+        self._ready: Iterator[tuple[Position, Any]] = self._documents
+        if not ingredient.source.is_ready:
+            self._ready = self._tokenised()
+        self._current: Any = None
 
     @property
     def cursor(self) -> Cursor:
         return Cursor(self._position, self._offset, self._tokens)
 
-    def take(self, most: int) -> tuple[np.ndarray, bool]:
-        """Up to so many tokens of one document, and whether they finish it."""
+    def fill(self, pieces: list[np.ndarray], room: int, longest: int, one_document: bool) -> int:
+        """Add pieces of at most `longest` tokens, until there is no room. Gives their tokens."""
         if self._current is None:
-            self._advance(self._offset)  # The saved document is read again.
-        while self._current is None or self._offset >= len(self._current):
-            self._advance(0)
-        piece = self._current[self._offset : self._offset + most]
-        self._offset += len(piece)
-        self._tokens += len(piece)
-        return piece, self._offset == len(self._current)
-
-    def _advance(self, offset: int) -> None:
-        self._position, document = next(self._ready)
-        assert isinstance(document, np.ndarray)
+            self._position, self._current = next(self._ready)  # The saved one is read again.
+        document, offset, left = self._current, self._offset, room
+        while left:
+            if offset >= len(document):
+                if one_document and left < room:
+                    break
+                self._position, document = next(self._ready)
+                offset = 0
+            piece = document[offset : offset + (longest if longest < left else left)]
+            pieces.append(piece)
+            offset += len(piece)
+            left -= len(piece)
         self._current, self._offset = document, offset
+        self._tokens += room - left
+        return room - left
+
+    @property
+    def is_inside_document(self) -> bool:
+        return self._offset < len(self._current)
 
     def _tokenised(self) -> Iterator[tuple[Position, Document]]:
         with naming_source(self._ingredient.name):
@@ -90,8 +99,9 @@ class Feed:
                 except Exception as error:
                     failure = error  # Raised in its turn, so reading ahead stops no earlier step.
                 ready = deque(tokenise(self._tokenizer, [document for _, document in batch]))
-                for position in [position for position, _ in batch]:
-                    batch.clear()
+                positions = [position for position, _ in batch]
+                del batch  # A waiting lane keeps the ids, and not the text too.
+                for position in positions:
                     yield position, ready.popleft()
                 if failure:
                     raise failure
@@ -135,20 +145,19 @@ class Lane:
         return LaneState(self._draws, unfinished, self._saved_cursors | cursors)
 
     def next_row(self) -> Row:
-        pieces, starts, filled = [], [], 0
+        pieces: list[np.ndarray] = []
         source_tokens: dict[str, int] = {}
-        while filled < self._seq_len:
+        room = self._seq_len
+        while room:
             if self._active is None:
                 point = (self._phase + self._draws * _GOLDEN) % 2**64
                 self._active = bisect_right(self._bounds, point)
                 self._draws += 1
-            most = min(self._longest_piece, self._seq_len - filled)
-            piece, is_finished = self._feeds[self._active].take(most)
-            name = self._ingredients[self._active].name
-            source_tokens[name] = source_tokens.get(name, 0) + len(piece)
-            pieces.append(piece)
-            starts.append(filled)
-            filled += len(piece)
-            if is_finished if self._by_documents else filled == self._seq_len:
+            feed, name = self._feeds[self._active], self._ingredients[self._active].name
+            taken = feed.fill(pieces, room, self._longest_piece, self._by_documents)
+            source_tokens[name] = source_tokens.get(name, 0) + taken
+            room -= taken
+            if not (self._by_documents and feed.is_inside_document):
                 self._active = None
-        return Row(np.concatenate(pieces), starts, source_tokens)
+        starts = [0, *accumulate(map(len, pieces[:-1]))]
+        return Row(np.concatenate(pieces, dtype=np.int32), starts, source_tokens)

@@ -233,9 +233,9 @@ class SourceOpener:
         else:
             return
         logger.warning(
-            "%s has files that cannot be split, and %d is too few to share evenly among %d lanes: %s, "
-            "and passes overlap more. Use more files, plain JSONL or Parquet, or flame data "
-            "tokenize.",
+            "%s has files that cannot be split, and %d is too few to share evenly among %d "
+            "lanes: %s, and passes overlap more. Use more files, plain JSONL or Parquet, or "
+            "flame data tokenize.",
             *(spec.name, count, self._lanes, effect),
         )
 

@@ -23,6 +23,8 @@ MANIFEST = "flame-shards.json"
 SHARD_TOKENS = 1 << 30
 # Each map holds a file descriptor, of which a process usually gets 1,024.
 _OPEN_SHARDS = 256
+_DOCUMENTS_MAPPED = 256
+_SMALL_SHARD_BYTES = 16 << 20
 
 
 def write_shards(
@@ -75,6 +77,7 @@ class ShardSource(IndexedSource):
         self._folder, self._shards = folder, manifest["shards"]
         self._dtype = np.dtype(manifest["dtype"])
         self._firsts = np.cumsum([0, *(shard["documents"] for shard in self._shards)])
+        self._touched: list[mmap.mmap] = []
         self._arrays = lru_cache(_OPEN_SHARDS)(self._map)
         files = [
             [shard["file"], self._checked_size(shard), shard["digest"]] for shard in self._shards
@@ -90,18 +93,30 @@ class ShardSource(IndexedSource):
     def fetch(self, numbers: np.ndarray) -> Iterator[Document]:
         shards = np.searchsorted(self._firsts, numbers, side="right") - 1
         inside = numbers - self._firsts[shards]
+        # With a copy, a waiting lane does not keep its shard open.
+        must_copy = len(self._shards) > _OPEN_SHARDS
         for shard, number in zip(shards.tolist(), inside.tolist(), strict=True):
-            tokens, offsets = self._arrays(shard)
-            # A copy, so that a waiting lane does not keep the shard open.
-            yield tokens[offsets[number] : offsets[number + 1]].astype(np.int32)
+            mapped, tokens, offsets = self._arrays(shard)
+            if len(mapped) > _SMALL_SHARD_BYTES:
+                self._touched.append(mapped)
+                if len(self._touched) > _DOCUMENTS_MAPPED:
+                    self._release_pages()
+            document = tokens[offsets[number] : offsets[number + 1]]
+            yield document.copy() if must_copy else document
 
-    def _map(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def _release_pages(self) -> None:
+        """Else the process's page tables would grow with the corpus. The page cache keeps them."""
+        touched, self._touched = self._touched, []
+        for mapped in set(touched):
+            mapped.madvise(mmap.MADV_DONTNEED)
+
+    def _map(self, index: int) -> tuple[mmap.mmap, np.ndarray, memoryview]:
         shard = self._shards[index]
         with open(self._folder / shard["file"], "rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         mapped.madvise(mmap.MADV_RANDOM)  # Reading ahead would fetch other documents.
         tokens = np.frombuffer(mapped, self._dtype, shard["tokens"])
-        return tokens, np.frombuffer(mapped, "<i8", offset=self._token_bytes(shard))
+        return mapped, tokens, memoryview(mapped)[self._token_bytes(shard) :].cast("q")
 
     def _token_bytes(self, shard: dict[str, Any]) -> int:
         return -(-shard["tokens"] * self._dtype.itemsize // 8) * 8

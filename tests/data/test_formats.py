@@ -63,6 +63,7 @@ def test_ordinary_files_read_like_clean_ones(tmp_path, either_path, kind, varian
     [
         "id,text,more\n1,one\n2,two,x,y,z\n3\n",
         "id;Text\n1;one\n2;two\n;\n",
+        'id, text\n1, one\n2, "two"\n',
         "sep=;\nid; text \n1;one\n2;two\n",
         "Export of Monday,\n,\nid,text\n1,one\nid,text\n2,two\n",
         '"id"|"content"\n"1"|"one"\n"2"|"two"\n',
@@ -153,7 +154,9 @@ def test_a_text_file_is_a_document(tmp_path, either_path):
     texts = [f"file {n}\n\nhas three lines" for n in range(30)]
     for n, text in enumerate(texts):
         variant = [bytes, SAVED_AS["crlf"], SAVED_AS["bom"], SAVED_AS["utf-16"]][n % 4]
-        (tmp_path / f"{n}.txt").write_bytes(variant((text + "\n" * (n % 3)).encode()))
+        (tmp_path / f"{n}.txt").write_bytes(
+            variant((text + ["", "\n", "\n\n  \n"][n % 3]).encode())
+        )
     assert sorted(one_pass(config_for(tmp_path), 60)) == sorted(texts * 2)
 
 

@@ -41,6 +41,8 @@ def test_shards_hold_every_document(tmp_path, either_path, kind, monkeypatch):
 @pytest.mark.parametrize("tokenizer", [BYTES, Wide()])
 def test_many_shards_give_the_rows_of_one(tmp_path, tokenizer, monkeypatch):
     monkeypatch.setattr("flame.data.shards._OPEN_SHARDS", 2)
+    monkeypatch.setattr("flame.data.shards._SMALL_SHARD_BYTES", 0)
+    monkeypatch.setattr("flame.data.shards._DOCUMENTS_MAPPED", 3)
     manifest = write_shards(tmp_path, tokenizer.encode_documents(TEXTS), tokenizer, 301)
     assert len(manifest["shards"]) > 8
     expected = rows_of(config_for(write(tmp_path / "a.jsonl", TEXTS)), 40, tokenizer=tokenizer)

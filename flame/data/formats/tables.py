@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from flame.data.formats.decoding import NOT_UTF8, as_text, bounded_lines, is_utf8
 from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
@@ -22,9 +23,10 @@ def table_records(
     lines = _Lines(context, file, bounded_lines(as_text(stream), context.max_record_bytes))
     if (found := _find_header(context, file, lines)) is None:
         return
-    delimiter, header, field = found
+    dialect, header, field = found
+    delimiter = dialect["delimiter"]
     column = header.index(field)
-    rows = csv.reader(lines, delimiter=delimiter, strict=True)
+    rows = csv.reader(lines, **dialect, strict=True)
     while True:
         lines.begin_record()
         record: Record
@@ -59,7 +61,7 @@ def _cell(context: ReadContext, cell: str, field: str) -> Record:
 
 def _find_header(
     context: ReadContext, file: DataFile, lines: "_Lines"
-) -> tuple[str, list[str], str] | None:
+) -> tuple[dict[str, Any], list[str], str] | None:
     """The first line that names the field. A title, or Excel's sep= line, may come before it."""
     delimiters = "\t,;|" if ".tsv" in file.name.lower() else DELIMITERS
     first: list[str] | None = None
@@ -67,11 +69,16 @@ def _find_header(
         lines.begin_record()
         if not line.strip(f"{DELIMITERS} \n"):
             continue
-        readings = [(next(csv.reader([line], delimiter=d)), d) for d in delimiters]
+        # Spaces after the delimiter are layout only in a file whose header has them too.
+        dialects: list[dict[str, Any]] = [
+            {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
+            for delimiter in delimiters
+        ]
+        readings = [(next(csv.reader([line], **dialect)), dialect) for dialect in dialects]
         readings.sort(key=lambda reading: -len(reading[0]))
-        for header, delimiter in readings:
+        for header, dialect in readings:
             if field := context.find_field(header):
-                return delimiter, header, field
+                return dialect, header, field
         first = first or readings[0][0]
         if lines.number >= _LINES_BEFORE_HEADER:
             break

@@ -52,8 +52,10 @@ def text_record(content: bytes, ends_file: bool, bad: Callable[[str, int], BadRe
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     if not text or text.isspace():
         return None
-    # Editors differ in whether a file ends with a line end, so it is no part of the document.
-    return text.rstrip("\n") if ends_file else text
+    # Editors differ in how they end a file, so its last line end and blank lines are left out.
+    if ends_file and (end := text.find("\n", len(text.rstrip()))) >= 0:
+        return text[:end]
+    return text
 
 
 def cut_at_lines(content: bytes, longest: int) -> Iterator[bytes]:
