@@ -27,6 +27,7 @@ from flame.export.sample import sample_text
 from flame.export.to_hf import is_exported
 from flame.files import write_text_atomically
 from flame.metrics.recorder import Recorder
+from flame.profiling.steps import Profiler
 from flame.redaction import redact
 from flame.tasks.task import Task
 
@@ -142,8 +143,11 @@ def _train(trainer: Trainer, validator: Validator, saver: Saver, stop: Callable[
         recipe=shareable_recipe(config),
     )
     unsaved = False
-    with closing(recorder), closing(trainer.steps(last, lambda: stop() or saver.failed())) as steps:
-        for report in steps:
+    steps = trainer.steps(last, lambda: stop() or saver.failed())
+    profiler = Profiler(config.profiling, Path(config.job.dump_folder), world.device, world.rank)
+    reports = profiler.watch(steps, trainer.progress.step + 1, last)
+    with closing(recorder), closing(steps), closing(reports):
+        for report in reports:
             recorder.record(report, final=report.step == last)
             if validator.is_due(report.step):
                 recorder.record_validation(validator.run())
