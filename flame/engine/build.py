@@ -2,6 +2,7 @@
 
 import logging
 import os
+from typing import cast
 
 import torch
 
@@ -12,20 +13,29 @@ from flame.engine.feed import Feed
 from flame.engine.state import Resumed
 from flame.engine.summary import log_summary
 from flame.engine.trainer import Trainer
+from flame.engine.weights import load_weights, set_initial_weights
 from flame.engine.world import World
-from flame.optim.adam import Adam
+from flame.models.libraries import import_custom
+from flame.optim.build import build_optimizer
 from flame.optim.guard import StepGuard
 from flame.parallel.apply import Transforms, parallelize
+from flame.parallel.fsdp import Precision
 from flame.parallel.mesh import Mesh
 from flame.parallel.sharded import ShardedModel
 from flame.tasks.causal_lm import CausalLM
+from flame.tasks.lora import WithAdapters
 from flame.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
 
 def build_task(config: JobConfig) -> Task:
-    return CausalLM(config.model, config.training, config.parallelism)
+    if config.experimental.custom_model_path:
+        import_custom(config.experimental.custom_model_path)
+    task: Task = CausalLM(config.model, config.training, config.parallelism)
+    if config.lora.rank:
+        task = cast(Task, WithAdapters(task, config.lora, config.training.seed))
+    return task
 
 
 def build_model(config: JobConfig, task: Task, mesh: Mesh, plan: BatchPlan) -> ShardedModel:
@@ -40,7 +50,7 @@ def build_model(config: JobConfig, task: Task, mesh: Mesh, plan: BatchPlan) -> S
     assembly = task.assemble(mesh)
     parameters = sum(parameter.numel() for parameter in assembly.root.parameters())
     model = parallelize(assembly, mesh, plan, how)
-    log_summary(config, mesh, plan, parameters)
+    log_summary(config, mesh, plan, parameters, assembly.kernels)
     if config.model.print_after_conversion:
         logger.info("%s", assembly.root)
     return model
@@ -64,33 +74,24 @@ def build_trainer(
     feed = Feed(task, plan, world, mesh, resumed.data, config.training)
     try:
         model = world.together(lambda: build_model(config, task, mesh, plan))
-        optimizer = Adam(model.parameters, config.optimizer)
-        _set_weights(model, optimizer, task, world, source, resumed)
+        optimizer = build_optimizer(
+            model.parameters,
+            task.hidden_matrices(),
+            config.optimizer,
+            mesh.stage_group,
+            mesh.device,
+            Precision.of(config.training, mesh.device).compute,
+        )
+        if source is None:
+            set_initial_weights(model, list(model.tensors()), task, world)
+        else:
+            state = optimizer.tensors() if resumed.has_optimizer else None
+            load_weights(model, state, task, world, source, config.lora.rank > 0)
     except BaseException:
         feed.close()
         raise
     guard = StepGuard(config.training, world.device, resumed.guard)
     return Trainer(config, world, model, optimizer, guard, feed, resumed.progress, plan.global_rows)
-
-
-def _set_weights(
-    model: ShardedModel,
-    optimizer: Adam,
-    task: Task,
-    world: World,
-    source: tuple[Checkpointer, Start] | None,
-    resumed: Resumed,
-) -> None:
-    tensors = {"model": model.tensors()}
-    if source is None:
-        weights = task.initial_weights(list(tensors["model"]), world.device)
-        world.together(lambda: model.set_weights(weights))
-        return
-    checkpointer, start = source
-    if resumed.has_optimizer:
-        tensors["optimizer"] = optimizer.tensors()
-    # Weights to start from may lack the rows of ids that the tokenizer has added.
-    checkpointer.load(start, tensors, task.growable() if start.state is None else ())
 
 
 def _make_deterministic() -> None:

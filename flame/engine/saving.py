@@ -6,10 +6,13 @@ import shutil
 from pathlib import Path
 
 from flame.checkpoint.checkpointer import Checkpointer
+from flame.checkpoint.folder import complete_steps
+from flame.checkpoint.frozen import FROZEN
 from flame.config.checkpoint import CheckpointConfig
 from flame.data.stream import describe_progress
 from flame.engine.state import capture_state
 from flame.engine.trainer import Trainer
+from flame.engine.weights import Tensors, split_frozen
 from flame.engine.world import World
 from flame.errors import FlameError
 from flame.export.to_hf import export_run
@@ -30,6 +33,7 @@ class Saver:
         self._run = run
         self._world = world
         self._task = task
+        self._has_frozen = False
 
     def failed(self) -> bool:
         """Whether a background save has failed. The next save, or closing, raises its error."""
@@ -57,9 +61,27 @@ class Saver:
             return
         step = trainer.progress.step
         tensors = {"model": trainer.model.tensors()}
+        if trainer.config.lora.rank:
+            frozen, tensors["model"] = split_frozen(trainer.model)
+            self._save_once(frozen)
         if step < trainer.config.training.steps or not self._config.last_save_model_weights_only:
             tensors["optimizer"] = trainer.optimizer.tensors()
         self.checkpointer.save(step, tensors, state)
+
+    def _save_once(self, frozen: Tensors) -> None:
+        """Before a run's first step is saved. Without a step, any found are another start's."""
+        if self._has_frozen:
+            return
+        folder = self.checkpointer.folder
+        if not self._world.share(any(complete_steps(folder)) and complete_steps(folder / FROZEN))[
+            0
+        ]:
+            self._one_off(folder / FROZEN).save(0, {"model": frozen}, None)
+        self._has_frozen = True
+
+    def _one_off(self, folder: Path) -> Checkpointer:
+        config = dataclasses.replace(self._config, folder=folder.name, async_mode="disabled")
+        return Checkpointer(config, folder.parent, self._world.host, self._world.host_timeout)
 
     def save_seed(self, trainer: Trainer) -> None:
         self.checkpointer.save(0, {"model": trainer.model.tensors()}, None)
@@ -70,8 +92,7 @@ class Saver:
         if self._config.enable_checkpoint:
             self.export_saved(step)
             return
-        config = dataclasses.replace(self._config, folder=EXPORT_STAGING, async_mode="disabled")
-        staging = Checkpointer(config, self._run, self._world.host, self._world.host_timeout)
+        staging = self._one_off(self._run / EXPORT_STAGING)
         staging.save(step, {"model": trainer.model.tensors()}, None)
         self.export_saved(step, staging.folder / f"step-{step}")
         self._world.on_first(lambda: shutil.rmtree(staging.folder))

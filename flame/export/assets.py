@@ -1,5 +1,6 @@
 """The model config and tokenizer that a run keeps, so that an export needs nothing else."""
 
+import copy
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -22,14 +23,16 @@ class Saveable(Protocol):
 
 def store_assets(run_folder: Path, config: "PretrainedConfig", tokenizer: Saveable | None) -> None:
     """Replace the run's assets: `find_assets` gives the old ones or the new, never a mixture."""
+    from flame.export.code import store_code
+
     target, previous = run_folder / ASSETS, run_folder / _PREVIOUS
     partial = run_folder / f".{ASSETS}.partial"
     try:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
+        config = copy.deepcopy(config)
+        store_code(partial, config)
         config.save_pretrained(partial)
-        if is_remote_code(type(config)):
-            _store_code(partial, config)
         if tokenizer is not None:
             (partial / TOKENIZER).mkdir()
             tokenizer.save(partial / TOKENIZER)
@@ -44,20 +47,6 @@ def store_assets(run_folder: Path, config: "PretrainedConfig", tokenizer: Saveab
     except Exception as error:  # tokenizers reports a full disk as a bare Exception
         shutil.rmtree(partial, ignore_errors=True)
         raise explain(error, f"store the model config and tokenizer in {target}") from error
-
-
-def is_remote_code(cls: type) -> bool:
-    return cls.__module__.startswith("transformers_modules.")
-
-
-def _store_code(folder: Path, config: "PretrainedConfig") -> None:
-    """The config's own class is loaded, so the user has chosen to trust the model's code."""
-    from transformers.dynamic_module_utils import custom_object_save, get_class_from_dynamic_module
-
-    custom_object_save(config, folder)
-    if reference := config.auto_map.get("AutoModelForCausalLM"):
-        model_class = get_class_from_dynamic_module(reference, str(config.name_or_path))
-        custom_object_save(model_class, folder)
 
 
 def find_assets(folder: Path) -> Path | None:

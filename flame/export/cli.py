@@ -25,10 +25,14 @@ def export_main(argv: list[str], prog: str) -> int:
         choices=["float32", "bfloat16", "float16"],
         help="default: the run's checkpoint.export_dtype; without a run, as stored",
     )
-    _add_trust_flag(parser)
+    parser.add_argument(
+        "--lora", choices=["adapter", "merged"], help="default: the run's lora.export"
+    )
+    _add_code_flags(parser)
     args = parser.parse_args(argv)
     from flame.export.to_hf import export_run
 
+    _import_custom(args.custom_model_path)
     export_run(
         args.path,
         step=None if args.step == -1 else args.step,
@@ -37,6 +41,7 @@ def export_main(argv: list[str], prog: str) -> int:
         output=args.output,
         dtype=args.dtype,
         trust_remote_code=args.trust_remote_code,
+        lora=args.lora,
     )
     return 0
 
@@ -49,10 +54,11 @@ def import_main(argv: list[str], prog: str) -> int:
     )
     parser.add_argument("--model", required=True, help="a folder or hub id")
     parser.add_argument("--checkpoint", type=_path, required=True, help="RUN/checkpoint/step-0")
-    _add_trust_flag(parser)
+    _add_code_flags(parser)
     args = parser.parse_args(argv)
     from flame.export.from_hf import import_model
 
+    _import_custom(args.custom_model_path)
     import_model(args.model, args.checkpoint, args.trust_remote_code)
     return 0
 
@@ -61,7 +67,17 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def _add_trust_flag(parser: argparse.ArgumentParser) -> None:
+def _import_custom(path: str | None) -> None:
+    from flame.models.libraries import import_custom
+
+    if path:
+        import_custom(path)
+
+
+def _add_code_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--custom_model_path", metavar="PATH", help="as experimental.custom_model_path"
+    )
     parser.add_argument(
         "--trust_remote_code",
         "--trust-remote-code",

@@ -20,7 +20,13 @@ RECORD = "export.json"
 RECORD_VERSION = 1
 # A loader starts from these. They are the first to go and the last to come, so that the folder
 # holds the old model, or the new one, or nothing that loads.
-_ENTRY_POINTS = ("model.safetensors", "model.safetensors.index.json", "config.json")
+_ENTRY_POINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "adapter_model.safetensors",
+    "config.json",
+    "adapter_config.json",
+)
 _OTHER_MODELS_FILES = (
     "model-*-of-*.safetensors",
     "pytorch_model*.bin*",

@@ -1,6 +1,6 @@
 """What an export is made from, and where it goes: the defaults that a run folder supplies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import tomli
 from flame.checkpoint.dcp_metadata import METADATA
 from flame.checkpoint.folder import list_entries, step_of
 from flame.checkpoint.manifest import has_manifest, read_manifest
+from flame.config.lora import LoraConfig
 from flame.config.schema import JobConfig
 from flame.errors import UserError
 
@@ -21,6 +22,10 @@ class RunSettings:
     steps: int | None = None
     dtype: str | None = None
     trust_remote_code: bool = False
+    library: Any = "auto"
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    # model.pretrained, if the run took its config as it is.
+    unchanged_base: str | None = None
 
     @classmethod
     def read(cls, run: Path) -> "RunSettings":
@@ -35,11 +40,20 @@ class RunSettings:
         def value(section: str, key: str) -> Any:
             return job.get(section, {}).get(key, getattr(getattr(defaults, section), key))
 
+        pretrained = value("model", "pretrained")
+        is_changed = value("model", "overrides") or value("model", "config") not in (
+            None,
+            pretrained,
+        )
         return cls(
             run / value("checkpoint", "folder"),
             value("training", "steps"),
             value("checkpoint", "export_dtype"),
-            value("model", "trust_remote_code"),
+            # The code in such a run's assets is the user's own.
+            value("model", "trust_remote_code") or bool(value("experimental", "custom_model_path")),
+            value("model", "library"),
+            LoraConfig(**{key: value("lora", key) for key in ("rank", "alpha", "export")}),
+            None if is_changed else pretrained,
         )
 
 

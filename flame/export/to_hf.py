@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, GenerationConfig, PretrainedConfig, PreTrainedModel
-from transformers.dynamic_module_utils import custom_object_save
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 
 from flame.checkpoint.folder import step_path
 from flame.checkpoint.manifest import MODEL, DamagedCheckpoint, has_manifest, read_manifest
@@ -19,8 +18,12 @@ from flame.checkpoint.reading import StoredTensors
 from flame.checkpoint.start import verify
 from flame.config.schema import ModelConfig
 from flame.data.tokenizer import load_tokenizer
+from flame.data.tokenizer_class import pin_tokenizer_class
 from flame.errors import UserError
-from flame.export.assets import TOKENIZER, find_assets, is_remote_code
+from flame.export.adapter import BASE, AdaptedTensors, has_adapters, is_published, write_adapter
+from flame.export.assets import TOKENIZER, find_assets
+from flame.export.card import write_card
+from flame.export.code import store_code
 from flame.export.publish import publishing, read_record
 from flame.export.shards import SHARD_BYTES, write_shards
 from flame.export.source import RunSettings, Source, find_source
@@ -43,11 +46,13 @@ def export_run(
     dtype: str | None = None,
     checkpoint: Path | None = None,
     trust_remote_code: bool = False,
+    lora: str | None = None,
     shard_bytes: int = SHARD_BYTES,
 ) -> Path:
     """Export a step of `run`, by default its latest, and return the folder that it went to.
 
     `checkpoint` names a step's folder that lies elsewhere than among the run's checkpoints.
+    `lora` is adapter or merged, in place of the run's lora.export.
     """
     try:
         source = find_source(run, step, checkpoint)
@@ -62,14 +67,30 @@ def export_run(
             )
         if has_manifest(source.checkpoint):
             verify(source.checkpoint, Ranks(None), {MODEL})
-        stored = StoredTensors(source.checkpoint)
-        model, keys = _matching_model(_model_config(config, assets, trusted), stored, trusted)
-        origin = _origin(source.checkpoint, source.step, dtype)
-        with publishing(output, origin) as folder:
+        stored = _stored_weights(source, lora)
+        lora = (lora or source.settings.lora.export) if isinstance(stored, AdaptedTensors) else None
+        model_config = _model_config(config, assets, trusted, source.settings.library)
+        model, keys = _matching_model(model_config, stored, trusted)
+        cast = getattr(torch, dtype) if dtype else None
+        main_dtype = cast or _main_dtype(stored, keys)
+        with publishing(output, _origin(source.checkpoint, source.step, dtype, lora)) as folder:
             eos_id = _write_tokenizer(folder, tokenizer, assets, model, trusted)
-            cast = getattr(torch, dtype) if dtype else None
-            _write_configs(folder, model, cast or _main_dtype(stored, keys), eos_id, assets)
-            write_shards(folder, model, stored, keys, cast, shard_bytes)
+            home: Path | None = folder
+            if isinstance(stored, AdaptedTensors) and lora == "merged":
+                stored.merge_for(model)
+            elif isinstance(stored, AdaptedTensors):
+                base = None if config else source.settings.unchanged_base
+                home = None if base and is_published(base, model, stored, keys) else folder / BASE
+                name = _absolute(str(output / BASE) if home else str(base), is_path=bool(home))
+                write_adapter(folder, model, stored, name, main_dtype)
+            if home is not None:
+                home.mkdir(exist_ok=True)
+                _write_configs(
+                    home, model, main_dtype, eos_id, assets, code=None if config else assets
+                )
+                write_shards(home, model, stored, keys, cast, shard_bytes)
+            pin_tokenizer_class(folder)
+            write_card(folder, output, source.run, source.step)
     except DamagedCheckpoint as error:
         raise UserError(f"{error} Restore it, or choose another --step.") from None
     except Exception as error:
@@ -83,15 +104,38 @@ def is_exported(run: Path, step: int) -> bool:
     record, settings = read_record(run), RunSettings.read(run)
     if not record.get("origin") or not all((run / name).exists() for name in record["files"]):
         return False
-    expected = _origin(step_path(settings.checkpoints, step), step, settings.dtype)
+    lora = settings.lora.export if settings.lora.rank else None
+    expected = _origin(step_path(settings.checkpoints, step), step, settings.dtype, lora)
     return all(
-        record["origin"][key] == value for key, value in expected.items() if value is not None
+        record["origin"].get(key) == value for key, value in expected.items() if value is not None
     )
 
 
-def _origin(checkpoint: Path, step: int | None, dtype: str | None) -> dict[str, Any]:
+def _origin(
+    checkpoint: Path, step: int | None, dtype: str | None, lora: str | None
+) -> dict[str, Any]:
     checksum = read_manifest(checkpoint).checksum if has_manifest(checkpoint) else None
-    return {"step": step, "checkpoint_checksum": checksum, "dtype": dtype}
+    return {"step": step, "checkpoint_checksum": checksum, "dtype": dtype, "lora": lora}
+
+
+def _stored_weights(source: Source, lora: str | None) -> StoredTensors:
+    stored = StoredTensors(source.checkpoint)
+    if not has_adapters(stored):
+        if lora:
+            raise UserError(f"{source.checkpoint} holds no LoRA adapters. Leave out --lora.")
+        return stored
+    if not source.settings.lora.rank:
+        raise UserError(
+            f"{source.checkpoint} holds LoRA adapters, whose alpha is in their run's job.toml. "
+            "Export the step from within its run folder."
+        )
+    return AdaptedTensors(stored, source.settings.lora.scale)
+
+
+def _absolute(model: str, is_path: bool) -> str:
+    """A hub id as it is, and a folder so that it is found from anywhere."""
+    path = Path(model).expanduser()
+    return str(path.resolve()) if is_path or path.is_dir() else model
 
 
 def _output_folder(source: Source, output: Path | None) -> Path:
@@ -105,20 +149,21 @@ def _output_folder(source: Source, output: Path | None) -> Path:
     return output
 
 
-def _model_config(given: str | None, assets: Path | None, trusted: bool) -> PretrainedConfig:
-    if given is None:
-        try:
-            return AutoConfig.from_pretrained(str(assets), trust_remote_code=trusted)
-        except (OSError, ValueError) as error:
-            if "trust_remote_code" in str(error):
-                raise UserError(
-                    f"The model in {assets} has code of its own. Add --trust_remote_code to run it."
-                ) from None
+def _model_config(
+    given: str | None, assets: Path | None, trusted: bool, library: Any
+) -> PretrainedConfig:
+    section = ModelConfig(config=given or str(assets), trust_remote_code=trusted, library=library)
+    try:
+        return hf_config(read_model_fields(section), section)
+    except UserError as error:
+        if "trust_remote_code" in str(error):
             raise UserError(
-                f"Could not read the config in {assets}: {error} Give --config."
+                f"The model in {section.config} has code of its own. Add --trust_remote_code to "
+                "run it."
             ) from None
-    section = ModelConfig(config=given, trust_remote_code=trusted)
-    return hf_config(read_model_fields(section), section)
+        if given or "pip install" in str(error):
+            raise
+        raise UserError(f"Could not read the config in {assets}: {error} Give --config.") from None
 
 
 def _matching_model(
@@ -178,13 +223,17 @@ def _write_configs(
     dtype: torch.dtype,
     eos_id: int | None,
     assets: Path | None,
+    code: Path | None,
 ) -> None:
+    """`code` holds the model's code as it was when the run started, if it has any."""
     config = model.config
     config.dtype = dtype
     config.architectures = [type(model).__name__]
-    for part in (model, config):
-        if is_remote_code(type(part)):
-            custom_object_save(part, folder)
+    files = list(code.glob("*.py")) if code else []
+    for file in files:
+        shutil.copyfile(file, folder / file.name)
+    if not files:
+        store_code(folder, config)
     config.save_pretrained(folder)
     if assets and (assets / GENERATION_CONFIG).is_file():
         shutil.copyfile(assets / GENERATION_CONFIG, folder / GENERATION_CONFIG)

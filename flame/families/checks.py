@@ -4,9 +4,10 @@ import math
 from typing import Any, Literal
 
 from flame.config.layout import DEGREE_KEYS, divisors, nearest_multiples, nearest_values
-from flame.config.schema import ParallelismConfig, TrainingConfig
+from flame.config.schema import JobConfig, ParallelismConfig
 from flame.errors import UserError
-from flame.families.family import FAMILIES
+from flame.families.family import FAMILIES, FLA_FAMILIES, Family
+from flame.families.library import library_of, require_fla
 from flame.families.shape import Shape, is_described
 from flame.families.stages import split_stages
 
@@ -19,15 +20,22 @@ def context_method(shape: Shape, parallelism: ParallelismConfig) -> Literal["all
     return "ulysses" if shape.kv_heads % ways == 0 else "allgather"
 
 
-def check_model(
-    fields: dict[str, Any], training: TrainingConfig, parallelism: ParallelismConfig
-) -> None:
-    if not is_described(fields):
-        _check_only_data_parallel(fields["model_type"], training, parallelism)
+def check_model(fields: dict[str, Any], config: JobConfig) -> None:
+    """What can be told before the model's code is imported. The ranks check the rest."""
+    model, model_type = config.model, fields["model_type"]
+    if is_described(fields) and model.library != "fla":
+        shape = Shape.from_fields(fields)
+        check_heads(shape)
+        check_split(shape, config.training.seq_len, config.parallelism)
+    elif config.experimental.custom_model_path or (
+        model.trust_remote_code and "auto_map" in fields
+    ):
         return
-    shape = Shape.from_fields(fields)
-    check_heads(shape)
-    check_split(shape, training.seq_len, parallelism)
+    elif library_of(fields, model.library) == "fla":
+        check_axes(model_type, FLA_FAMILIES.get(model_type), config.parallelism)
+        require_fla(model_type)
+    else:
+        check_axes(model_type, None, config.parallelism)
 
 
 def check_heads(shape: Shape) -> None:
@@ -83,19 +91,14 @@ def check_split(shape: Shape, seq_len: int, parallelism: ParallelismConfig) -> N
     split_stages(shape, parallelism)
 
 
-def _check_only_data_parallel(
-    model_type: str, training: TrainingConfig, parallelism: ParallelismConfig
-) -> None:
-    supported = f"{', '.join(FAMILIES)} and fla's transformer"
+def check_axes(model_type: str, family: Family | None, parallelism: ParallelismConfig) -> None:
     for axis in ("tensor", "context", "pipeline"):
-        key = DEGREE_KEYS[axis]
-        if (degree := getattr(parallelism, key)) > 1:
+        key, is_context = DEGREE_KEYS[axis], axis == "context"
+        has_axis = family is not None and not (is_context and family.own_kernels)
+        if (degree := getattr(parallelism, key)) > 1 and not has_axis:
+            supported = [*FAMILIES, "fla's transformer", *(() if is_context else FLA_FAMILIES)]
             raise UserError(
                 f"parallelism.{key} is {degree}, but a {model_type} model has no {axis} "
-                f"parallelism; only {supported} do. Set it to 1, and the ranks share the data."
+                f"parallelism; only {', '.join(supported)} and custom models with a Family do. "
+                "Set it to 1, and the ranks share the data."
             )
-    if training.varlen:
-        raise UserError(
-            f"training.varlen cannot keep a {model_type} model's documents apart; it can for "
-            f"{supported}. Switch it off."
-        )

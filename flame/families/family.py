@@ -8,12 +8,12 @@ class Family:
     """A decoder that is an embedding, a list of blocks, a norm and a head, and nothing else.
 
     Such a model runs through flame's own staged forward, which gives it tensor, context and
-    pipeline parallelism and isolates packed documents.
+    pipeline parallelism and isolates packed documents. docs/custom-models.md has the rules.
     """
 
     # Module paths from the model's root.
     embedding: str = "model.embed_tokens"
-    rotary: str = "model.rotary_emb"
+    rotary: str | None = "model.rotary_emb"
     blocks: str = "model.layers"
     norm: str = "model.norm"
     head: str = "lm_head"
@@ -27,8 +27,39 @@ class Family:
         "mlp.up_proj",
     )
     row_split: tuple[str, ...] = ("self_attn.o_proj", "mlp.down_proj")
+    # True for blocks that mix tokens with kernels of their own, as fla's do. They are given
+    # cu_seqlens in place of flame's attention, and so have no context parallelism.
+    own_kernels: bool = False
+    # Attributes of such mixers that tensor parallelism divides, as it does the projections.
+    split_widths: tuple[str, ...] = ()
+
+    def split_dimension(self, parameter: str) -> int | None:
+        """Where tensor parallelism cuts a block's parameter. None: every rank holds all of it."""
+        for dimension, parts in enumerate((self.column_split, self.row_split)):
+            if any(f"{parameter}.".startswith(f"{part}.") for part in parts):
+                # Of an adapter's two factors, only one has the side that is cut.
+                is_whole = (".lora_A.", ".lora_B.")[dimension] in parameter
+                return None if is_whole else dimension
+        return None
 
 
 # Keyed by the config's model_type. These four differ in biases, windows and QK-norm, but none of
 # that changes where the parts are.
 FAMILIES: dict[str, Family] = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Family())
+
+# What these layers, and a hybrid's attention, compute for each head; each has only some of them.
+_BY_HEAD = (
+    "q_proj k_proj v_proj g_proj a_proj b_proj gk_proj.1 q_conv1d k_conv1d v_conv1d A_log dt_bias"
+)
+FLA_FAMILIES: dict[str, Family] = dict.fromkeys(
+    ("gla", "delta_net", "gated_deltanet"),
+    Family(
+        embedding="model.embeddings",
+        rotary=None,
+        mixers=("attn", "mlp"),
+        column_split=(*(f"attn.{n}" for n in _BY_HEAD.split()), "mlp.gate_proj", "mlp.up_proj"),
+        row_split=("attn.o_proj", "mlp.down_proj"),
+        own_kernels=True,
+        split_widths=("key_dim", "value_dim"),
+    ),
+)

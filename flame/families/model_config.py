@@ -45,7 +45,7 @@ def read_model_fields(model: ModelConfig) -> dict[str, Any]:
     """
     fields, overrides = _read_with_own_overrides(model)
     known = list(OTHER_FIELDS)
-    if fields["model_type"] == fla.MODEL_TYPE:
+    if _is_translated(fields, model):
         fields = fla.translate(fields)
         known += fla.DEFAULTS
     if shape.is_described(fields):
@@ -60,7 +60,11 @@ def read_model_fields(model: ModelConfig) -> dict[str, Any]:
 
 def model_notices(model: ModelConfig) -> list[str]:
     fields, _ = _read_with_own_overrides(model)
-    return fla.translation_notices(fields) if fields["model_type"] == fla.MODEL_TYPE else []
+    return fla.translation_notices(fields) if _is_translated(fields, model) else []
+
+
+def _is_translated(fields: dict[str, Any], model: ModelConfig) -> bool:
+    return fields["model_type"] == fla.MODEL_TYPE and model.library != "fla"
 
 
 def find_config_file(source: str, setting: str = "model.config") -> Path:
@@ -93,7 +97,7 @@ def _read_with_own_overrides(model: ModelConfig) -> tuple[dict[str, Any], dict[s
         )
     if (model_type := fields["model_type"].strip().lower()) in (*FAMILIES, fla.MODEL_TYPE):
         fields["model_type"] = model_type
-    if fields["model_type"] == fla.MODEL_TYPE:
+    if _is_translated(fields, model):
         overrides = {fla.FIELD_NAMES.get(name, name): value for name, value in overrides.items()}
         fields |= {name: overrides.pop(name) for name in list(overrides) if fla.is_field(name)}
     return fields, overrides
@@ -148,6 +152,12 @@ def _override(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, An
         elif "num_hidden_layers" in overrides:
             layers = shape.size_of(merged, "num_hidden_layers")
             merged["layer_types"] = list(islice(cycle(kinds), layers))
+    # fla's hybrids list their attention layers, and refuse one that is past the last.
+    attention, depth = merged.get("attn"), overrides.get("num_hidden_layers")
+    if isinstance(attention, dict) and isinstance(depth, int) and "attn" not in overrides:
+        past = range(depth, shape.MAX_LAYERS)
+        if isinstance(places := attention.get("layers"), list):
+            merged["attn"] = attention | {"layers": [n for n in places if n not in past]}
     return merged
 
 

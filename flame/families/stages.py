@@ -2,17 +2,26 @@
 
 import re
 from itertools import accumulate, pairwise
+from typing import Protocol
 
 from flame.config.layout import nearest_multiples
 from flame.config.schema import ParallelismConfig
 from flame.errors import UserError
-from flame.families.shape import Shape
 
 SPLIT_POINT = re.compile(r"(?:(?:model\.)?layers\.)?([0-9]{1,9})")
 SETTING = "parallelism.pipeline_parallel_split_points"
 
 
-def split_stages(shape: Shape, parallelism: ParallelismConfig) -> list[range]:
+class Sizes(Protocol):
+    @property
+    def layers(self) -> int: ...
+    @property
+    def block_matrix_parameters(self) -> int: ...
+    @property
+    def head_parameters(self) -> int: ...
+
+
+def split_stages(shape: Sizes, parallelism: ParallelismConfig) -> list[range]:
     """The blocks of each stage, in order. Of `pp` ranks, rank r holds stages r, r + pp, ..."""
     if parallelism.pipeline_parallel_degree == 1:
         return [range(shape.layers)]
@@ -23,7 +32,7 @@ def split_stages(shape: Shape, parallelism: ParallelismConfig) -> list[range]:
     return [range(start, end) for start, end in pairwise([0, *starts, shape.layers])]
 
 
-def _balanced_sizes(shape: Shape, parallelism: ParallelismConfig) -> list[int]:
+def _balanced_sizes(shape: Sizes, parallelism: ParallelismConfig) -> list[int]:
     ranks = parallelism.pipeline_parallel_degree
     per_rank = 2 if parallelism.is_interleaved else 1
     stages = ranks * per_rank
@@ -51,7 +60,7 @@ def _balanced_sizes(shape: Shape, parallelism: ParallelismConfig) -> list[int]:
     )
 
 
-def _given_starts(shape: Shape, parallelism: ParallelismConfig) -> list[int]:
+def _given_starts(shape: Sizes, parallelism: ParallelismConfig) -> list[int]:
     points = parallelism.pipeline_parallel_split_points
     starts = []
     for point in points:

@@ -1,7 +1,7 @@
 """A model as a task hands it over: not yet parallel, and with no storage behind its weights."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
 
@@ -25,6 +25,10 @@ class Assembly:
     root: nn.Module
     # This rank's pipeline stages, by their index.
     stages: dict[int, Stage]
+    # For the start-up summary.
+    kernels: str = "the model's own"
+    # The stages add to these: sums that are weighted like the loss, to be logged beside it.
+    scalars: dict[str, Any] = field(default_factory=dict)
     # For a described family, whose stages hold a DecoderStage:
     family: Family | None = None
     context_method: Literal["allgather", "ulysses"] = "allgather"

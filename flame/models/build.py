@@ -1,12 +1,17 @@
 """A transformers model with no storage behind its large weights."""
 
 import difflib
+import inspect
+import re
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -14,43 +19,75 @@ from flame.config.names import nearest
 from flame.config.schema import ModelConfig
 from flame.errors import UserError
 from flame.families.family import FAMILIES
+from flame.families.library import FLA_TYPES, library_of
+from flame.models.libraries import (
+    CUSTOM_PATH,
+    describe,
+    fla_config_classes,
+    is_custom,
+    package_of,
+    registered_config_class,
+    without_idle_fla,
+)
 
 # Smaller parameters stay real, which keeps values that only a constructor sets, such as A_log.
 LARGEST_KEPT_PARAMETER = 2**20
+# What peft adds to the names of a layer's own weights, and of its adapter's.
+_PEFT_PARTS = re.compile(r"(?:\.base_layer|(?<=\.lora_[AB])\.default)(?=\.\w+$)")
 
 
 def hf_config(fields: dict[str, Any], model: ModelConfig) -> PretrainedConfig:
-    model_type = fields.get("model_type")
+    model_type = fields["model_type"]
+    config_class: Any = registered_config_class(model_type)
+    is_imported = config_class is not None and is_custom(config_class)
     own_code = fields.get("auto_map", {}).get("AutoConfig")
-    if own_code and model.trust_remote_code and model.config:
-        config_class: Any = get_class_from_dynamic_module(own_code, model.config)
-        return config_class.from_dict(fields, name_or_path=model.config)
-    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        close = difflib.get_close_matches(str(model_type), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, 1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        if own_code:
-            hint = " It comes with code of its own, which runs only with model.trust_remote_code."
-        raise UserError(
-            f"{model.config}: model_type {model_type!r} is no causal language model that "
-            f"transformers knows.{hint} (Importing your own through "
-            "experimental.custom_model_path is not offered yet.)"
-        )
-    _check_overrides(model, AutoConfig.for_model(model_type))
+    if own_code and model.trust_remote_code and model.config and not is_imported:
+        source = Path(model.config)
+        home = str(source.parent) if source.is_file() else model.config
+        try:
+            config_class = get_class_from_dynamic_module(own_code, home)
+        except Exception as error:
+            raise UserError(f"The code of {home} does not load: {describe(error)}") from error
+        return config_class.from_dict(fields, name_or_path=home)
+    if not is_imported and library_of(fields, model.library) == "fla":
+        config_class = fla_config_classes(model_type).get(model_type)
+    if config_class is None:
+        raise _unknown_type(model_type, model, bool(own_code))
+    _check_overrides(model, config_class)
     try:
-        return AutoConfig.for_model(**fields)
+        return config_class(**{name: v for name, v in fields.items() if name != "model_type"})
     except Exception as error:  # Config classes validate with many exception types.
         raise UserError(f"{model.config} is not a valid {model_type} config: {error}") from error
 
 
-def _check_overrides(model: ModelConfig, defaults: PretrainedConfig) -> None:
+def _unknown_type(model_type: str, model: ModelConfig, has_code: bool) -> UserError:
+    start = f"{model.config}: model_type {model_type!r} is no causal language model that"
+    if model.library == "fla":
+        return UserError(f"{start} fla knows. Check it, or set model.library to auto.")
+    close = difflib.get_close_matches(model_type, [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *FLA_TYPES])
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    if has_code:
+        hint = " It comes with code of its own, which runs only with model.trust_remote_code."
+    return UserError(
+        f"{start} transformers or fla knows.{hint} A model of your own is imported through "
+        f"{CUSTOM_PATH}, and must register with AutoConfig and AutoModelForCausalLM."
+    )
+
+
+def _check_overrides(model: ModelConfig, config_class: Any) -> None:
     """A config keeps any field that it is given, so a misspelt one would do nothing."""
-    if defaults.model_type in FAMILIES:
-        return  # Checked before launch, where fla's spellings are known too.
-    known = {*defaults.to_dict(), *defaults.attribute_map, "rope_theta", "rope_scaling"}
+    if not model.overrides or config_class.model_type in FAMILIES:
+        return  # The latter are checked before launch, where fla's spellings are known too.
+    known = {*inspect.signature(config_class).parameters, *config_class.attribute_map}
+    known |= {"model_type", "rope_theta", "rope_scaling"}
+    defaults = config_class
+    with suppress(TypeError):  # A custom class may have no defaults.
+        defaults = config_class()
+        known |= set(defaults.to_dict())
     for name in model.overrides:
         if name not in known and not hasattr(defaults, name):
             raise UserError(
-                f"model.overrides.{name}: a {defaults.model_type} config has no such field. "
+                f"model.overrides.{name}: a {config_class.model_type} config has no such field. "
                 f"The nearest is {nearest(name, known)}."
             )
 
@@ -70,29 +107,59 @@ def build_on_meta(
     """The float32 model with its matrices on meta. Buffers and small parameters hold values."""
     hook = register_module_parameter_registration_hook(_to_meta)
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), without_idle_fla():
             torch.default_generator.manual_seed(seed)
             return AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, trust_remote_code=trust_remote_code, **options
             )
-    except (ValueError, TypeError, KeyError, AssertionError, ImportError) as error:
+    except (ValueError, TypeError, KeyError, AssertionError, ImportError, AttributeError) as error:
+        cause = error if package_of(type(config)) == "transformers" else describe(error)
         raise UserError(
-            f"transformers cannot build a {config.model_type} model from this config: {error}"
+            f"A {config.model_type} model cannot be built from this config: {cause}"
         ) from error
     finally:
         hook.remove()
 
 
+def unfuse_linears(model: nn.Module) -> None:
+    """fla's MLP reads its last layer's weight, which would pass an adapter or float8 by."""
+    for module in model.modules():
+        if getattr(module, "fuse_swiglu", None) is True:
+            setattr(module, "fuse_swiglu", False)  # noqa: B010
+
+
 def stored_names(model: nn.Module) -> dict[str, str]:
-    """Each state-dict name with the name it is stored under: a tied tensor's is its first."""
+    """Each state-dict name with the name it is stored under.
+
+    That of a tied tensor is its first, and a weight keeps its name under an adapter.
+    """
     first_names: dict[int, str] = {}
-    tensors = model.state_dict(keep_vars=True)
-    return {name: first_names.setdefault(id(tensor), name) for name, tensor in tensors.items()}
+    return {
+        name: first_names.setdefault(id(tensor), _PEFT_PARTS.sub("", name))
+        for name, tensor in model.state_dict(keep_vars=True).items()
+    }
+
+
+def tied_names(names: dict[str, str]) -> set[str]:
+    """Those of `stored_names` that stand for several."""
+    return {stored for stored, count in Counter(names.values()).items() if count > 1}
 
 
 def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     tensors = model.state_dict()
-    return {name: tensors[name] for name in stored_names(model).values()}
+    return {stored: tensors[name] for name, stored in stored_names(model).items()}
+
+
+def hidden_matrices(model: nn.Module) -> set[str]:
+    """The stored names of the matrices that blocks multiply by."""
+    names, blocks = stored_names(model), tuple(f"{name}." for name in block_names(model))
+    return {
+        names[name]
+        for name, parameter in model.named_parameters()
+        if name.startswith(blocks) and name.endswith(".weight") and parameter.ndim == 2
+        if not isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
+        and "norm" not in name.split(".")[-2].lower()
+    }
 
 
 def block_names(model: nn.Module) -> list[str]:

@@ -1,29 +1,130 @@
 """Any other causal language model, through its own forward."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from flame.errors import UserError
-from flame.kernels.loss import IGNORED_LABEL, plain_loss
+from flame.kernels.loss import IGNORED_LABEL, FusedLoss, plain_loss
+from flame.models.torch_private import let_length_vary
+
+ROUTER_LOSS = "router_loss"
+# How a model is told where packed documents begin.
+Packing = Literal["position_ids", "cu_seqlens"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What probing a model has shown. The defaults hold for the described families."""
+
+    # fused: the logits are softcap(scale * head(hidden)), and the loss is their cross-entropy.
+    # logits: only the latter holds. own: the model's loss has other terms.
+    loss: Literal["fused", "logits", "own"] = "fused"
+    scale: float = 1.0
+    softcap: float | None = None
+    # None for a model that returns no router loss.
+    router_weight: float | None = None
+    packing: Packing = "position_ids"
+
+
+def document_bounds(position_ids: Tensor) -> Tensor:
+    """Where each document starts in the rows laid end to end, and where the last one stops."""
+    starts = F.pad(position_ids.flatten(), (0, 1)) == 0
+    return let_length_vary(starts.nonzero()[:, 0].int())
+
+
+def call_model(
+    model: PreTrainedModel,
+    packing: Packing,
+    input_ids: Tensor,
+    position_ids: Tensor | None = None,
+    labels: Tensor | None = None,
+) -> Any:
+    """`labels` are in transformers' form: each token's own id, which the model shifts."""
+    given = {"input_ids": input_ids, "position_ids": position_ids, "labels": labels}
+    inputs: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if packing == "cu_seqlens" and position_ids is not None:
+        inputs = {name: value.reshape(1, -1) for name, value in inputs.items()}
+        inputs["cu_seqlens"] = document_bounds(position_ids)
+    if hasattr(model.config.get_text_config(), "output_router_logits"):
+        inputs["output_router_logits"] = True
+    # With a cache, transformers would let packed documents see each other.
+    return model(**inputs, use_cache=False, return_dict=True)
+
+
+@contextmanager
+def bypassed(head: Any, result: Callable[[Tensor], Tensor] | None = None) -> Iterator[list[Tensor]]:
+    """Gives the head's inputs. The model goes on with `result`, by default one logit a token."""
+    seen: list[Tensor] = []
+
+    def forward(hidden: Tensor) -> Tensor:
+        seen.append(hidden)
+        return result(hidden) if result else hidden.new_zeros(*hidden.shape[:-1], 1)
+
+    head.forward = forward
+    try:
+        yield seen
+    finally:
+        del head.forward
 
 
 class WholeModel(nn.Module):
-    """Returns the summed loss."""
+    """Returns the summed loss. `fused` is needed where the traits allow it."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(
+        self, model: PreTrainedModel, traits: Traits, fused: FusedLoss | None, z_loss: float
+    ) -> None:
         super().__init__()
         self.model = model
+        self.traits = traits
+        self.fused = fused
+        self.z_loss = z_loss
+        # Sums that are weighted like the loss, for the metrics.
+        self.scalars: dict[str, Any] = {} if traits.router_weight is None else {ROUTER_LOSS: 0.0}
 
-    def forward(self, *, labels: Tensor, **inputs: Tensor) -> Tensor:
-        # With a cache, transformers would let packed documents see each other.
-        output = self.model(**inputs, use_cache=False, return_dict=True)
-        loss = plain_loss(output.logits, labels)
-        router_loss = getattr(output, "aux_loss", None)
-        if isinstance(router_loss, Tensor):
-            # It shapes the gradient, while the reported loss stays the tokens' own.
-            weight = self.model.config.router_aux_loss_coef * (labels != IGNORED_LABEL).sum()
-            loss = loss + weight * (router_loss - router_loss.detach())
-        return loss
+    def forward(
+        self, *, input_ids: Tensor, labels: Tensor, position_ids: Tensor | None = None
+    ) -> Tensor:
+        inputs = (self.model, self.traits.packing, input_ids, position_ids)
+        count = (labels != IGNORED_LABEL).sum()
+        if self.traits.loss == "own":
+            loss, output = self._own_loss(inputs, labels, count)
+        elif self.fused is None:
+            output = call_model(*inputs)
+            loss = plain_loss(output.logits, labels, self.z_loss)
+        else:
+            head: Any = self.model.get_output_embeddings()
+            with bypassed(head) as seen:
+                output = call_model(*inputs)
+            loss = self.fused(*_with_bias(seen[0].to(head.weight.dtype), head), labels)
+        if self.traits.router_weight is None:
+            return loss
+        router_loss = output.aux_loss.float() * count
+        if torch.is_grad_enabled():
+            self.scalars[ROUTER_LOSS] = self.scalars[ROUTER_LOSS] + router_loss.detach()
+        # It shapes the gradient, while the reported loss stays the tokens' own.
+        applied = 0 if self.traits.loss == "own" else router_loss
+        return loss + self.traits.router_weight * (applied - router_loss.detach())
+
+    def _own_loss(self, inputs: Any, labels: Tensor, count: Tensor) -> tuple[Tensor, Any]:
+        # A mean over no labels is NaN, so rows that carry no weight get some, and count as none.
+        own_ids = torch.where(count > 0, labels.roll(1, 1), inputs[2])
+        output = call_model(*inputs, own_ids)
+        return output.loss.float() * count, output
+
+
+def _with_bias(hidden: Tensor, head: Any) -> tuple[Tensor, Tensor]:
+    """A bias is the weight of an input that is always 1. Eight columns keep matmuls aligned."""
+    if head.bias is None:
+        return hidden, head.weight
+    columns = F.pad(head.bias[:, None], (0, 7))
+    return F.pad(hidden, (0, 8), value=1.0), torch.cat([head.weight, columns], 1)
 
 
 def check_length(model: PreTrainedModel, seq_len: int) -> None:

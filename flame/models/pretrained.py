@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from transformers.utils import cached_file
 
 from flame.checkpoint.matching import fits, some
 from flame.errors import UserError
+from flame.families.fla import MODEL_TYPE as FLA_TRANSFORMER
 from flame.families.fla import stock_parameter_name
 from flame.models.build import stored_names
 
@@ -57,15 +59,17 @@ def open_pretrained(
     loading, as it does for experts, or the files are not safetensors, the whole model is loaded.
     """
     try:
-        fields = _read_json(source, "config.json") or {}
+        fields = read_json(source, "config.json") or {}
         if fields.get("quantization_config"):
             raise UserError(f"{source} is quantized. Start from its unquantized weights.")
         files = _safetensors_files(source)
         if files and not get_model_conversion_mapping(model, add_legacy=False):
             found = _found_in_files(files, model)
+        elif fields.get("model_type") == FLA_TRANSFORMER and not files:
+            found = _found_in_fla_pickle(source, model)
         else:
-            found = _found_by_transformers(source, _only_dtype(files), trust_remote_code)
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+            found = _found_by_transformers(source, model, _only_dtype(files), trust_remote_code)
+    except (OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
         raise UserError(f"Could not read the weights of {source}: {error}") from error
     tied = fields.get("tie_word_embeddings", getattr(model.config, "tie_word_embeddings", False))
     return _matched(source, found, model, tied)
@@ -93,7 +97,7 @@ def find_file(source: str, name: str) -> Path | None:
 Found = dict[str, tuple[Shape, Callable[[], torch.Tensor]]]
 
 
-def _read_json(source: str, name: str) -> dict | None:
+def read_json(source: str, name: str) -> dict | None:
     path = find_file(source, name)
     return json.loads(path.read_bytes()) if path else None
 
@@ -101,7 +105,7 @@ def _read_json(source: str, name: str) -> dict | None:
 def _safetensors_files(source: str) -> list[Path]:
     if single := find_file(source, WEIGHTS):
         return [single]
-    index = _read_json(source, WEIGHTS_INDEX) or {}
+    index = read_json(source, WEIGHTS_INDEX) or {}
     files = []
     for name in sorted(set(index.get("weight_map", {}).values())):
         if (path := find_file(source, name)) is None:
@@ -126,6 +130,18 @@ def _headers(files: list[Path]) -> Iterator[tuple[Path, str, Shape, str]]:
 
 def _found_in_files(files: list[Path], model: PreTrainedModel) -> Found:
     stored = {key: (shape, partial(_read_tensor, p, key)) for p, key, shape, _ in _headers(files)}
+    return _best_spelling(stored, model)
+
+
+def _found_in_fla_pickle(source: str, model: PreTrainedModel) -> Found:
+    """transformers cannot load it, as it does not know fla's model."""
+    if (path := find_file(source, "pytorch_model.bin")) is None:
+        raise UserError(f"{source} has neither {WEIGHTS} nor pytorch_model.bin.")
+    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    return _best_spelling({key: (tuple(t.shape), t.detach) for key, t in tensors.items()}, model)
+
+
+def _best_spelling(stored: Found, model: PreTrainedModel) -> Found:
     names = model.state_dict().keys()
 
     def with_base_prefix(key: str) -> str:
@@ -144,8 +160,15 @@ def _only_dtype(files: list[Path]) -> torch.dtype:
     return torch.float32
 
 
-def _found_by_transformers(source: str, dtype: torch.dtype, trust_remote_code: bool) -> Found:
-    load: Callable[..., Any] = AutoModelForCausalLM.from_pretrained
+def _found_by_transformers(
+    source: str, model: PreTrainedModel, dtype: torch.dtype, trust_remote_code: bool
+) -> Found:
+    # By its own class where that can read the source: fla replaces what Auto takes mamba2 for.
+    is_own_type = (read_json(source, "config.json") or {}).get(
+        "model_type"
+    ) == model.config.model_type
+    loader: Any = type(model) if is_own_type else AutoModelForCausalLM
+    load: Callable[..., Any] = loader.from_pretrained
     loaded, report = load(
         Path(source).expanduser() if source.startswith("~") else source,
         dtype=dtype,

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from flame.families.family import Family
 from flame.kernels.attention import Attend, Kernel, Visibility, prepare_attention
 from flame.kernels.loss import FusedLoss
+from flame.models.general import document_bounds
 
 ATTENTION_NAME = "flame"
 
@@ -83,10 +84,11 @@ class DecoderStage(nn.Module):
         every_block: Any = model.get_submodule(family.blocks)
         is_first, is_last = blocks.start == 0, blocks.stop == len(every_block)
         self.embedding = model.get_submodule(family.embedding) if is_first else None
-        self.rotary = model.get_submodule(family.rotary)
+        self.rotary = model.get_submodule(family.rotary) if family.rotary else None
         self.blocks = nn.ModuleList(every_block[index] for index in blocks)
         self.norm = model.get_submodule(family.norm) if is_last else None
         self.head: Any = model.get_submodule(family.head) if is_last else None
+        self.own_kernels = family.own_kernels
         self.kernels_by_window = kernels_by_window
         self.fused_loss = fused_loss
         self.context_split = ContextSplit()
@@ -101,28 +103,47 @@ class DecoderStage(nn.Module):
         position_ids: Tensor | None = None,
     ) -> Tensor:
         """The keyword tensors hold whole rows, on every rank and stage."""
-        own = self.context_split.own
-        if self.embedding is not None:
-            hidden = self.embedding(own(input_ids))
-        assert hidden is not None
-        places = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
-        positions = places if position_ids is None else position_ids
-        # From whole rows, because some kinds of RoPE scale by the largest position.
-        angles = tuple(own(part).contiguous() for part in self.rotary(hidden, positions))
-        kernels = self._prepare_kernels((places - positions).expand_as(input_ids), places)
+        hidden = self.hidden_states(hidden, input_ids, position_ids)
+        if self.norm is None:
+            hidden = self.tensor_split.leave(hidden)
+            return (
+                hidden.reshape(len(input_ids), -1, hidden.shape[-1]) if self.own_kernels else hidden
+            )
+        labels = self.context_split.own(labels).reshape(len(hidden), -1)
+        return self.tensor_split.loss(self.fused_loss, hidden, self.head.weight, labels)
 
+    def hidden_states(
+        self, hidden: Tensor | None, input_ids: Tensor, position_ids: Tensor | None
+    ) -> Tensor:
+        """Up to the head, or to the end of this stage."""
+        if self.own_kernels and position_ids is not None:
+            # Such kernels take packed rows as a single one.
+            input_ids = input_ids.reshape(1, -1)
+            hidden = None if hidden is None else hidden.reshape(1, -1, hidden.shape[-1])
+        if self.embedding is not None:
+            hidden = self.embedding(self.context_split.own(input_ids))
+        assert hidden is not None
+        inputs = self._block_inputs(hidden, input_ids, position_ids)
         hidden = self.tensor_split.enter(hidden)
         for block in self.blocks:
-            hidden = block(
-                hidden,
-                position_embeddings=angles,
-                kernels_by_window=kernels,
-                context_split=self.context_split,
-            )
-        if self.norm is None:
-            return self.tensor_split.leave(hidden)
-        hidden = self.norm(hidden)
-        return self.tensor_split.loss(self.fused_loss, hidden, self.head.weight, own(labels))
+            output = block(hidden, **inputs)
+            hidden = output[0] if isinstance(output, tuple) else output
+        return hidden if self.norm is None else self.norm(hidden)
+
+    def _block_inputs(
+        self, hidden: Tensor, input_ids: Tensor, position_ids: Tensor | None
+    ) -> dict[str, Any]:
+        if self.own_kernels:
+            return {} if position_ids is None else {"cu_seqlens": document_bounds(position_ids)}
+        places = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
+        positions = places if position_ids is None else position_ids
+        kernels = self._prepare_kernels((places - positions).expand_as(input_ids), places)
+        inputs: dict[str, Any] = {"kernels_by_window": kernels, "context_split": self.context_split}
+        if self.rotary is not None:
+            # From whole rows, because some kinds of RoPE scale by the largest position.
+            angles = map(self.context_split.own, self.rotary(hidden, positions))
+            inputs["position_embeddings"] = tuple(part.contiguous() for part in angles)
+        return inputs
 
     def _prepare_kernels(self, document_starts: Tensor, places: Tensor) -> dict[int | None, Attend]:
         queries = self.context_split.queries

@@ -15,7 +15,7 @@ from flame.config.schema import (
     TrainingConfig,
 )
 from flame.models.assembly import Assembly, Stage
-from flame.models.build import stored_names
+from flame.models.build import stored_names, tied_names, unfuse_linears
 from flame.models.staged import DecoderStage
 from flame.parallel import float8
 from flame.parallel.compile import make_compiler
@@ -44,6 +44,8 @@ class Transforms:
 def parallelize(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -> ShardedModel:
     """The model on this rank, with storage but no values in its parameters."""
     names = stored_names(model.root)
+    if how.float8 is not None:
+        unfuse_linears(model.root)
     gathers_float8 = how.float8 is not None and float8.convert_model(model, how.float8, mesh)
     for stage in model.stages.values():
         _split_decoders(stage, model, mesh, how.parallelism)
@@ -62,8 +64,8 @@ def parallelize(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -
     precomputes = (
         gathers_float8 and how.float8 and how.float8.precompute_float8_dynamic_scale_for_fsdp
     )
-    tied = {first for name, first in names.items() if name != first}
-    return ShardedModel(list(modules.values()), tensors, tied, mesh, pipeline, bool(precomputes))
+    stages, tied = list(modules.values()), tied_names(names)
+    return ShardedModel(stages, tensors, tied, mesh, pipeline, bool(precomputes), model.scalars)
 
 
 def _split_decoders(stage: Stage, model: Assembly, mesh: Mesh, config: ParallelismConfig) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import nn
@@ -61,3 +63,8 @@ def shard_stage(
         # The loss is already divided by the step's weight, so gradients are summed.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
+    if mesh.device.type == "cuda":
+        # Starts each gather before the unit ahead of it computes, and not when the host gets there.
+        in_order: Sequence[Any] = units
+        for current, following in pairwise(in_order):
+            current.set_modules_to_forward_prefetch([following])

@@ -18,8 +18,7 @@ from torch.distributed.tensor.parallel import (
 from flame.families.family import Family
 from flame.kernels.loss import FusedLoss, VocabularyShard
 from flame.models.staged import DecoderStage, TensorSplit
-
-BY_TOKEN = Shard(1)
+from flame.parallel.tensor_local import BY_TOKEN, run_on_own_part, split_block
 
 
 class _SequenceSplit(TensorSplit):
@@ -47,12 +46,18 @@ class _SequenceSplit(TensorSplit):
 def split_tensors(
     stage: DecoderStage, family: Family, mesh: DeviceMesh, splits_vocabulary: bool
 ) -> None:
+    frozen = [name for name, weight in stage.named_parameters() if not weight.requires_grad]
     stage.tensor_split = _SequenceSplit(mesh, splits_vocabulary)
     for block in stage.blocks:
+        if family.own_kernels:
+            split_block(block, family, mesh)
+            continue
         parallelize_module(block, mesh, _block_plan(block, family))
         for name in family.mixers:
             block.get_submodule(name).register_forward_pre_hook(_gather_tokens, with_kwargs=True)
-    if stage.norm is not None:
+    if stage.norm is not None and family.own_kernels:
+        run_on_own_part(stage.norm, mesh)
+    elif stage.norm is not None:
         parallelize_module(stage.norm, mesh, SequenceParallel())
     # One new parameter for each old one, which keeps a tied pair tied.
     sharded: dict[Tensor, nn.Parameter] = {}
@@ -64,12 +69,31 @@ def split_tensors(
         end.weight = sharded[end.weight]
     if stage.embedding is not None:
         stage.embedding.forward = partial(_embed, stage.embedding)
+    # torch's styles make some of their new parameters trainable, whatever the old ones were.
+    for name in frozen:
+        stage.get_parameter(name).requires_grad_(False)
+
+
+class _Whole(ParallelStyle):
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        for name, weight in list(module.named_parameters()):
+            whole = DTensor.from_local(weight.detach(), device_mesh, [Replicate()], run_check=False)
+            setattr(module, name, nn.Parameter(whole, weight.requires_grad))
+        return module
 
 
 def _block_plan(block: nn.Module, family: Family) -> dict[str, ParallelStyle]:
-    plan: dict[str, ParallelStyle] = {name: ColwiseParallel() for name in family.column_split}
-    for name in family.row_split:
-        plan[name] = RowwiseParallel(output_layouts=BY_TOKEN, use_local_output=False)
+    plan: dict[str, ParallelStyle] = {}
+    modules = dict(block.named_modules())
+    by_token: dict[str, Any] = {"output_layouts": BY_TOKEN, "use_local_output": False}
+    for name in filter(modules.__contains__, (*family.column_split, *family.row_split)):
+        is_column = name in family.column_split
+        if hasattr(modules[name], "lora_A"):
+            first = _Whole() if is_column else RowwiseParallel(use_local_output=False)
+            plan[f"{name}.lora_A.default"] = first
+            plan[f"{name}.lora_B.default"] = ColwiseParallel(**({} if is_column else by_token))
+            name = f"{name}.base_layer"
+        plan[name] = ColwiseParallel() if is_column else RowwiseParallel(**by_token)
     for name, module in block.named_modules():
         if name in plan or next(module.parameters(recurse=False), None) is None:
             continue

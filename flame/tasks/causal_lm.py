@@ -10,26 +10,23 @@ import numpy as np
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
+from flame.config.data import DataConfig
 from flame.config.schema import ModelConfig, ParallelismConfig, TrainingConfig
+from flame.data.held_out import HeldOut, read_held_out
 from flame.data.stream import Stream, open_stream
 from flame.data.tokenizer import Tokenizer, load_tokenizer
 from flame.errors import UserError
-from flame.families.checks import context_method
-from flame.families.family import FAMILIES
 from flame.families.model_config import read_model_fields
-from flame.families.shape import Shape
-from flame.families.stages import split_stages
-from flame.kernels.attention import choose_kernels
-from flame.kernels.loss import IGNORED_LABEL, FusedLoss
+from flame.families.shape import Shape, is_described
+from flame.kernels.loss import IGNORED_LABEL
 from flame.models import vocabulary
-from flame.models.assembly import Assembly, Stage
-from flame.models.build import block_names, build_on_meta, hf_config
-from flame.models.general import WholeModel, check_length
+from flame.models.assembly import Assembly
+from flame.models.build import build_on_meta, hf_config, hidden_matrices
 from flame.models.init import initial_weights
+from flame.models.libraries import package_of
 from flame.models.pretrained import open_pretrained
-from flame.models.staged import ATTENTION_NAME, DecoderStage
-from flame.parallel.compile import make_compiler
 from flame.parallel.mesh import Mesh
+from flame.tasks.assembler import Assembler
 
 SHAPE_FIELDS = (
     "model_type",
@@ -39,6 +36,8 @@ SHAPE_FIELDS = (
     "num_hidden_layers",
     "num_attention_heads",
     "num_key_value_heads",
+    "num_heads",
+    "num_kv_heads",
     "head_dim",
     "tie_word_embeddings",
 )
@@ -55,15 +54,18 @@ class CausalLM:
         fields = read_model_fields(model)
         self.config = hf_config(fields, model)
         self._boundary_ids = vocabulary.fit_to_tokenizer(self.config, self.tokenizer)
-        self._family = FAMILIES.get(self.config.model_type)
         self._shape = None
-        if self._family:
+        if is_described(fields):
             self._shape = Shape.from_fields(fields | {"vocab_size": self.config.vocab_size})
 
     def build_model(self, attention: str | None = None) -> PreTrainedModel:
         """The library's own model, with no storage behind its matrices."""
+        config = copy.deepcopy(self.config)
+        if package_of(type(config)) == "fla" and not getattr(config, "use_l2warp", False):
+            # flame's fused loss takes the place of fla's.
+            config.update({"fuse_cross_entropy": False, "fuse_linear_cross_entropy": False})
         model = build_on_meta(
-            copy.deepcopy(self.config),
+            config,
             self._model.trust_remote_code,
             self._training.seed,
             attn_implementation=attention,
@@ -76,53 +78,15 @@ class CausalLM:
         return self.build_model()
 
     def assemble(self, mesh: Mesh) -> Assembly:
-        if self._model.attention == "flex" and mesh.device.type == "cpu":
-            raise UserError("model.attention flex has no backward pass on a CPU. Use auto.")
-        if self._family is None or self._shape is None:
-            names = {"auto": None, "flex": "flex_attention"}
-            return self._assemble_whole(names.get(self._model.attention, self._model.attention))
-        root = self.build_model(ATTENTION_NAME)
-        kernels = choose_kernels(
-            self._model.attention,
-            set(self._shape.windows),
-            self._training.seq_len,
-            is_masked=self._training.varlen or self._splits_queries(mesh),
-            has_dropout=self.config.attention_dropout > 0,
-            device_type=mesh.device.type,
-        )
-        loss = FusedLoss(make_compiler(self._training) if mesh.device.type != "cpu" else None)
-        stages = {}
-        for index, blocks in enumerate(split_stages(self._shape, self._parallelism)):
-            if index % mesh.layout.pipeline == mesh.pipeline.get_local_rank():
-                decoder = DecoderStage(root, self._family, blocks, kernels, loss)
-                # A tied embedding has to be gathered with the head.
-                is_alone = not (self._shape.tied and decoder.head is not None)
-                stages[index] = Stage(
-                    module=decoder,
-                    blocks=dict(zip(blocks, decoder.blocks, strict=True)),
-                    units=[decoder.embedding] if decoder.embedding and is_alone else [],
-                )
-        return Assembly(
-            root=root,
-            stages=stages,
-            family=self._family,
-            context_method=context_method(self._shape, self._parallelism),
-            carried_shape=(self._training.seq_len, self._shape.hidden),
-        )
-
-    def _splits_queries(self, mesh: Mesh) -> bool:
-        assert self._shape is not None
-        method = context_method(self._shape, self._parallelism)
-        return mesh.layout.context > 1 and method == "allgather"
+        return self._assembler(mesh.device).assemble(mesh, self._model.attention)
 
     def reference(self) -> Assembly:
-        return self._assemble_whole(attention=None)
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return self._assembler(device).reference()
 
-    def _assemble_whole(self, attention: str | None) -> Assembly:
-        root = self.build_model(attention)
-        check_length(root, self._training.seq_len)
-        blocks = dict(enumerate(root.get_submodule(name) for name in block_names(root)))
-        return Assembly(root=root, stages={0: Stage(module=WholeModel(root), blocks=blocks)})
+    def _assembler(self, device: torch.device) -> Assembler:
+        sections = (self._training, self._parallelism)
+        return Assembler(self.build_model, self._blueprint, self._shape, *sections, device)
 
     def initial_weights(
         self, wanted: Collection[str], device: torch.device
@@ -148,6 +112,9 @@ class CausalLM:
     def growable(self) -> set[str]:
         return vocabulary.vocabulary_tensors(self._blueprint)
 
+    def hidden_matrices(self) -> set[str]:
+        return hidden_matrices(self._blueprint)
+
     def shape(self) -> dict[str, Any]:
         text = self.config.get_text_config()
         return {field: getattr(text, field, None) for field in SHAPE_FIELDS}
@@ -166,6 +133,9 @@ class CausalLM:
             replicas=replicas,
             state=state,
         )
+
+    def held_out(self, source: DataConfig, most_rows: int | None) -> HeldOut:
+        return read_held_out(source, self.tokenizer, most_rows)
 
     def weightless_rows(self, count: int) -> dict[str, np.ndarray]:
         positions = np.tile(np.arange(self._training.seq_len), (count, 1))

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from flame.config.data import DataConfig
+from flame.data.held_out import HeldOut
 from flame.data.stream import Stream
 from flame.models.assembly import Assembly
 from flame.parallel.mesh import Mesh
@@ -31,6 +33,9 @@ class Task(Protocol):
     def growable(self) -> set[str]:
         """The tensors that weights to start from may hold fewer rows of."""
 
+    def hidden_matrices(self) -> set[str]:
+        """The stored names of the matrices that blocks multiply by."""
+
     def shape(self) -> dict[str, Any]:
         """What a resumed run cannot change, in JSON's types."""
 
@@ -40,6 +45,9 @@ class Task(Protocol):
     def open_stream(
         self, global_rows: int, replica: int, replicas: int, state: dict[str, Any] | None
     ) -> Stream: ...
+
+    def held_out(self, source: DataConfig, most_rows: int | None) -> HeldOut:
+        """The first rows of one source, to validate on: each once, and the same at every call."""
 
     def weightless_rows(self, count: int) -> dict[str, np.ndarray]:
         """Rows that add nothing to the loss, for a replica that got fewer than the others."""

@@ -83,7 +83,7 @@ def test_changing_one_packed_document_leaves_the_others_logits(tmp_path):
     [
         ("gpt2", NO_DROPOUT),
         pytest.param("gemma2", {}, marks=pytest.mark.slow),
-        pytest.param("mixtral", {}, marks=pytest.mark.slow),
+        pytest.param("mixtral", {"router_aux_loss_coef": 0.0}, marks=pytest.mark.slow),
     ],
 )
 def test_any_causal_model_trains_as_it_does_in_transformers(tmp_path, name, changes):

@@ -1,0 +1,108 @@
+"""A LoRA checkpoint as a peft adapter, or as the weights with the adapters merged in."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from flame.checkpoint.frozen import find_frozen, is_adapter, lacks_frozen
+from flame.checkpoint.manifest import MODEL
+from flame.checkpoint.matching import part_keys
+from flame.checkpoint.ranks import Ranks
+from flame.checkpoint.reading import StoredTensors
+from flame.checkpoint.start import verify
+from flame.errors import FlameError
+from flame.models.pretrained import open_pretrained, read_json
+
+logger = logging.getLogger(__name__)
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+# Holds the frozen model beside an adapter, where no published model equals it.
+BASE = "base"
+
+
+def has_adapters(stored: StoredTensors) -> bool:
+    return any(map(is_adapter, stored.shapes))
+
+
+class AdaptedTensors(StoredTensors):
+    """A LoRA step and its frozen weights, read as the checkpoint of a plain model."""
+
+    def __init__(self, step: StoredTensors, scale: float) -> None:
+        self.folder = step.folder
+        self.scale = scale
+        self._merged_into: PreTrainedModel | None = None
+        sources = [step]
+        if lacks_frozen(step.shapes):
+            verify(frozen := find_frozen(step.folder), Ranks(None))
+            sources.append(StoredTensors(frozen))
+        self._sources = {key: s for s in sources for key in part_keys(s, MODEL).values()}
+        self.shapes = {k: s.shapes[k] for k, s in self._sources.items() if not is_adapter(k)}
+        self.layers = [
+            name.removesuffix(".lora_A.weight")
+            for name in part_keys(step, MODEL)
+            if name.endswith(".lora_A.weight")
+        ]
+
+    def merge_for(self, model: PreTrainedModel) -> None:
+        """From now on, an adapted weight is read with its adapter added."""
+        self._merged_into = model
+
+    def dtype(self, key: str) -> torch.dtype:
+        return self._sources[key].dtype(key)
+
+    def factor(self, layer: str, letter: str) -> torch.Tensor:
+        key = f"{MODEL}.{layer}.lora_{letter}.weight"
+        return self._sources[key].read(key)
+
+    def read(self, key: str, dtype: torch.dtype | None = None) -> torch.Tensor:
+        layer = key.removeprefix(f"{MODEL}.").removesuffix(".weight")
+        if self._merged_into is None or layer not in self.layers:
+            return self._sources[key].read(key, dtype)
+        change = self.scale * self.factor(layer, "B") @ self.factor(layer, "A")
+        if isinstance(self._merged_into.get_submodule(layer), Conv1D):
+            change = change.T
+        return (self._sources[key].read(key) + change).to(dtype or self.dtype(key))
+
+
+def is_published(
+    source: str, model: PreTrainedModel, stored: StoredTensors, keys: Mapping[str, str]
+) -> bool:
+    """Whether `source` is the frozen model: not so after a vocabulary has grown, for one."""
+    try:
+        if (read_json(source, "config.json") or {}).get("model_type") != model.config.model_type:
+            return False
+        published = open_pretrained(source, model)
+        return all(stored.read(key).equal(published[name].float()) for name, key in keys.items())
+    except (FlameError, OSError, ValueError) as error:
+        logger.warning("Could not compare the frozen weights with %s: %s", source, error)
+        return False
+
+
+def write_adapter(
+    folder: Path, model: PreTrainedModel, stored: AdaptedTensors, base: str, dtype: torch.dtype
+) -> None:
+    import peft
+
+    tensors = {
+        f"base_model.model.{layer}.lora_{letter}.weight": stored.factor(layer, letter).to(dtype)
+        for layer in stored.layers
+        for letter in "AB"
+    }
+    save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+    (folder / ADAPTER_WEIGHTS).chmod(folder.stat().st_mode & 0o666)
+    rank = len(stored.factor(stored.layers[0], "A"))
+    peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=base,
+        r=rank,
+        lora_alpha=stored.scale * rank,
+        target_modules=sorted(stored.layers),
+        fan_in_fan_out=isinstance(model.get_submodule(stored.layers[0]), Conv1D),
+        inference_mode=True,
+    ).save_pretrained(str(folder))

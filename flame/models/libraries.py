@@ -1,0 +1,121 @@
+"""Importing the code behind a model: transformers', flash-linear-attention's or the user's."""
+
+import importlib
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+import transformers
+from transformers import CONFIG_MAPPING, PretrainedConfig
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from flame.errors import UserError
+from flame.families.library import INSTALL_FLA, require_fla
+
+CUSTOM_PATH = "experimental.custom_model_path"
+# Where transformers puts the code that comes with a model.
+REMOTE = "transformers_modules"
+
+
+def package_of(cls: type) -> str:
+    return cls.__module__.partition(".")[0]
+
+
+def is_custom(cls: type) -> bool:
+    return package_of(cls) not in ("transformers", "fla", REMOTE)
+
+
+def fla_config_classes(model_type: str) -> dict[str, type[PretrainedConfig]]:
+    require_fla(model_type)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of devices and packages that the job may not need.
+            models = importlib.import_module("fla.models")
+    except Exception as error:
+        raise UserError(
+            f"flash-linear-attention does not import: {describe(error)}. "
+            f"Install it again with {INSTALL_FLA}."
+        ) from error
+    classes = (value for name, value in vars(models).items() if name.endswith("Config"))
+    return {cls.model_type: cls for cls in classes}
+
+
+def registered_config_class(model_type: str) -> type[PretrainedConfig] | None:
+    """A custom model's or a stock one's, even where importing fla has replaced the latter."""
+    if model_type in CONFIG_MAPPING and is_custom(CONFIG_MAPPING[model_type]):
+        return CONFIG_MAPPING[model_type]
+    if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return getattr(transformers, CONFIG_MAPPING_NAMES[model_type])
+    return None
+
+
+def require_fla_device(config: PretrainedConfig, device: torch.device) -> None:
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if package_of(type(config)) == "fla" and device.type == "cpu" and not is_interpreted:
+        raise UserError(
+            f"fla's {config.model_type} runs Triton kernels, which need a GPU, and torch "
+            f"{torch.__version__} finds none. On a machine with one, install a CUDA or ROCm "
+            "build of torch. Stock mamba2 and qwen3_next models train on a CPU."
+        )
+
+
+@contextmanager
+def without_idle_fla() -> Iterator[None]:
+    """Stock hybrids import fla if they find it. That takes seconds, and only a GPU gains."""
+    if "fla" in sys.modules or torch.cuda.is_available():
+        yield
+        return
+    modules: dict[str, Any] = sys.modules
+    modules["fla"] = None  # Makes `import fla` raise ImportError.
+    try:
+        yield
+    finally:
+        del modules["fla"]
+
+
+def import_custom(source: str) -> ModuleType:
+    """Import a file or package by its path. It registers its models with the Auto classes."""
+    path = Path(source).expanduser().resolve()
+    if path.name == "__init__.py":
+        path = path.parent
+    file = path / "__init__.py" if path.is_dir() else path
+    if not file.is_file() or file.suffix != ".py" or "." in path.name.removesuffix(".py"):
+        raise UserError(
+            f"{CUSTOM_PATH}: {source} is not importable. Give a NAME.py file, or a folder with "
+            "an __init__.py; a name has no dots."
+        )
+    root, parts = path.parent, [path.stem]
+    while (root / "__init__.py").is_file():
+        root, parts = root.parent, [root.name, *parts]
+    if str(root) not in sys.path:
+        sys.path.append(str(root))  # Last, so that the user's other files hide no library.
+    importlib.invalidate_caches()
+    try:
+        module = importlib.import_module(".".join(parts))
+    except Exception as error:
+        raise UserError(f"{CUSTOM_PATH}: importing {source} fails: {describe(error)}") from error
+    if Path(module.__file__ or "").resolve() != file:
+        raise UserError(
+            f"{CUSTOM_PATH}: the name {parts[0]} is taken by {module.__file__ or 'Python'}. "
+            f"Rename {source}."
+        )
+    return module
+
+
+def describe(error: Exception) -> str:
+    """An error of someone else's code in one line, with the place where it arose."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if "<" not in f.filename]
+    torch_folder = str(Path(torch.__file__).parent) + os.sep
+    frames = [frame for frame in frames if not frame.filename.startswith(torch_folder)]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    if isinstance(error, SyntaxError):
+        place = ""  # Its text has the place.
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}{place}"

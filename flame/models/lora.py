@@ -1,0 +1,84 @@
+"""Low-rank adapters on a model's linear layers, through peft."""
+
+import logging
+import math
+import re
+import warnings
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from flame.checkpoint.matching import some
+from flame.config.lora import LoraConfig
+from flame.errors import UserError
+from flame.models.build import block_names, unfuse_linears
+from flame.seeds import derive_seed
+
+logger = logging.getLogger(__name__)
+
+
+def add_adapters(model: nn.Module, config: LoraConfig) -> None:
+    """Wrap the targeted layers in place, and freeze everything else."""
+    import peft
+
+    targets = _targets(model, config.target_modules)
+    settings = peft.LoraConfig(
+        r=config.rank, lora_alpha=config.scale * config.rank, target_modules=targets
+    )
+    unfuse_linears(model)
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+            # That GPT-2's layers hold their weights transposed, which peft then allows for.
+            warnings.filterwarnings("ignore", "fan_in_fan_out")
+            peft.inject_adapter_in_model(settings, model)
+    except ValueError as error:
+        raise UserError(f"lora.target_modules: peft refuses them. {error}") from error
+    logger.info(
+        "LoRA of rank %d trains %s parameters, on %d layers: %s.",
+        config.rank,
+        f"{sum(p.numel() for p in model.parameters() if p.requires_grad):,}",
+        len(targets),
+        ", ".join(_kinds(targets)),
+    )
+
+
+def _targets(model: nn.Module, pattern: str | None) -> list[str]:
+    # The fused loss reads the head's weight, and would pass an adapter by.
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    modules = dict(model.named_modules())
+    linears = [n for n, m in modules.items() if isinstance(m, nn.Linear | Conv1D) and m is not head]
+    if pattern is None:
+        blocks = tuple(f"{name}." for name in block_names(model))
+        found = [n for n in linears if n.startswith(blocks) and not _is_read_directly(modules, n)]
+    else:
+        found = [name for name in linears if re.search(pattern, name)]
+        ends = [n for n, m in modules.items() if m is head or isinstance(m, nn.Embedding)]
+        if left_out := [name for name in ends if found and re.search(pattern, name)]:
+            logger.info("Embeddings and the head get no adapter: %s.", some(left_out))
+    if not found:
+        raise UserError(
+            f"lora.target_modules {pattern!r} matches none of the layers that can take an "
+            f"adapter. With N for a number, they are: {', '.join(_kinds(linears))}."
+        )
+    return found
+
+
+def _is_read_directly(modules: Mapping[str, nn.Module], name: str) -> bool:
+    """Mamba's kernels take these layers' weights, and never call them."""
+    parent, _, leaf = name.rpartition(".")
+    return leaf in ("out_proj", "dt_proj") and "Mamba" in type(modules[parent]).__name__
+
+
+def _kinds(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "N", name) for name in names))
+
+
+def initial_adapter(name: str, shape: torch.Size, seed: int, device: torch.device) -> Tensor:
+    """peft's rule, seeded by the name. B is zero, so training starts from the model as it was."""
+    value = torch.zeros(shape)
+    if ".lora_A." in name:
+        bound, generator = 1 / math.sqrt(shape[1]), torch.Generator()
+        value.uniform_(-bound, bound, generator=generator.manual_seed(derive_seed(seed, name)))
+    return value.to(device)

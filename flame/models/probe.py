@@ -1,0 +1,236 @@
+"""Learning how a model computes by running it on a few tokens, in place of keeping lists."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from flame.errors import UserError
+from flame.models.general import Packing, Traits, bypassed, call_model
+from flame.models.libraries import describe, package_of
+
+LOSS_TOKENS = 16
+# fla runs other kernels on 64 tokens or fewer.
+PACKED_TOKENS = 72
+WEIGHT_SPREAD = 0.02
+# Logits at which a soft cap is still linear, and fully bent.
+TINY, HUGE = 2.0**-20, 2.0**30
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+
+# From input_ids and position_ids to a vector for each token.
+Forward = Callable[[Tensor, Tensor | None], Tensor]
+
+
+def fill_for_probing(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
+    """Give a model on meta frozen random weights, for the memory of its largest one.
+
+    Small parameters get noise too, since a gate that starts shut would hide what is behind it.
+    """
+    generator = torch.Generator(device).manual_seed(0)
+    parameters = list(model.parameters())
+    stride = 64  # Keeps each weight aligned.
+    noise = torch.empty(
+        max(p.numel() for p in parameters) + stride * len(parameters), dtype=dtype, device=device
+    ).normal_(std=WEIGHT_SPREAD, generator=generator)
+    filled = {}
+    for index, old in enumerate(parameters):
+        value = noise[stride * index :][: old.numel()].view(old.shape)
+        if not old.is_meta:
+            value = value + old.detach().to(device, dtype)
+        filled[old] = nn.Parameter(value, requires_grad=False)
+    for module in model.modules():
+        for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, filled[old])
+    model.to(device)
+
+
+@contextmanager
+def _own_randomness(device: torch.device) -> Iterator[None]:
+    with torch.enable_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        yield
+
+
+def _sample_ids(model: PreTrainedModel, length: int) -> Tensor:
+    ids = model.config.get_text_config().vocab_size
+    return ((torch.arange(length, device=model.device) * 7 + 3) % ids)[None]
+
+
+def probe_loss(model: PreTrainedModel, seq_len: int) -> Traits:
+    """Put known logits in place of the head's, and see what the model makes of them."""
+    ids = _sample_ids(model, min(seq_len, LOSS_TOKENS))
+    # With one label and one vector for all tokens, it does not matter who shifts the labels.
+    labels, head = torch.zeros_like(ids), model.get_output_embeddings()
+    is_linear = type(head) is nn.Linear and head.out_features > 3
+    known = torch.linspace(-40, 3, head.out_features if is_linear else 3, device=ids.device)
+    known[:3] = known.new_tensor([8, TINY, -HUGE])
+    known.requires_grad_()
+    with _own_randomness(ids.device):
+        if is_linear:
+            with bypassed(head, lambda hidden: known.repeat(*hidden.shape[:-1], 1)) as seen:
+                output = _with_labels_if_taken(model, ids, labels)
+        else:
+            output, seen = _with_labels_if_taken(model, ids, labels), []
+        weight = _router_weight(model, output)
+        if not _is_cross_entropy(output, weight, known):
+            return Traits(loss="own", router_weight=weight)
+        # Training passes no labels, and then the model must neither fail nor drop a loss.
+        fit = _fit(output.logits.detach(), known.detach()) if len(seen) == 1 else None
+        if fit is not None:
+            with suppress(Exception), bypassed(head):
+                if _router_weight(model, call_model(model, "position_ids", ids)) == weight:
+                    return Traits(scale=fit[0], softcap=fit[1], router_weight=weight)
+        keeps_router = _router_weight(model, _run(model, ids)) == weight
+    return Traits(loss="logits" if keeps_router else "own", router_weight=weight)
+
+
+def _run(model: PreTrainedModel, ids: Tensor) -> Any:
+    try:
+        return call_model(model, "position_ids", ids)
+    except Exception as error:
+        raise UserError(
+            f"The {model.config.model_type} model fails on a row of {ids.shape[1]} tokens: "
+            f"{describe(error)}"
+        ) from error
+
+
+def _with_labels_if_taken(model: PreTrainedModel, ids: Tensor, labels: Tensor) -> Any:
+    try:
+        return call_model(model, "position_ids", ids, labels=labels)
+    except (TypeError, NotImplementedError):
+        return _run(model, ids)
+    except Exception as error:
+        _run(model, ids)
+        raise UserError(
+            f"The {model.config.model_type} model fails to compute its loss: {describe(error)}"
+        ) from error
+
+
+def _router_weight(model: PreTrainedModel, output: Any) -> float | None:
+    if not isinstance(getattr(output, "aux_loss", None), Tensor):
+        return None
+    names = ("router_aux_loss_coef", "aux_loss_coef", "aux_loss_scale")
+    owners = (model, model.config.get_text_config())
+    weights = (getattr(owner, name, None) for owner in owners for name in names)
+    return next((float(weight) for weight in weights if weight is not None), 0.0)
+
+
+def _is_cross_entropy(output: Any, router_weight: float | None, known: Tensor) -> bool:
+    """Whether the model's loss, if it has one, is that of its logits plus its router's."""
+    own, logits = getattr(output, "loss", None), getattr(output, "logits", None)
+    if own is None or logits is None:
+        return own is None
+    logits = logits.flatten(0, -2).float()
+    expected = F.cross_entropy(logits, logits.new_zeros(len(logits), dtype=torch.long))
+    if not expected.requires_grad:
+        # The head could not be bypassed, so tokens differ, and either shift may be the model's.
+        shifted = F.cross_entropy(logits[:-1], logits.new_zeros(len(logits) - 1, dtype=torch.long))
+        expected = min(expected, shifted, key=lambda loss: (loss - own).abs())
+    elif own.requires_grad:
+        # A term may change the gradient alone, as fla's l2warp does.
+        found, plain = (torch.autograd.grad(x, known, retain_graph=True) for x in (own, expected))
+        if not (found[0] - plain[0]).norm() <= 1e-5 * plain[0].norm():
+            return False
+    if router_weight:
+        expected = expected + router_weight * output.aux_loss
+    return torch.allclose(own.float(), expected, rtol=1e-5, atol=0)
+
+
+def _fit(logits: Tensor, known: Tensor) -> tuple[float, float | None] | None:
+    """The scale and the soft cap that turn `known` into each token's `logits`, if any do."""
+    if logits.shape[-1] != len(known):
+        return None
+    logits = logits.flatten(0, -2).float()
+    # Rounded, so that a cap's own rounding does not pass for a scale.
+    scale, limit = float(f"{logits[0, 1].item() / TINY:.6e}"), -logits[0, 2].item()
+    scale = 1.0 if abs(scale - 1) < 1e-6 else scale
+    softcap = limit if 0 < limit < scale * HUGE / 2 else None
+    expected = known * scale
+    if softcap:
+        expected = (expected / softcap).tanh() * softcap
+    fits = scale > 0 and torch.allclose(logits, expected.expand_as(logits), rtol=1e-5, atol=0)
+    return (scale, softcap) if fits else None
+
+
+def own_forward(model: PreTrainedModel, packing: Packing) -> Forward:
+    """Up to the head, where the model has one to stop at."""
+
+    def forward(ids: Tensor, positions: Tensor | None) -> Tensor:
+        seen: list[Tensor] = []
+        head = model.get_output_embeddings() or nn.Identity()
+        with head.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+            logits = call_model(model, packing, ids, positions).logits
+        return seen[0] if len(seen) == 1 else logits
+
+    return forward
+
+
+def probe_packing(model: PreTrainedModel, seq_len: int) -> Packing:
+    """The way to give the model packed documents that keeps them apart."""
+    ways: dict[str, tuple[Packing, ...]] = {
+        "fla": ("cu_seqlens",),
+        "transformers": ("position_ids",),
+    }
+    faults = []
+    for packing in ways.get(package_of(type(model)), ("position_ids", "cu_seqlens")):
+        forward = own_forward(model, packing)
+        if (fault := isolation_fault(model, forward, seq_len)) is None:
+            return packing
+        faults.append(f"given {packing}, {fault}")
+    raise UserError(
+        f"training.varlen cannot keep this {model.config.model_type} model's documents apart: "
+        f"{'; '.join(faults)}. Switch it off, and the documents of a row see each other."
+    )
+
+
+def isolation_fault(model: PreTrainedModel, forward: Forward, seq_len: int) -> str | None:
+    """How the second of two packed documents depends on the first, if it does.
+
+    Its gradient by the first's embeddings is exactly zero otherwise, at any precision.
+    """
+    ids = _sample_ids(model, min(seq_len, PACKED_TOKENS))
+    places = torch.arange(ids.shape[1], device=ids.device)[None]
+    cut = max(1, ids.shape[1] * 3 // 8)
+    embedded: list[Tensor] = []
+
+    def start_graph(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()  # Some models scale it in place.
+
+    model.eval()
+    try:
+        with _own_randomness(ids.device):
+            with model.get_input_embeddings().register_forward_hook(start_graph):
+                second = forward(ids, torch.where(places < cut, places, places - cut))[:, cut:]
+            (gradient,) = torch.autograd.grad(second, embedded[0], torch.randn_like(second))
+            by_token = gradient.reshape(ids.shape[1], -1)
+            if by_token[:cut].any() or not by_token[cut:].any():
+                return "a document depends on the one before it"
+            # No gradient follows a path through ids or positions. In bfloat16, rounding can flip
+            # a router's choice, which would look the same.
+            if model.dtype == torch.float32 and differs(second, forward(ids[:, cut:], None)):
+                return "a packed document's result differs from its result alone"
+    except Exception as error:
+        return f"it fails with {describe(error)}"
+    return None
+
+
+def forward_fault(model: PreTrainedModel, other: Forward, seq_len: int) -> str | None:
+    """How `other` fails to give the model's own hidden states, if it does."""
+    ids = _sample_ids(model, min(seq_len, LOSS_TOKENS))
+    model.eval()
+    try:
+        with _own_randomness(ids.device):
+            if differs(other(ids, None), own_forward(model, "position_ids")(ids, None)):
+                return "the result differs from the model's own"
+    except Exception as error:
+        return f"it fails with {describe(error)}"
+    return None
+
+
+def differs(found: Tensor, expected: Tensor) -> bool:
+    error = (found.float() - expected.float()).norm() / expected.float().norm()
+    return not error <= TOLERANCES.get(expected.dtype, 0.1)

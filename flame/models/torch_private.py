@@ -1,0 +1,30 @@
+"""The private torch APIs that model code uses."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def let_length_vary(vector: Tensor) -> Tensor:
+    """Compiled code that gets it is not compiled again for each length."""
+    torch._dynamo.maybe_mark_dynamic(vector, 0)
+    return vector
+
+
+@contextmanager
+def with_parameters(module: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
+    """Let tensors that are part of a graph stand in for parameters, which setattr refuses."""
+    slots: list[tuple[Any, str, Tensor]] = []
+    for name, value in values.items():
+        path, _, leaf = name.rpartition(".")
+        owner: Any = module.get_submodule(path)._parameters
+        slots.append((owner, leaf, owner[leaf]))
+        owner[leaf] = value
+    try:
+        yield
+    finally:
+        for owner, leaf, original in slots:
+            owner[leaf] = original

@@ -1,0 +1,57 @@
+"""Any task, with its model frozen and adapters trained in its place."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+
+from flame.checkpoint.frozen import is_adapter
+from flame.config.lora import LoraConfig
+from flame.models.assembly import Assembly
+from flame.models.build import stored_tensors
+from flame.models.lora import add_adapters, initial_adapter
+from flame.parallel.mesh import Mesh
+from flame.tasks.task import Task
+
+
+class WithAdapters:
+    """A Task. Whatever adapters do not change is the wrapped task's."""
+
+    def __init__(self, task: Task, config: LoraConfig, seed: int) -> None:
+        self._task = task
+        self._config = config
+        self._seed = seed
+        # Known once a model has been assembled.
+        self._shapes: dict[str, torch.Size] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._task, name)
+
+    def assemble(self, mesh: Mesh) -> Assembly:
+        return self._adapted(self._task.assemble(mesh))
+
+    def reference(self) -> Assembly:
+        return self._adapted(self._task.reference())
+
+    def _adapted(self, model: Assembly) -> Assembly:
+        add_adapters(model.root, self._config)
+        self._shapes = {n: t.shape for n, t in stored_tensors(model.root).items() if is_adapter(n)}
+        return model
+
+    def initial_weights(
+        self, wanted: Collection[str], device: torch.device
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        if frozen := [name for name in wanted if not is_adapter(name)]:
+            yield from self._task.initial_weights(frozen, device)
+        for name in filter(is_adapter, wanted):
+            yield name, initial_adapter(name, self._shapes[name], self._seed, device)
+
+    def hidden_matrices(self) -> set[str]:
+        return set(self._shapes)
+
+    def shape(self) -> dict[str, Any]:
+        rank = self._config.rank
+        return self._task.shape() | {"lora.rank": rank, "lora.alpha": self._config.scale * rank}
+
+    def flops(self, arrays: Any) -> None:
+        """The task's count includes the weights' gradients, which are not computed."""

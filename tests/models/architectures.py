@@ -1,0 +1,51 @@
+"""A tiny config of each architecture that the docs name."""
+
+from tests.support.jobs import TINY
+
+_IDS = {"vocab_size": 257, "bos_token_id": 256, "eos_token_id": 256, "pad_token_id": None}
+_SMALL = _IDS | {"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.08}
+_ATTENTION = _SMALL | {"num_attention_heads": 4, "max_position_embeddings": 64}
+_DENSE = _ATTENTION | {"intermediate_size": 48, "num_key_value_heads": 2}
+_EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+_QWEN_EXPERTS = _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16}
+_STOCK = {
+    "gpt2": _ATTENTION | dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
+    "gpt_neox": _ATTENTION | {"intermediate_size": 48},
+    # Caps that are low enough to bend a random model's values.
+    "gemma2": _DENSE
+    | {"head_dim": 8, "sliding_window": 6}
+    | {"final_logit_softcapping": 0.7, "attn_logit_softcapping": 0.5},
+    "gemma3_text": _DENSE | {"head_dim": 8, "sliding_window": 6, "final_logit_softcapping": 0.7},
+    "olmo2": _DENSE,
+    "phi3": _DENSE | {"original_max_position_embeddings": 64},
+    "granite": _DENSE | {"logits_scaling": 0.3, "embedding_multiplier": 2.0},
+    "mamba2": _SMALL
+    | {"n_groups": 1, "num_heads": 32, "head_dim": 2, "state_size": 8, "chunk_size": 16},
+    "qwen3_next": _DENSE
+    | _QWEN_EXPERTS
+    | {"head_dim": 8, "shared_expert_intermediate_size": 16}
+    | {"layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_num_key_heads": 2, "linear_key_head_dim": 8}
+    | {"linear_num_value_heads": 16, "linear_value_head_dim": 4},
+    "mixtral": _DENSE | _EXPERTS | {"num_local_experts": 4},
+    "qwen3_moe": _DENSE | _QWEN_EXPERTS,
+}
+STOCK = {name: fields | {"model_type": name} for name, fields in _STOCK.items()}
+DESCRIBED = {
+    name: TINY | {"model_type": name, "num_hidden_layers": 2}
+    for name in ("llama", "mistral", "qwen2", "qwen3")
+}
+
+# The interpreter cannot run fla's cross-entropy, which only the tests' reference would use.
+_FLA = _SMALL | {"fuse_cross_entropy": False}
+_MIXER = _FLA | {"num_heads": 2, "intermediate_size": 32}
+_GATED = _MIXER | {"model_type": "gated_deltanet", "head_dim": 16, "expand_v": 1}
+FLA = {
+    "gla": _MIXER | {"model_type": "gla", "expand_k": 1},
+    # Its chunked kernel refuses float32.
+    "delta_net": _MIXER | {"model_type": "delta_net", "attn_mode": "fused_recurrent"},
+    "gated_deltanet": _GATED,
+    "hybrid": _GATED | {"attn": {"layers": [1], "num_heads": 2, "qkv_bias": True}},
+    "mamba2": _FLA | {"model_type": "mamba2", "head_dim": 2, "state_size": 8, "chunk_size": 16},
+    "hgrn2": _MIXER | {"model_type": "hgrn2", "expand_ratio": 16},
+}
