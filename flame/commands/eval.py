@@ -31,8 +31,9 @@ def main(argv: list[str]) -> int:
 
     evaluation.require_lm_eval()
     choice = exported.choose(args.run, args.step)
+    trusted = choice.is_trusted(args.trust_remote_code)
     manager, tasks = evaluation.load_tasks(names, args.include_path)
-    folder = exported.ensure_export(choice, args.trust_remote_code)
+    folder = exported.ensure_export(choice, trusted)
     harness = evaluation.Harness(
         num_fewshot=args.num_fewshot,
         limit=args.limit,
@@ -42,8 +43,8 @@ def main(argv: list[str]) -> int:
     )
     from transformers import AutoTokenizer
 
-    model = exported.load(folder, args.trust_remote_code)
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=args.trust_remote_code)
+    model = exported.load(folder, trusted)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
     logger.info("Evaluating %s%s.", choice.run, f" at step {choice.step}" if choice.step else "")
     results = evaluation.evaluate(model, tokenizer, manager, tasks, harness)
     print(evaluation.score_table(results), flush=True)

@@ -18,11 +18,12 @@ def main(argv: list[str]) -> int:
     from flame.results import exported
 
     choice = exported.choose(args.run, args.step)
+    trusted = choice.is_trusted(args.trust_remote_code)
     from flame.data.tokenizer import load_tokenizer
     from flame.results.generation import Sampling, continue_prompt
 
-    folder = exported.ensure_export(choice, args.trust_remote_code)
-    model = exported.load(folder, args.trust_remote_code)
+    folder = exported.ensure_export(choice, trusted)
+    model = exported.load(folder, trusted)
     sampling = Sampling(
         max_new_tokens=args.max_new_tokens,
         temperature=args.temperature,
@@ -30,7 +31,7 @@ def main(argv: list[str]) -> int:
         top_p=args.top_p,
         seed=args.seed,
     )
-    tokenizer = load_tokenizer(str(folder.resolve()), args.trust_remote_code)
+    tokenizer = load_tokenizer(str(folder.resolve()), trusted)
     text = continue_prompt(model, tokenizer, args.prompt, sampling)
     if sys.stdout.isatty():  # A young model writes control characters too.
         text = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+from transformers.utils.logging import disable_progress_bar
+
 from flame.checkpoint.checkpointer import Start
 from flame.config.loading import is_quickstart
 from flame.config.schema import JobConfig
@@ -53,7 +55,7 @@ def run_job(config: JobConfig, stop: Callable[[], bool]) -> int:
             return 0
         require_same_optimizer(start, config)
 
-    trainer = build_trainer(config, world, task, start and (saver.checkpointer, start))
+    trainer = build_trainer(config, world, task, (saver.checkpointer, start) if start else None)
     with closing(trainer.feed):
         validator = Validator(trainer, task)
         _log_start(config, start, task)
@@ -173,6 +175,8 @@ def _finish(trainer: Trainer, saver: Saver) -> int:
         return 0 if is_planned else EXIT_STOPPED
     saver.export(trainer)
     if is_quickstart(config) and trainer.world.rank == 0:
-        logger.info("A sample from the exported model:\n%s", sample_text(run, SAMPLE_PROMPT))
+        disable_progress_bar()
+        prompt = SAMPLE_PROMPT if config.training.dataset == ("builtin",) else ""
+        logger.info("A sample from the exported model:\n%s", sample_text(run, prompt))
     logger.info("Done. The Hugging Face model is in %s.", run)
     return 0

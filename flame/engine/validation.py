@@ -61,7 +61,7 @@ class Validator:
         world = self._trainer.world
         whole = world.together(lambda: self._read(source) if world.rank == 0 else None)
         arrays = self._trainer.feed.deal(whole.arrays if whole else None)
-        totals = whole and _Dealt(replace(whole, arrays={}), _count(whole))
+        totals = _Dealt(replace(whole, arrays={}), _count(whole)) if whole else None
         totals = world.share(totals)[0]
         assert totals is not None
         logger.info("Validation: %s rows of %s.", f"{totals.total_rows:,}", source.spec.name)

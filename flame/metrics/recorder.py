@@ -79,6 +79,7 @@ class Recorder:
         pooled = Score.pooled(report.scores.values())
         values: dict[str, Any] = {"step": report.step, "tokens": report.tokens}
         values |= {f"val_{name}": value for name, value in pooled.values().items()}
+        values["val_tokens"] = pooled.weight
         if len(report.scores) > 1:
             values["val_sources"] = {name: score.values() for name, score in report.scores.items()}
         self._write(values)

@@ -76,7 +76,7 @@ def evaluate(
     model: Any, tokenizer: Any, manager: Any, tasks: list[Any], harness: Harness
 ) -> dict[str, Any]:
     with _explained(f"run {', '.join(tasks)}"):
-        import lm_eval
+        from lm_eval import evaluator
         from lm_eval.models.huggingface import HFLM
 
         wrapped = HFLM(
@@ -86,7 +86,9 @@ def evaluate(
             batch_size=harness.batch_size,
             max_length=harness.max_length,
         )
-        return lm_eval.simple_evaluate(
+        # It would record the working directory's commit, or print git's complaint that it has none.
+        evaluator.get_git_commit_hash = lambda: None
+        return evaluator.simple_evaluate(
             wrapped,
             tasks=tasks,
             task_manager=manager,

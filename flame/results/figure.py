@@ -36,7 +36,7 @@ _STYLE: Any = {
 }
 _RESTART: Any = {"linestyle": ":", "linewidth": 1.2}
 _SKIP: Any = {"marker": "x", "linestyle": "none", "markersize": 6}
-_SOURCE_DASHES = ("--", ":", "-.")
+_SOURCE_DASHES: Any = ("--", ":", "-.")
 
 
 @matplotlib.rc_context(_STYLE)
@@ -138,7 +138,7 @@ def _validation(axes: Axes, histories: Sequence[History]) -> None:
     # A loss per token says nothing across tokenizers.
     measure = "bits_per_byte" if "model.tokenizer_path" in differences(histories) else "loss"
     axes.set_title(f"Validation {measure.replace('_', ' ')}")
-    legend = {}
+    legend: dict[str, Line2D] = {}
     for index, history in enumerate(histories):
         lines, colour = history.validation, f"C{index}"
         x = np.where(np.isnan(lines["tokens"]), history.tokens_at(lines["step"]), lines["tokens"])
@@ -168,7 +168,9 @@ def _mix_over_time(axes: Axes, history: History) -> None:
     areas = axes.stackplot(np.append(0, ends), shares, step="pre", colors=_source_colours(len(mix)))
     axes.set_ylim(0, 1)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend(areas[::-1], map(_shortened, reversed(mix)), frameon=True, fontsize=8, loc="lower left")
+    axes.legend(
+        areas[::-1], map(_shortened, reversed(mix)), frameon=True, fontsize=8, loc="lower left"
+    )
 
 
 def _mix_by_run(axes: Axes, histories: Sequence[History]) -> None:
@@ -189,9 +191,9 @@ def _mix_by_run(axes: Axes, histories: Sequence[History]) -> None:
     axes.legend(bars, map(_shortened, names), fontsize=8, loc="lower left")
 
 
-def _source_colours(count: int) -> list[tuple[float, ...]]:
+def _source_colours(count: int) -> list[Any]:
     """Paler than the runs' colours, so that neither is taken for the other."""
-    palette = cycle(matplotlib.colormaps["Set2"](range(8)).tolist())
+    palette = cycle(matplotlib.colormaps["Set2"]([0, 2, 3, 4, 5, 6, 7, 1]).tolist())
     return [tuple(next(palette)) for _ in range(count)]
 
 

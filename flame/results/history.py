@@ -49,8 +49,8 @@ class History:
 
     def tokens_at(self, steps: np.ndarray) -> np.ndarray:
         known = np.isfinite(self.training["tokens"])
-        logged = (np.append(0, self.training[key][known]) for key in ("step", "tokens"))
-        return np.interp(steps, *logged)
+        logged, tokens = (np.append(0, self.training[key][known]) for key in ("step", "tokens"))
+        return np.interp(steps, logged, tokens)
 
     @property
     def skips(self) -> np.ndarray:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from flame.config.validation import SOURCE_KEYS
 from flame.metrics.progress import short_count
 from flame.results.history import History, differences, labels
 
@@ -12,6 +13,11 @@ def summarise(histories: Sequence[History]) -> str:
     blocks = [_describe(history) for history in histories]
     if len(histories) > 1:
         blocks.append(_compare(histories))
+    if _validated_differently(histories):
+        blocks.append(
+            "These runs did not validate on the same rows. They do with equal validation keys,\n"
+            "tokenizer and seq_len, and either an equal global batch or validation.steps -1."
+        )
     return "\n\n".join(blocks)
 
 
@@ -84,6 +90,13 @@ def _compare(histories: Sequence[History]) -> str:
     width = max(map(len, changed))
     lines += [f"  {key:<{width}}  {' | '.join(values)}" for key, values in changed.items()]
     return "\n".join(lines)
+
+
+def _validated_differently(histories: Sequence[History]) -> bool:
+    validated = [history for history in histories if len(history.validation)]
+    sizes = _finite(np.array([history.validation["val_tokens"][-1] for history in validated]))
+    sources = {f"validation.{key}" for key in SOURCE_KEYS if key != "streaming"}
+    return len(set(sizes)) > 1 or bool(sources & differences(validated).keys())
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from flame.metrics import sinks
 from flame.metrics.recorder import Recorder
 from flame.metrics.report import Score, ValidationReport
 from tests.metrics.test_recorder import CPU, lines, report
+from tests.support.jobs import run_tiny, tiny_job
 from tests.support.ranks import run_ranks
 
 
@@ -55,6 +56,18 @@ def test_tensorboard_has_the_logged_values_once_after_a_crash_and_a_resume(tmp_p
         assert found[tag] == logged
     assert found["val_sources/x/loss"] == [(2, 6), (4, 2), (6, 3), (8, 4)]
     assert found["source_tokens/ü"][0] == (1, 40)
+
+
+def test_a_rewound_training_run_shows_each_step_once(tmp_path):
+    settings = {"training__steps": 4, "checkpoint__interval": 2, "validation__interval": 3}
+    argv = tiny_job(tmp_path, **settings, validation__dataset="mock", validation__steps=1)
+    argv.append("--metrics.enable_tensorboard")
+    assert run_tiny(argv) == 0
+    assert run_tiny([*argv, "--checkpoint.load_step=2", "--optimizer.lr=0.01"]) == 0
+    found, logged = read_tensorboard(tmp_path / "run" / "tb"), lines(tmp_path / "run")
+    for tag, steps in {"loss": [1, 2, 3, 4], "val_loss": [3, 4]}.items():
+        values = [pytest.approx(line[tag]) for line in logged if tag in line]
+        assert found[tag] == list(zip(steps, values, strict=True))
 
 
 def _record_on_every_rank(run):

@@ -88,6 +88,23 @@ def test_an_export_of_a_step_that_was_trained_again_is_replaced(run, capsys):
     assert say(capsys, run, "--prompt", "the", "--temperature", 0).startswith(greedy(run, "the", 5))
 
 
+@pytest.mark.slow
+def test_an_adapter_generates_and_is_scored_with_its_model(trained, tmp_path, capsys):
+    import peft
+
+    settings = {"model__pretrained": trained, "model__config": None, "lora__rank": 4}
+    assert run_tiny(tiny_job(tmp_path, **settings, training__steps=4, optimizer__lr=0.03)) == 0
+    base = AutoModelForCausalLM.from_pretrained(trained)
+    merged = peft.PeftModel.from_pretrained(base, tmp_path / "run").merge_and_unload()
+    merged.save_pretrained(tmp_path / "merged")
+    flags = ["--prompt", "the q", "--temperature", 0, "--max_new_tokens", 12]
+    assert say(capsys, tmp_path / "run", *flags) == greedy(tmp_path / "merged", "the q", 12)
+    assert evaluate(tmp_path / "run", "--tasks", write_task(tmp_path / "tasks")) == 0
+    scores = json.loads((tmp_path / "run/eval/step-4.mine.json").read_text())["results"]["mine"]
+    brier = scores_by_hand(tmp_path / "merged")[1]
+    assert scores["brier_score,none"] == pytest.approx(brier, abs=1e-5)
+
+
 def test_the_seed_fixes_a_sample_which_ends_with_the_models_positions(trained, capsys):
     first, again, other = (say(capsys, trained, "--seed", seed) for seed in (1, 1, 2))
     assert first == again != other

@@ -13,6 +13,7 @@ from flame.results import columns
 from flame.results.figure import draw
 from flame.results.history import read_history
 from flame.results.report import report_on_itself
+from flame.results.summary import summarise
 
 
 def make_run(run, steps=10, step_tokens=100, lr=0.1, starts=(0,), skipped_at=math.inf, spike=None):
@@ -79,6 +80,16 @@ def test_only_the_settings_that_differ_are_listed(tmp_path, capsys):
         "model's hidden_size 64 | 128",
     ]
     assert "<svg" in (tmp_path / "new" / "both.svg").read_text()
+
+
+@pytest.mark.parametrize("size", [100, 200])
+def test_losses_on_different_rows_are_pointed_out(tmp_path, size):
+    runs = [make_run(tmp_path / "a"), make_run(tmp_path / "b")]
+    for run, tokens in zip(runs, (100, size), strict=True):
+        with open(run / "metrics.jsonl", "a") as file:
+            file.write(json.dumps({"step": 10, "val_loss": 2, "val_tokens": tokens}))
+    summary = summarise([read_history(run) for run in runs])
+    assert ("not validate on the same rows" in summary) == (size != 100)
 
 
 def test_a_long_run_is_thinned_without_losing_a_spike(tmp_path, monkeypatch):
