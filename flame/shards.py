@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from flame.torch_compat import foreach_norm, with_local_tensor, without_float8_wrapper
+from flame.torch_compat import foreach_norm, is_strided, make_dtensor, without_float8_wrapper
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -19,20 +23,56 @@ def local(tensor: Tensor) -> Tensor:
 
 def shaped_like(model: Tensor, part: Tensor) -> Tensor:
     """`part` as this rank's share of a tensor that is spread as `model` is."""
-    return with_local_tensor(model, part) if isinstance(model, DTensor) else part
+    if not isinstance(model, DTensor):
+        return part
+    mesh, placements = model.device_mesh, model.placements
+    if any(is_strided(placement) for placement in placements):
+        # FSDP cuts each tensor-parallel shard further, and describes that with a strided
+        # placement. Where sizes are uneven, torch reads that as another cut, and gathers or saves
+        # the wrong rows. With the tensor axis first, plain placements say what FSDP has done.
+        mesh = _with_last_axis_first(mesh)
+        plain = [Shard(cut.dim) if is_strided(cut) else cut for cut in placements]  # type: ignore[attr-defined]
+        placements = (plain[-1], *plain[:-1])
+    return make_dtensor(part, mesh, placements, model)
+
+
+@cache
+def _with_last_axis_first(mesh: DeviceMesh) -> DeviceMesh:
+    *groups, last_group = mesh.get_all_groups()
+    *names, last_name = mesh.mesh_dim_names or ()
+    ranks = mesh.mesh.movedim(-1, 0).contiguous()
+    return DeviceMesh.from_group(
+        [last_group, *groups], mesh.device_type, ranks, mesh_dim_names=(last_name, *names)
+    )
+
+
+def regions(tensor: Tensor) -> dict[int, tuple[slice, ...]]:
+    """The part of a sharded tensor that each rank of its mesh holds."""
+    spread: Any = shaped_like(tensor, local(tensor))
+    ranks, found = spread.device_mesh.mesh, {}
+    for place in product(*map(range, ranks.shape)):
+        spans = [range(size) for size in tensor.shape]
+        for index, parts, cut in zip(place, ranks.shape, spread.placements, strict=True):
+            if isinstance(cut, Shard):
+                size = -(-len(spans[cut.dim]) // parts)
+                spans[cut.dim] = spans[cut.dim][index * size : (index + 1) * size]
+        found[int(ranks[place])] = tuple(slice(span.start, span.stop) for span in spans)
+    return found
 
 
 def fill(target: Tensor, whole: Tensor) -> None:
     """Keep this rank's part of `whole`, which every rank has."""
-    if isinstance(target, DTensor):
-        whole = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
+    spread = shaped_like(target, local(target))
+    if isinstance(spread, DTensor):
+        whole = distribute_tensor(whole, spread.device_mesh, spread.placements, src_data_rank=None)
     local(target).copy_(local(whole))
 
 
 def gather(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return tensor.detach()
-    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    spread: Any = shaped_like(tensor, local(tensor).to(tensor.device_mesh.device_type))
+    return spread.full_tensor()
 
 
 def copies(tensor: Tensor) -> int:

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
 
 aten = torch.ops.aten
 
@@ -63,6 +66,13 @@ def without_float8_wrapper(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def with_local_tensor(model: DTensor, part: Tensor) -> DTensor:
+def is_strided(placement: Placement) -> bool:
+    return isinstance(placement, _StridedShard)
+
+
+def make_dtensor(
+    part: Tensor, mesh: DeviceMesh, placements: tuple[Placement, ...], like: Tensor
+) -> DTensor:
     """DTensor.from_local would move `part` to the mesh's device, which undoes CPU offload."""
-    return DTensor(part, model._spec, requires_grad=False)
+    meta = TensorMeta(like.shape, like.stride(), part.dtype)
+    return DTensor(part, DTensorSpec(mesh, placements, meta), requires_grad=False)

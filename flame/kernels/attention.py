@@ -11,14 +11,16 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flame.errors import UserError
 from flame.kernels.flex import block_mask, flex_attention
 from flame.kernels.tiled import tiled_attention
 
-# causal: every query sees all earlier keys, which needs no mask. tiled: a CPU's kernel for the
-# rest. flex: a GPU's. eager: the reference, with a dense mask.
-Kernel = Literal["causal", "tiled", "flex", "eager"]
+# The first three are for plain causal rows, which need no mask; sdpa lets torch choose. For the
+# rest, tiled is a CPU's kernel and flex a GPU's. Eager is the reference, with a dense mask.
+Kernel = Literal["sdpa", "flash", "cudnn", "tiled", "flex", "eager"]
+BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
 # Called with query, key and value, and the keywords scale and dropout.
 Attend = Callable[..., Tensor]
 
@@ -53,7 +55,7 @@ def choose_kernels(
         if asked == "eager":
             return "eager"
         if asked != "flex" and not is_masked and (window is None or window >= length):
-            return "causal"
+            return "sdpa"
         if has_dropout:
             raise UserError(
                 "The fast kernels for packed documents, windows and context parallelism have no "
@@ -72,8 +74,10 @@ def choose_kernels(
 
 def prepare_attention(kernel: Kernel, visible: Visibility) -> Attend:
     """Do the work that all layers share, outside of compiled code."""
-    if kernel == "causal":
+    if kernel == "sdpa":
         return _causal
+    if kernel in BACKENDS:
+        return partial(_causal_through, BACKENDS[kernel])
     if kernel == "tiled":
         return partial(_tiled, visible.document_starts, visible.places, visible.window or 0)
     if kernel == "flex":
@@ -99,6 +103,12 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: fl
         scale=scale,
         enable_gqa=query.shape[1] != key.shape[1],
     )
+
+
+def _causal_through(backend: SDPBackend, *tensors: Tensor, scale: float, dropout: float) -> Tensor:
+    query, key, value = tensors
+    with sdpa_kernel(backend):
+        return _causal(query, key, value, scale, dropout)
 
 
 def _tiled(

@@ -13,17 +13,22 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from flame.kernels.logits import Slopes, TiledLogits, WholeLogits, log_sum_exp, logit_gradient
+
 IGNORED_LABEL = -100
 # Logits in a chunk. A GPU wants large matmuls; a CPU is as fast on small ones.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 FEWEST_CHUNK_TOKENS = 128
 
 
-def plain_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """The summed cross-entropy, from whole logits."""
-    return F.cross_entropy(
-        logits.flatten(0, -2).float(), labels.flatten(), ignore_index=IGNORED_LABEL, reduction="sum"
-    )
+def plain_loss(logits: Tensor, labels: Tensor, z_loss: float = 0.0) -> Tensor:
+    """The summed cross-entropy, from whole logits. The z-loss enters the gradient alone."""
+    logits, labels = logits.flatten(0, -2).float(), labels.flatten()
+    loss = F.cross_entropy(logits, labels, ignore_index=IGNORED_LABEL, reduction="sum")
+    if not z_loss:
+        return loss
+    penalty = z_loss * (logits.logsumexp(-1).square() * (labels != IGNORED_LABEL)).sum()
+    return loss + (penalty - penalty.detach())
 
 
 @dataclass(frozen=True)
@@ -34,29 +39,27 @@ class VocabularyShard:
     group: dist.ProcessGroup
 
 
-def _log_sum_exp(logits: Tensor) -> Tensor:
-    return logits.float().logsumexp(-1)
-
-
-def _logit_gradient(logits: Tensor, normaliser: Tensor, targets: Tensor) -> Tensor:
-    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-    return ((logits.float() - normaliser[:, None]).exp() - is_target.float()).to(logits.dtype)
-
-
 class FusedLoss:
-    """The summed cross-entropy of `hidden @ weight.T`.
+    """`plain_loss` of the logits `softcap(scale * hidden @ weight.T)`.
 
     On a vocabulary shard, it returns this rank's part of the loss and of hidden's gradient.
     """
 
-    def __init__(self, compiler: Callable[[Callable], Callable] | None = None) -> None:
-        self._compiled = compiler and (compiler(_log_sum_exp), compiler(_logit_gradient))
+    def __init__(
+        self,
+        compiler: Callable[[Callable], Callable] | None = None,
+        z_loss: float = 0.0,
+        scale: float = 1.0,
+        softcap: float | None = None,
+    ) -> None:
+        self.z_loss, self.scale, self.softcap = z_loss, scale, softcap
+        self._functions = [compiler(f) if compiler else f for f in (log_sum_exp, logit_gradient)]
 
     def __call__(
         self, hidden: Tensor, weight: Tensor, labels: Tensor, shard: VocabularyShard | None = None
     ) -> Tensor:
-        wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (hidden, weight)]
-        flat = hidden.flatten(0, -2)
+        flat = hidden.flatten(0, -2) if self.scale == 1 else hidden.flatten(0, -2) * self.scale
+        wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (flat, weight)]
         with torch.no_grad():
             results = self._run(flat, weight, labels.flatten(), shard, *wanted)
         return _KnownGradients.apply(flat, weight, *results)
@@ -71,63 +74,36 @@ class FusedLoss:
         wants_weight: bool,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         tokens, ids = len(hidden), len(weight)
-        # Ranks must cut the same chunks, and the last shard may be smaller than the others.
         first_id, parts = (shard.first_id, shard.group.size()) if shard else (0, 1)
+        # Ranks must cut the same chunks, and the last shard may be smaller than the others.
         widest = first_id // shard.group.rank() if shard and first_id else ids
         budget = CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cuda"])
         chunk = min(tokens, max(FEWEST_CHUNK_TOKENS, budget // widest // 64 * 64))
+        logits: TiledLogits | WholeLogits
+        if hidden.device.type == "cpu" and hidden.dtype == torch.float32 and not self.softcap:
+            logits = TiledLogits(weight, chunk)
+        else:
+            logits = WholeLogits(weight, self.softcap, *self._functions)
 
         counted = labels != IGNORED_LABEL
-        targets = labels - first_id
-        is_here = counted & (targets >= 0) & (targets < ids)
+        is_here = counted & (labels >= first_id) & (labels < first_id + ids)
+        columns = (labels - first_id).clamp(0, ids - 1)
         losses = hidden.new_empty(tokens, dtype=torch.float32)
         grad_hidden = torch.empty_like(hidden) if wants_hidden else None
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if wants_weight else None
-        # One buffer for all chunks: fresh pages cost a CPU more than the softmax does.
-        buffer = hidden.new_empty(chunk, ids)
         for start in range(0, tokens, chunk):
             span = slice(start, start + chunk)
-            rows, here = hidden[span], is_here[span]
-            logits = torch.mm(rows, weight.T, out=buffer[: len(rows)])
-            columns = targets[span].clamp(0, ids - 1)[:, None]
-            picked = logits.gather(1, columns)[:, 0].float() * here
-            normaliser, gradient = self._softmax(logits, targets[span], columns, here, shard)
-            losses[span] = normaliser / parts - picked
-            # Unlabelled tokens are zeroed on the narrow side of each matmul.
-            keep = counted[span, None]
-            if grad_hidden is not None:
-                torch.mm(gradient, weight, out=grad_hidden[span]).mul_(keep)
-            if grad_weight is not None and gradient.dtype == grad_weight.dtype:
-                grad_weight.addmm_(gradient.T, rows * keep)
-            elif grad_weight is not None:
-                grad_weight += gradient.T @ (rows * keep)
+            own, picked = logits.project(hidden[span], columns[span])
+            normaliser = _across_shards(own, shard)
+            losses[span] = normaliser / parts - picked * is_here[span]
+            if wants_hidden or wants_weight:
+                by_probability = counted[span] * (1 + 2 * self.z_loss * normaliser)
+                slopes = Slopes(normaliser, by_probability, columns[span], is_here[span].float())
+                into = None if grad_hidden is None else grad_hidden[span]
+                logits.add_gradients(hidden[span], slopes, into, grad_weight)
         if grad_weight is not None:
             grad_weight = grad_weight.to(weight.dtype)
         return (losses * counted).sum(), grad_hidden, grad_weight
-
-    def _softmax(
-        self,
-        logits: Tensor,
-        targets: Tensor,
-        columns: Tensor,
-        here: Tensor,
-        shard: VocabularyShard | None,
-    ) -> tuple[Tensor, Tensor]:
-        """Each token's log-sum-exp, and the loss's gradient by the logits, which it may replace."""
-        if self._compiled:
-            log_sum_exp, logit_gradient = self._compiled
-            normaliser = _across_shards(log_sum_exp(logits), shard)
-            return normaliser, logit_gradient(logits, normaliser, targets)
-        wide = logits.float()
-        largest = wide.amax(-1)
-        probabilities = torch.softmax(wide, -1, out=wide)
-        # Taken at the largest logit, where the probability cannot underflow.
-        own = largest - probabilities.amax(-1).log()
-        normaliser = _across_shards(own, shard)
-        if shard:
-            probabilities.mul_((own - normaliser).exp()[:, None])
-        probabilities.scatter_add_(1, columns, -here[:, None].float())
-        return normaliser, logits.copy_(probabilities)
 
 
 def _across_shards(own: Tensor, shard: VocabularyShard | None) -> Tensor:

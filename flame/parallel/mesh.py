@@ -35,6 +35,13 @@ class Mesh:
         self.replica = next(i for i, peers in enumerate(self.replica_ranks) if rank in peers)
         self.loader_rank = self.replica_ranks[self.replica][0]
 
+    def stage_group(self) -> dist.ProcessGroup | None:
+        """Collective: a group of the ranks that share this rank's layers, if there are others."""
+        size = self.layout.world_size // self.layout.pipeline
+        if size == 1 or self.layout.pipeline == 1:
+            return None if size == 1 else dist.group.WORLD
+        return dist.new_subgroups(size)[0]
+
     def new_replica_group(self, timeout: timedelta) -> dist.ProcessGroup | None:
         """A host group of this rank's replica, or None if it has no other rank."""
         if len(self.replica_ranks[0]) == 1:

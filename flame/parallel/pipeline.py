@@ -40,6 +40,10 @@ class Pipeline:
             )
             for index, module in stages.items()
         ]
+        if schedule == "InterleavedZeroBubble":
+            # Its split backward detaches each output in place, which a view does not allow.
+            for module in stages.values():
+                module.register_forward_hook(lambda _, args, output: output.clone())
         self._rows = len(carried) * microbatches
         self._dtype = carried.dtype
         self._is_first, self._is_last = 0 in stages, count - 1 in stages

@@ -68,6 +68,7 @@ def test_the_same_command_goes_on_with_other_ranks(tmp_path, run, unbroken, rank
 @pytest.mark.slow
 def test_each_layout_takes_over_from_the_one_before(tmp_path, run, unbroken):
     for step, ranks, degrees in [
+        (6, 8, {"tensor_parallel_degree": 2}),  # 257 rows, cut unevenly twice
         (7, 6, {"tensor_parallel_degree": 2}),
         (9, 4, {"tensor_parallel_degree": 2, "pipeline_parallel_degree": 2}),
         (11, 4, {"context_parallel_degree": 2, "data_parallel_replicate_degree": 2}),

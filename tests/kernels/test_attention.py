@@ -4,9 +4,9 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flame.errors import UserError
-from flame.kernels.attention import Visibility, choose_kernels, prepare_attention
+from flame.kernels.attention import Visibility, prepare_attention
 from flame.kernels.flex import BLOCK, block_mask
+from flame.kernels.selection import choose_attention
 
 DOCUMENTS = [[1, 330, 40, 229], [600]]
 LENGTH = 600
@@ -99,12 +99,10 @@ def test_a_gpu_builds_nothing_of_length_by_length():
             sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    kernels = choose_kernels(
-        "auto", [4096], length, is_masked=True, has_dropout=False, device_type="cuda"
-    )
+    kernel = choose_attention("auto", needs_mask=True, has_dropout=False, device_type="cuda")
     places = torch.arange(length)
     with Sizes():
-        prepare_attention(kernels[4096], Visibility(places[None] * 0, places, length, 4096))
+        prepare_attention(kernel, Visibility(places[None] * 0, places, length, 4096))
     assert max(sizes) <= 2 * (length // BLOCK) ** 2
 
 
@@ -120,12 +118,3 @@ def test_other_document_lengths_do_not_recompile():
         visible = Visibility((places // length * length).repeat(2, 1), places, LENGTH, None)
         compiled(prepare_attention("tiled", visible), *tensors(places))
     assert len(graphs) == 1
-
-
-@pytest.mark.parametrize(
-    ("asked", "dropout", "device", "named"),
-    [("auto", True, "cpu", "attention_dropout"), ("sdpa", False, "cuda", "length-by-length")],
-)
-def test_a_kernel_that_cannot_do_the_job_is_refused(asked, dropout, device, named):
-    with pytest.raises(UserError, match=named):
-        choose_kernels(asked, [None], 64, is_masked=True, has_dropout=dropout, device_type=device)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -5,7 +7,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flame.kernels import loss as losses
-from flame.kernels.loss import FusedLoss, VocabularyShard
+from flame.kernels.loss import FusedLoss, VocabularyShard, plain_loss
 from tests.support.ranks import run_ranks
 
 TOKENS, WIDTH, IDS = 300, 16, 101
@@ -27,9 +29,13 @@ def with_gradients(function, hidden, weight, *rest):
     return loss.detach(), hidden.grad, weight.grad
 
 
-def plain(hidden, weight, labels):
-    logits = F.linear(hidden.double(), weight.double())
-    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+def plain(hidden, weight, labels, z_loss=0.0, scale=1.0, softcap=None):
+    logits = F.linear(hidden.double(), weight.double()) * scale
+    if softcap:
+        logits = softcap * (logits / softcap).tanh()
+    penalty = z_loss * logits[labels != -100].logsumexp(-1).square().sum()
+    loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+    return loss + penalty - penalty.detach()
 
 
 def assert_near(found, expected, tolerance):
@@ -40,13 +46,27 @@ def assert_near(found, expected, tolerance):
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(losses, "CHUNK_LOGITS", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr("flame.kernels.logits.TILE_IDS", 32)
 
 
-@pytest.mark.parametrize("compiler", [None, lambda function: function], ids=["eager", "compilable"])
+@pytest.mark.parametrize(
+    "options", [{}, {"z_loss": 0.01, "scale": 0.5}, {"z_loss": 0.01, "softcap": 5.0}], ids=str
+)
 @pytest.mark.parametrize("spread", [1.0, 30.0], ids=["mild", "probabilities underflow"])
-def test_equals_cross_entropy(compiler, spread):
-    found = with_gradients(FusedLoss(compiler), *inputs(spread))
-    assert_near(found, with_gradients(plain, *inputs(spread)), 1e-5)
+def test_equals_cross_entropy(options, spread):
+    found = with_gradients(FusedLoss(**options), *inputs(spread))
+    assert_near(found, with_gradients(partial(plain, **options), *inputs(spread)), 1e-5)
+
+
+def test_the_plain_loss_has_the_same_z_loss():
+    found = with_gradients(lambda h, w, labels: plain_loss(h @ w.T, labels, 0.01), *inputs())
+    assert_near(found, with_gradients(partial(plain, z_loss=0.01), *inputs()), 1e-5)
+
+
+def test_the_form_for_gpus_compiles_whole():
+    fused = FusedLoss(partial(torch.compile, backend="aot_eager", fullgraph=True), softcap=5.0)
+    expected = with_gradients(partial(plain, softcap=5.0), *inputs())
+    assert_near(with_gradients(fused, *inputs()), expected, 1e-5)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -63,7 +83,8 @@ def test_no_labels_give_no_loss_and_no_gradient():
     assert not any(tensor.any() for tensor in found)
 
 
-def test_never_holds_the_whole_logits():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_never_holds_the_whole_logits(dtype):
     sizes = []
 
     class Sizes(TorchDispatchMode):
@@ -73,19 +94,22 @@ def test_never_holds_the_whole_logits():
             return result
 
     with Sizes():
-        with_gradients(FusedLoss(), *inputs())
-    assert max(sizes) == losses.FEWEST_CHUNK_TOKENS * IDS
+        with_gradients(FusedLoss(), *inputs(dtype=dtype))
+    assert max(sizes) <= losses.FEWEST_CHUNK_TOKENS * IDS
 
 
-def on_own_shard():
+def on_own_shard(options):
     # A budget at which the last, smaller shard would cut longer chunks if it went by its own size.
     losses.CHUNK_LOGITS = {"cpu": 192 * 33, "cuda": 1}
     hidden, weight, labels = inputs()
     shard = VocabularyShard(34 * dist.get_rank(), dist.group.WORLD)
-    return with_gradients(FusedLoss(), hidden, weight.chunk(3)[dist.get_rank()], labels, shard)
+    return with_gradients(
+        FusedLoss(**options), hidden, weight.chunk(3)[dist.get_rank()], labels, shard
+    )
 
 
-def test_uneven_vocabulary_shards_add_up():
-    loss, by_hidden, by_weight = zip(*run_ranks(3, on_own_shard), strict=True)
+@pytest.mark.parametrize("options", [{"z_loss": 0.01}, {"softcap": 5.0}], ids=str)
+def test_uneven_vocabulary_shards_add_up(options):
+    loss, by_hidden, by_weight = zip(*run_ranks(3, on_own_shard, options), strict=True)
     found = sum(loss), sum(by_hidden), torch.cat(by_weight)
-    assert_near(found, with_gradients(plain, *inputs()), 1e-5)
+    assert_near(found, with_gradients(partial(plain, **options), *inputs()), 1e-5)

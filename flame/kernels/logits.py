@@ -1,0 +1,108 @@
+"""One chunk of logits, from the head's matmul to the gradients: the two ways to hold it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Ids in a tile. A chunk's tile then fits a CPU's cache.
+TILE_IDS = 1024
+
+
+class Slopes(NamedTuple):
+    """A token's gradient by its logits: `by_probability` x softmax, less `by_label` at `column`."""
+
+    normaliser: Tensor
+    by_probability: Tensor
+    column: Tensor
+    by_label: Tensor
+
+
+def _capped(logits: Tensor, softcap: float | None) -> Tensor:
+    return (logits.float() / softcap).tanh() * softcap if softcap else logits.float()
+
+
+def log_sum_exp(logits: Tensor, softcap: float | None) -> Tensor:
+    return _capped(logits, softcap).logsumexp(-1)
+
+
+def logit_gradient(logits: Tensor, softcap: float | None, *slopes: Tensor) -> Tensor:
+    normaliser, by_probability, column, by_label = (value[:, None] for value in slopes)
+    capped = _capped(logits, softcap)
+    gradient = (capped - normaliser).exp_().mul_(by_probability)
+    is_label = torch.arange(logits.shape[1], device=logits.device) == column
+    gradient.sub_(is_label * by_label)
+    if softcap:
+        gradient.mul_(1 - (capped / softcap).square())
+    return gradient.to(logits.dtype)
+
+
+class WholeLogits:
+    """One matmul each way, and pointwise work that a compiler fuses. For GPUs and any dtype."""
+
+    def __init__(
+        self, weight: Tensor, softcap: float | None, normalise: Callable, differentiate: Callable
+    ) -> None:
+        self._weight = weight
+        self._softcap = softcap
+        self._normalise = normalise
+        self._differentiate = differentiate
+
+    def project(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's log-sum-exp, and its logit at `columns`."""
+        self._logits = rows @ self._weight.T
+        picked = _capped(self._logits.gather(1, columns[:, None])[:, 0], self._softcap)
+        return self._normalise(self._logits, self._softcap), picked
+
+    def add_gradients(
+        self, rows: Tensor, slopes: Slopes, grad_rows: Tensor | None, grad_weight: Tensor | None
+    ) -> None:
+        """Sets `grad_rows`, and adds to `grad_weight`."""
+        gradient = self._differentiate(self._logits, self._softcap, *slopes)
+        del self._logits
+        if grad_rows is not None:
+            torch.mm(gradient, self._weight, out=grad_rows)
+        if grad_weight is not None:
+            grad_weight += gradient.T @ rows
+
+
+class TiledLogits:
+    """For a CPU in float32, where memory traffic costs more than arithmetic.
+
+    Each tile of ids is exponentiated while it is still in the cache, and never touched again: the
+    factors that turn it into a gradient are applied to the narrow side of the matmuls.
+    """
+
+    def __init__(self, weight: Tensor, tokens: int) -> None:
+        self._weight = weight
+        self._heads = weight.split(TILE_IDS)
+        self._buffers = [weight.new_empty(tokens, len(head)) for head in self._heads]
+
+    def project(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        self._tiles = [buffer[: len(rows)] for buffer in self._buffers]
+        self._peaks, sums = rows.new_empty(2, len(self._tiles), len(rows), 1)
+        for head, tile, peak, total in zip(
+            self._heads, self._tiles, self._peaks, sums, strict=True
+        ):
+            torch.mm(rows, head.T, out=tile)
+            torch.amax(tile, 1, keepdim=True, out=peak)
+            torch.sum(tile.sub_(peak).exp_(), 1, keepdim=True, out=total)
+        normaliser = (self._peaks + sums.log()).logsumexp(0)[:, 0]
+        return normaliser, (rows * self._weight[columns]).sum(1)
+
+    def add_gradients(
+        self, rows: Tensor, slopes: Slopes, grad_rows: Tensor | None, grad_weight: Tensor | None
+    ) -> None:
+        factors = (self._peaks - slopes.normaliser[:, None]).exp() * slopes.by_probability[:, None]
+        by_label = -slopes.by_label[:, None]
+        if grad_rows is not None:
+            torch.mul(self._weight[slopes.column], by_label, out=grad_rows)
+        if grad_weight is not None:
+            grad_weight.index_add_(0, slopes.column, rows * by_label)
+        for index, (head, tile) in enumerate(zip(self._heads, self._tiles, strict=True)):
+            if grad_rows is not None:
+                grad_rows.addcmul_(tile @ head, factors[index])
+            if grad_weight is not None:
+                own_ids = grad_weight.narrow(0, index * TILE_IDS, len(head))
+                own_ids.addmm_(tile.T, rows * factors[index])

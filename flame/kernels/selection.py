@@ -1,0 +1,147 @@
+"""Choosing the kernels of a run, and checking each against its reference before it is trusted."""
+
+import logging
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from flame.errors import FlameError, UserError
+from flame.kernels.attention import Kernel, Visibility, prepare_attention
+from flame.kernels.loss import IGNORED_LABEL, FusedLoss, plain_loss
+
+logger = logging.getLogger(__name__)
+
+# Far above rounding, and far below the error of a wrong mask or a lost term.
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
+SAMPLE_TOKENS = 160
+
+
+def select_attention(
+    asked: str,
+    windows: Collection[int | None],
+    length: int,
+    *,
+    is_masked: bool,
+    has_dropout: bool,
+    head_dim: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> dict[int | None, Kernel]:
+    """The kernel for each window. `is_masked`: rows are packed, or their queries are split."""
+    chosen = {
+        window: choose_attention(
+            asked, is_masked or (window or length) < length, has_dropout, device.type
+        )
+        for window in windows
+    }
+    for kernel in sorted(set(chosen.values()) - {"eager"}):
+        fault = _fault(partial(_attention_results, kernel, head_dim, device), dtype)
+        if fault and asked != "auto":
+            raise UserError(f"model.attention {asked} fails its check here: {fault}. Use auto.")
+        if fault:
+            logger.warning(
+                "The %s attention kernel fails its check: %s. Using eager.", kernel, fault
+            )
+            chosen = {w: "eager" if other == kernel else other for w, other in chosen.items()}
+    return chosen
+
+
+def choose_attention(asked: str, needs_mask: bool, has_dropout: bool, device_type: str) -> Kernel:
+    if asked == "eager":
+        return "eager"
+    unmasked: dict[str, Kernel] = {
+        "auto": "sdpa",
+        "sdpa": "sdpa",
+        "flash": "flash",
+        "cudnn": "cudnn",
+    }
+    if not needs_mask and asked in unmasked:
+        return unmasked[asked]
+    if has_dropout:
+        raise UserError(
+            "The fast kernels for packed documents, windows and context parallelism have no "
+            "attention dropout. Set model.overrides.attention_dropout to 0, or "
+            "model.attention to eager."
+        )
+    if device_type == "cpu" and asked in ("auto", "sdpa", "flash"):
+        return "tiled"
+    if asked not in ("auto", "flex"):
+        raise UserError(
+            f"model.attention {asked} would need a length-by-length mask for packed documents, "
+            "windows or context parallelism. Use auto."
+        )
+    return "flex"
+
+
+def select_loss(
+    compiler: Callable[[Callable], Callable] | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    **options: float | None,
+) -> FusedLoss:
+    """`options` are those of FusedLoss."""
+    make: Callable[..., FusedLoss] = partial(FusedLoss, **options)  # type: ignore[arg-type]
+    if compiler is not None:
+        fault = _fault(partial(_loss_results, make(compiler), device), dtype)
+        if fault is None:
+            return make(compiler)
+        logger.warning("The compiled loss fails its check: %s. Using it uncompiled.", fault)
+    if fault := _fault(partial(_loss_results, make(), device), dtype):
+        raise FlameError(f"The loss computes wrongly on {device}: {fault}. Check the device.")
+    return make()
+
+
+def _fault(
+    results: Callable[[torch.dtype | None], Sequence[Tensor]], dtype: torch.dtype
+) -> str | None:
+    """What is wrong with a kernel. `results(None)` is its reference's, in float32."""
+    if type(torch.empty(0)) is not Tensor:
+        return None  # A trace with fake tensors has no values to check.
+    try:
+        with torch.enable_grad():
+            pairs = list(zip(results(dtype), results(None), strict=True))
+    except Exception as error:  # A kernel that cannot be built may raise anything.
+        return f"{type(error).__name__}: {str(error).strip().splitlines()[:1]}"
+    errors = torch.stack([(found.float() - exact).norm() / exact.norm() for found, exact in pairs])
+    return None if errors.max() <= TOLERANCES[dtype] else f"it is off by {errors.max():.1%}"
+
+
+def _samples(
+    shapes: Sequence[tuple[int, ...]], dtype: torch.dtype | None, device: torch.device
+) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    # Rounded alike for every dtype, so that the kernel and its reference get the same numbers.
+    values = [torch.randn(shape, generator=generator).bfloat16() for shape in shapes]
+    return [value.to(device, dtype or torch.float32).requires_grad_() for value in values]
+
+
+def _attention_results(
+    kernel: Kernel, head_dim: int, device: torch.device, dtype: torch.dtype | None
+) -> list[Tensor]:
+    places = torch.arange(SAMPLE_TOKENS, device=device)
+    visible = Visibility(places[None] * 0, places, SAMPLE_TOKENS, None)
+    if kernel in ("tiled", "flex"):
+        visible = Visibility((places[None] >= 30) * 30, places, SAMPLE_TOKENS, window=100)
+    inputs = _samples([(1, heads, SAMPLE_TOKENS, head_dim) for heads in (4, 2, 2)], dtype, device)
+    attend = prepare_attention(kernel if dtype else "eager", visible)
+    output = attend(*inputs, scale=head_dim**-0.5, dropout=0.0)
+    return [output, *torch.autograd.grad(output.float().square().sum(), inputs)]
+
+
+def _loss_results(
+    fused: FusedLoss, device: torch.device, dtype: torch.dtype | None
+) -> list[Tensor]:
+    hidden, weight = inputs = _samples([(SAMPLE_TOKENS, 16), (48, 16)], dtype, device)
+    labels = torch.arange(SAMPLE_TOKENS, device=device) % 48
+    labels[::5] = IGNORED_LABEL
+    hidden = hidden / (4 * fused.scale)
+    if dtype:
+        loss = fused(hidden, weight, labels)
+    else:
+        logits = hidden @ weight.T * fused.scale
+        if fused.softcap:
+            logits = (logits / fused.softcap).tanh() * fused.softcap
+        loss = plain_loss(logits, labels, fused.z_loss)
+    return [loss, *torch.autograd.grad(loss, inputs)]

@@ -1,0 +1,27 @@
+"""The optimizer that a config names."""
+
+from collections.abc import Callable, Collection, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from flame.config.schema import OptimizerConfig
+from flame.optim.adam import Adam
+from flame.optim.muon import Muon
+
+Optimizer = Adam | Muon
+
+
+def build_optimizer(
+    parameters: Mapping[str, Tensor],
+    hidden_matrices: Collection[str],
+    config: OptimizerConfig,
+    new_group: Callable[[], dist.ProcessGroup | None],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Optimizer:
+    """Collective. `new_group` makes a group of the ranks that share these parameters."""
+    if config.name != "Muon":
+        return Adam(parameters, config)
+    return Muon(parameters, hidden_matrices, config, new_group(), device, dtype)
