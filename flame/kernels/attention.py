@@ -3,7 +3,7 @@
 Tensors are [rows, heads, tokens, head_dim], and keys and values may have fewer heads.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from flame.errors import UserError
 from flame.kernels.flex import block_mask, flex_attention
 from flame.kernels.tiled import tiled_attention
 
@@ -38,38 +37,6 @@ class Visibility:
         if self.window is None:
             return self.document_starts
         return torch.maximum(self.document_starts, self.places - self.window + 1)
-
-
-def choose_kernels(
-    asked: str,
-    windows: Collection[int | None],
-    length: int,
-    *,
-    is_masked: bool,
-    has_dropout: bool,
-    device_type: str,
-) -> dict[int | None, Kernel]:
-    """The kernel for each window. `is_masked`: rows are packed, or their queries are split."""
-
-    def choose(window: int | None) -> Kernel:
-        if asked == "eager":
-            return "eager"
-        if asked != "flex" and not is_masked and (window is None or window >= length):
-            return "sdpa"
-        if has_dropout:
-            raise UserError(
-                "The fast kernels for packed documents, windows and context parallelism have no "
-                "attention dropout. Set model.overrides.attention_dropout to 0, or "
-                "model.attention to eager."
-            )
-        if asked == "sdpa" and device_type != "cpu":
-            raise UserError(
-                "On a GPU, model.attention sdpa would need a length-by-length mask for packed "
-                "documents, windows or context parallelism. Use auto."
-            )
-        return "tiled" if device_type == "cpu" else "flex"
-
-    return {window: choose(window) for window in windows}
 
 
 def prepare_attention(kernel: Kernel, visible: Visibility) -> Attend:

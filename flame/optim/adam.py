@@ -14,9 +14,9 @@ SLOTS = ("exp_avg", "exp_avg_sq", "step")
 
 
 def is_decayed(name: str, parameter: Tensor) -> bool:
-    """Norms and biases are not, and a few of them have two dimensions."""
+    """Norms, biases and an SSM's decay rates are not, and a few of them have two dimensions."""
     *_, owner, leaf = ["", *name.lower().split(".")]
-    return parameter.ndim >= 2 and "norm" not in owner and not leaf.endswith("bias")
+    return parameter.ndim >= 2 and "norm" not in owner and not leaf.endswith(("bias", "a_log"))
 
 
 class Adam:

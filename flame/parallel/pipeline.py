@@ -56,14 +56,15 @@ class Pipeline:
         )
 
     def run(self, batch: Mapping[str, Tensor], scale: float) -> Tensor:
-        """Forward and backward. Returns the scaled loss on the last stage, and 0 elsewhere."""
+        """The scaled loss on the last stage, and 0 elsewhere. Backward too, unless under no_grad."""
         self._scale = scale
         losses: list[Tensor] = []
         # Schedules want a first input and a target, though stages read both from the batch.
         nothing = torch.empty(self._rows, 0, dtype=self._dtype, device=self._device)
         first = (nothing,) if self._is_first else ()
         last = {"target": nothing, "losses": losses} if self._is_last else {}
-        self._schedule.step(*first, **last, **batch, return_outputs=False)
+        run = self._schedule.step if torch.is_grad_enabled() else self._schedule.eval
+        run(*first, **last, **batch, return_outputs=False)
         return sum((loss.detach() for loss in losses), torch.zeros((), device=self._device))
 
     def sum_between_ends(self, gradient: Tensor) -> None:

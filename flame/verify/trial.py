@@ -6,14 +6,11 @@ from typing import Any
 
 from flame.config.layout import plan_batch, resolve_layout
 from flame.config.schema import Float8Config, JobConfig, TrainingConfig
-from flame.families.model_config import read_model_fields
-from flame.families.shape import Shape, is_described
-from flame.families.stages import split_stages
 
 # Long enough for several of the attention kernels' blocks.
 LONGEST_ROW = 512
 # What differs between layouts by design: random masks, and losses taken over a microbatch.
-NOISE_FIELDS = re.compile(r"drop|jitter|router_aux_loss_coef")
+NOISE_FIELDS = re.compile(r"drop|jitter|aux_loss_(coef|scale)")
 
 
 def cut_down(config: JobConfig, world_size: int, model_fields: dict[str, Any]) -> JobConfig:
@@ -26,11 +23,7 @@ def cut_down(config: JobConfig, world_size: int, model_fields: dict[str, Any]) -
     plan = plan_batch(training, parallelism, layout)
     microbatches = min(plan.pipeline_microbatches, 2 * layout.pipeline)
     rows = microbatches * min(2, plan.microstep_rows // plan.pipeline_microbatches)
-    fields = read_model_fields(config.model)
-    stages = (
-        len(split_stages(Shape.from_fields(fields), parallelism)) if is_described(fields) else 1
-    )
-    layers = max(2, min(stages, 2 * layout.pipeline))
+    layers = max(2, layout.pipeline * (2 if parallelism.is_interleaved else 1))
     overrides = config.model.overrides | _model_changes(model_fields, layers, length)
     return replace(
         config,
