@@ -3,6 +3,7 @@
 import json
 import mmap
 import os
+import weakref
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -21,10 +22,9 @@ from flame.files import write_text_atomically
 SHARDS_VERSION = 1
 MANIFEST = "flame-shards.json"
 SHARD_TOKENS = 1 << 30
-# Each map holds a file descriptor, of which a process usually gets 1,024.
+# For all sources together. Each holds two file descriptors, of a usual 1,024.
 _OPEN_SHARDS = 256
-_DOCUMENTS_MAPPED = 256
-_SMALL_SHARD_BYTES = 16 << 20
+_LOOKUPS_BETWEEN_RELEASES = 4096
 
 
 def write_shards(
@@ -63,6 +63,35 @@ def write_shards(
     return manifest
 
 
+class _Shard:
+    """The offsets are memory-mapped, and a document's ids are one read.
+
+    Taking ids from the map as well costs a page fault for each document, which is slower than the
+    read, and holds the interpreter lock while a cold disk answers.
+    """
+
+    def __init__(self, path: str, token_bytes: int, dtype: str, digest: str) -> None:
+        self._dtype, self._lookups = np.dtype(dtype), 0
+        self._width = self._dtype.itemsize
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._map = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        self._map.madvise(mmap.MADV_RANDOM)
+        self._offsets = memoryview(self._map)[token_bytes:].cast("q")
+
+    def document(self, number: int) -> np.ndarray:
+        self._lookups += 1
+        if self._lookups % _LOOKUPS_BETWEEN_RELEASES == 0:
+            self._map.madvise(mmap.MADV_DONTNEED)  # Or the page tables grow with the corpus.
+        start, width = self._offsets[number], self._width
+        size = (self._offsets[number + 1] - start) * width
+        return np.frombuffer(os.pread(self._descriptor, size, start * width), self._dtype)
+
+
+# The digest is in the key, so that a shard that was written anew is opened anew.
+_open_shard = lru_cache(_OPEN_SHARDS)(_Shard)
+
+
 class ShardSource(IndexedSource):
     is_ready = True
 
@@ -77,8 +106,15 @@ class ShardSource(IndexedSource):
         self._folder, self._shards = folder, manifest["shards"]
         self._dtype = np.dtype(manifest["dtype"])
         self._firsts = np.cumsum([0, *(shard["documents"] for shard in self._shards)])
-        self._touched: list[mmap.mmap] = []
-        self._arrays = lru_cache(_OPEN_SHARDS)(self._map)
+        self._keys = [
+            (
+                os.path.abspath(folder / s["file"]),
+                self._token_bytes(s),
+                manifest["dtype"],
+                s["digest"],
+            )
+            for s in self._shards
+        ]
         files = [
             [shard["file"], self._checked_size(shard), shard["digest"]] for shard in self._shards
         ]
@@ -93,30 +129,8 @@ class ShardSource(IndexedSource):
     def fetch(self, numbers: np.ndarray) -> Iterator[Document]:
         shards = np.searchsorted(self._firsts, numbers, side="right") - 1
         inside = numbers - self._firsts[shards]
-        # With a copy, a waiting lane does not keep its shard open.
-        must_copy = len(self._shards) > _OPEN_SHARDS
         for shard, number in zip(shards.tolist(), inside.tolist(), strict=True):
-            mapped, tokens, offsets = self._arrays(shard)
-            if len(mapped) > _SMALL_SHARD_BYTES:
-                self._touched.append(mapped)
-                if len(self._touched) > _DOCUMENTS_MAPPED:
-                    self._release_pages()
-            document = tokens[offsets[number] : offsets[number + 1]]
-            yield document.copy() if must_copy else document
-
-    def _release_pages(self) -> None:
-        """Else the process's page tables would grow with the corpus. The page cache keeps them."""
-        touched, self._touched = self._touched, []
-        for mapped in set(touched):
-            mapped.madvise(mmap.MADV_DONTNEED)
-
-    def _map(self, index: int) -> tuple[mmap.mmap, np.ndarray, memoryview]:
-        shard = self._shards[index]
-        with open(self._folder / shard["file"], "rb") as file:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        mapped.madvise(mmap.MADV_RANDOM)  # Reading ahead would fetch other documents.
-        tokens = np.frombuffer(mapped, self._dtype, shard["tokens"])
-        return mapped, tokens, memoryview(mapped)[self._token_bytes(shard) :].cast("q")
+            yield _open_shard(*self._keys[shard]).document(number)
 
     def _token_bytes(self, shard: dict[str, Any]) -> int:
         return -(-shard["tokens"] * self._dtype.itemsize // 8) * 8

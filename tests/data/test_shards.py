@@ -1,10 +1,12 @@
 import json
 import shutil
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from flame.data import shards
 from flame.data.shards import MANIFEST, write_shards
 from flame.data.tokenizer import ByteTokenizer
 from flame.data.tokenizing import tokenize_sources
@@ -40,9 +42,8 @@ def test_shards_hold_every_document(tmp_path, either_path, kind, monkeypatch):
 
 @pytest.mark.parametrize("tokenizer", [BYTES, Wide()])
 def test_many_shards_give_the_rows_of_one(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr("flame.data.shards._OPEN_SHARDS", 2)
-    monkeypatch.setattr("flame.data.shards._SMALL_SHARD_BYTES", 0)
-    monkeypatch.setattr("flame.data.shards._DOCUMENTS_MAPPED", 3)
+    monkeypatch.setattr(shards, "_open_shard", lru_cache(2)(shards._Shard))
+    monkeypatch.setattr(shards, "_LOOKUPS_BETWEEN_RELEASES", 2)
     manifest = write_shards(tmp_path, tokenizer.encode_documents(TEXTS), tokenizer, 301)
     assert len(manifest["shards"]) > 8
     expected = rows_of(config_for(write(tmp_path / "a.jsonl", TEXTS)), 40, tokenizer=tokenizer)
