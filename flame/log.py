@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import sys
+import textwrap
 import time
 import traceback
 from collections.abc import Callable
@@ -32,6 +33,7 @@ _QUIET_LIBRARIES = {
 # These print through handlers of their own, about other libraries' imports.
 _NOISY_LOGGERS = ("torch.utils._pytree",)
 _COLOURS = {logging.WARNING: "\033[33m", logging.ERROR: "\033[31m"}
+_ERASE_LINE = "\r\033[K"
 _handlers: list[logging.Handler] = []
 
 logger = logging.getLogger(__name__)
@@ -43,23 +45,71 @@ class _FileFormatter(logging.Formatter):
 
 
 class _TerminalHandler(logging.Handler):
-    """Writes flame's own records to whatever `sys.stderr` is at the time."""
+    """Writes flame's own records to whatever `sys.stderr` is at the time.
+
+    The cursor rests at the start of the status line, so another process's message replaces it too.
+    """
 
     def __init__(self, colour: bool) -> None:
         super().__init__()
         self.colour = colour and not os.environ.get("NO_COLOR")
+        self.status = ""
         self.addFilter(lambda record: record.name.partition(".")[0] in ("flame", "__main__"))
 
     def emit(self, record: logging.LogRecord) -> None:
         text = redact(self.format(record))
         if record.levelno >= logging.WARNING:
             text = f"{record.levelname.lower()}: {text}"
-        # A terminal that has gone away must not end the run.
-        with contextlib.suppress(OSError):
-            if self.colour and record.levelno in _COLOURS and sys.stderr.isatty():
-                text = f"{_COLOURS[record.levelno]}{text}\033[0m"
-            sys.stderr.write(f"{time.strftime('%H:%M:%S')} {text}\n")
-            sys.stderr.flush()
+        stamp, columns = f"{time.strftime('%H:%M:%S')} ", _terminal_columns()
+        if columns is None:
+            return _write(f"{stamp}{text}\n")
+        text = _wrapped(stamp, text, columns)
+        if self.colour and record.levelno in _COLOURS:
+            text = f"{_COLOURS[record.levelno]}{text}\033[0m"
+        status = self.status and f"{self.status[: columns - 1]}\r"
+        _write(f"{_ERASE_LINE}{stamp}{text}\n{status}")
+
+
+def _write(text: str) -> None:
+    # A terminal that has gone away must not end the run.
+    with contextlib.suppress(OSError):
+        sys.stderr.write(text)
+        sys.stderr.flush()
+
+
+def _terminal_columns() -> int | None:
+    """None unless stderr is a terminal that can redraw a line."""
+    try:
+        if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+            return None
+        return os.get_terminal_size(sys.stderr.fileno()).columns or 80
+    except (OSError, ValueError):
+        return None
+
+
+def _wrapped(stamp: str, text: str, columns: int) -> str:
+    """Between words, and never within a path or a flag, which someone may want to copy."""
+    width = max(columns - len(stamp), 20)
+    if "\n" in text or len(text) <= width:
+        return text
+    lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
+    return f"\n{' ' * len(stamp)}".join(lines)
+
+
+def status_columns() -> int | None:
+    """The room for a status line, or None if this process has no terminal to draw one on."""
+    is_shown = any(isinstance(handler, _TerminalHandler) for handler in _handlers)
+    columns = _terminal_columns() if is_shown else None
+    return columns and columns - 1
+
+
+def show_status(text: str) -> None:
+    """Keep one line below the messages, in place of the last. An empty one clears it."""
+    for handler in _handlers:
+        if isinstance(handler, _TerminalHandler) and (room := status_columns()):
+            with handler.lock or contextlib.nullcontext():
+                handler.status = text
+                _write(f"{_ERASE_LINE}{text[:room]}\r")
 
 
 def log_ranks() -> frozenset[int]:
@@ -156,6 +206,7 @@ def report_failure(failure: Failure) -> None:
             return
     with contextlib.suppress(OSError):
         if _first_to_say(message):
+            show_status("")  # A rank that was killed has left its line.
             print(message if failure.kind == "crash" else f"error: {message}", file=sys.stderr)
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from flame.config.loading import load_config
 from flame.config.schema import JobConfig
@@ -19,7 +20,12 @@ from flame.redaction import redact
 def _engine(config: JobConfig, stop: Callable[[], bool]) -> int:
     from flame.engine.run import run_job
 
-    return run_job(config, stop)
+    status = run_job(config, stop)
+    if status == 0 and os.environ.get("RANK", "0") == "0":
+        from flame.results.report import report_on_itself
+
+        report_on_itself(Path(config.job.dump_folder))
+    return status
 
 
 def main(argv: list[str]) -> int:

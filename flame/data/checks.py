@@ -4,6 +4,7 @@ import os
 import re
 
 from flame.config.data import DataConfig
+from flame.data.builtin import SPLITS as BUILTIN_SPLITS
 from flame.data.spec import (
     FORMAT_NAMES,
     SourceSpec,
@@ -19,13 +20,13 @@ from flame.errors import UserError
 
 def check_data(config: DataConfig, tokenizer_path: str) -> None:
     for spec in source_specs(config):
-        _check_source(spec)
+        check_source(spec)
     _check_tokenizer(tokenizer_path)
 
 
 def data_notices(config: DataConfig) -> list[str]:
     specs = source_specs(config)
-    notices = [notice for spec in specs for notice in _unused_keys(spec)]
+    notices = [notice for spec in specs for notice in unused_keys(spec)]
     if len(specs) > 1 and not config.data_probs:
         notices.append("training.data_probs is unset, so the sources get equal shares.")
     if len(specs) > 1 and config.mix_by == "tokens":
@@ -48,12 +49,17 @@ def data_notices(config: DataConfig) -> list[str]:
     return notices
 
 
-def _check_source(spec: SourceSpec) -> None:
+def check_source(spec: SourceSpec) -> None:
     kind = spec.kind
     if "[" in spec.split:
         raise UserError(
             f"training.dataset_split {spec.split}: a stream cannot slice a split. "
             "Choose some of its files with training.data_files."
+        )
+    if kind == "builtin" and spec.split not in BUILTIN_SPLITS:
+        raise UserError(
+            f"builtin has no split {spec.split}. "
+            f"Set training.dataset_split to one of: {', '.join(BUILTIN_SPLITS)}."
         )
     if kind == "list":
         _require(spec.dataset.removeprefix("list:"), "training.dataset")
@@ -95,7 +101,7 @@ def _check_tokenizer(path: str) -> None:
         )
 
 
-def _unused_keys(spec: SourceSpec) -> list[str]:
+def unused_keys(spec: SourceSpec) -> list[str]:
     kind = spec.kind
     if kind == "hub":
         return []
@@ -104,7 +110,7 @@ def _unused_keys(spec: SourceSpec) -> list[str]:
     has_card = is_folder and os.path.isfile(os.path.join(local_path(spec.dataset), "README.md"))
     unused = {
         "dataset_name": spec.config_name and not has_card,
-        "dataset_split": spec.split != "train" and not has_splits,
+        "dataset_split": spec.split != "train" and not has_splits and kind != "builtin",
         "data_dir": spec.data_dir and kind in ("builtin", "mock", "list"),
         "data_files": spec.data_files and kind in ("builtin", "mock", "list"),
         "text_field": spec.text_field and kind in ("builtin", "mock"),

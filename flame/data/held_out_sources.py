@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 
 from flame.config.data import DataConfig
 from flame.config.validation import EVERY_ROW, SOURCE_KEYS, ValidationConfig
-from flame.data.checks import _check_source as check_source
-from flame.data.checks import _unused_keys as unused_keys
+from flame.data.checks import check_source, unused_keys
 from flame.data.spec import SourceSpec, local_path, source_specs
 from flame.errors import FlameError, UserError
 

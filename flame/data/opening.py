@@ -48,7 +48,7 @@ class SourceOpener:
     def open(self, spec: SourceSpec, commit: str | None = None) -> Source:
         with naming_source(spec.name):
             if spec.kind == "builtin":
-                return MemorySource(builtin_documents())
+                return MemorySource(builtin_documents(spec.split))
             if spec.kind == "mock":
                 return MockSource(self._tokenizer)
             folder = Path(local_path(spec.dataset), spec.data_dir or "")

@@ -1,14 +1,66 @@
 """The lines that tell how a run is going."""
 
+import logging
+import math
+import sys
+import time
 from typing import Any
 
+from flame.log import log_to_file, show_status, status_columns
 from flame.metrics.report import Score, ValidationReport
+
+logger = logging.getLogger(__name__)
 
 # With the time that the log puts before it, a line fits 80 columns.
 WIDTH = 70
+# On a terminal, about this many of a run's lines stay on the screen.
+LINES_KEPT = 20
+REDRAW_SECONDS = 0.2
+BAR_CELLS = 8
 
 
-def progress_line(values: dict[str, Any], last_step: int, seconds_left: float | None) -> str:
+class ProgressDisplay:
+    """A line for each logged step. On a terminal, most of them only pass through a live line."""
+
+    def __init__(self, last_step: int) -> None:
+        self._last_step = last_step
+        self._values: dict[str, Any] | None = None
+        self._kept_part = -1
+        self._drawn_at = -math.inf
+
+    def log(self, values: dict[str, Any], seconds_left: float | None, final: bool) -> None:
+        self._values = values
+        line = progress_line(values, self._last_step, seconds_left)
+        part = values["step"] * LINES_KEPT // self._last_step
+        if status_columns() is None or part > self._kept_part or final:
+            logger.info("%s", line)
+            self._kept_part = part
+        else:
+            log_to_file(logging.INFO, line)
+
+    def tick(self, step: int, seconds_left: float | None) -> None:
+        """Redraw, with the numbers of the last logged step."""
+        if self._values is None or time.monotonic() - self._drawn_at < REDRAW_SECONDS:
+            return
+        self._drawn_at = time.monotonic()
+        if room := status_columns():
+            values, width = self._values | {"step": step}, room - BAR_CELLS - 1
+            line = progress_line(values, self._last_step, seconds_left, width)
+            show_status(f"{_bar(step / self._last_step)} {line}")
+
+    def close(self) -> None:
+        show_status("")
+
+
+def _bar(share: float) -> str:
+    is_unicode = (sys.stderr.encoding or "").lower().startswith("utf")
+    full, empty = "\u2588\u2591" if is_unicode else "#."
+    return (full * int(share * BAR_CELLS)).ljust(BAR_CELLS, empty)
+
+
+def progress_line(
+    values: dict[str, Any], last_step: int, seconds_left: float | None, width: int = WIDTH
+) -> str:
     loss = values["loss"]
     fields = {
         "step": f"step {values['step']:>{len(str(last_step))}}/{last_step}",
@@ -22,7 +74,7 @@ def progress_line(values: dict[str, Any], last_step: int, seconds_left: float | 
     # What does not fit is still in metrics.jsonl.
     for separator, dropped in (("  ", ()), (" ", ()), (" ", ("norm",)), (" ", ("norm", "mfu"))):
         line = separator.join(text for key, text in fields.items() if text and key not in dropped)
-        if len(line) <= WIDTH:
+        if len(line) <= width:
             break
     return line
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from flame.config.metrics import MetricsConfig
 from flame.metrics.hardware import device_peak_flops, peak_memory_gib
 from flame.metrics.lines import METRICS_FILE, STARTS_FILE, MetricsFile
-from flame.metrics.progress import progress_line, validation_lines
+from flame.metrics.progress import ProgressDisplay, validation_lines
 from flame.metrics.report import Score, StepReport, ValidationReport
 from flame.metrics.sinks import Sinks
 
@@ -57,6 +57,7 @@ class Recorder:
             starts = MetricsFile(run_folder / STARTS_FILE, first_step)
             starts.append({"step": first_step - 1, "ranks": world_size, "time": time.time()})
         self._sinks = Sinks(config, run_folder, rank, first_step, recipe or {})
+        self._display = ProgressDisplay(last_step)
         self._window = _Window(time.perf_counter())
         self._pace_from: tuple[int, float] | None = None
 
@@ -67,12 +68,13 @@ class Recorder:
         self._window.data_wait_s += report.data_wait_s
         # Where a run was stopped must not show in the file.
         logged = report.step in (1, self._last_step) or report.step % self._config.log_freq == 0
-        if not (logged or final):
-            return
-        values = self._measure(report)
-        if logged:
-            self._write(values)
-        logger.info("%s", progress_line(values, self._last_step, self._seconds_left(report.step)))
+        if logged or final:
+            values = self._measure(report)
+            if logged:
+                self._write(values)
+            self._display.log(values, self._seconds_left(report.step), final)
+            self._pace_from = self._pace_from or (report.step, self._window.began)
+        self._display.tick(report.step, self._seconds_left(report.step))
 
     def record_validation(self, report: ValidationReport) -> None:
         self._window.began += report.seconds  # tokens_per_s is the speed of training alone.
@@ -93,6 +95,7 @@ class Recorder:
         self._sinks.flush()
 
     def close(self) -> None:
+        self._display.close()
         self._sinks.close()
         if self._file:
             self._file.close()
@@ -133,9 +136,7 @@ class Recorder:
 
     def _seconds_left(self, step: int) -> float | None:
         """From the mean pace since the first line: the steps before it include compilation."""
-        now = self._window.began
-        if self._pace_from is None:
-            self._pace_from = step, now
+        if self._pace_from is None or self._pace_from[0] == step:
             return None
         since_step, since = self._pace_from
-        return (self._last_step - step) * (now - since) / (step - since_step)
+        return (self._last_step - step) * (time.perf_counter() - since) / (step - since_step)

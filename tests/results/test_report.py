@@ -14,6 +14,8 @@ from flame.results.figure import draw
 from flame.results.history import read_history
 from flame.results.report import report_on_itself
 from flame.results.summary import summarise
+from tests.support.jobs import run_tiny, tiny_job
+from tests.support.ranks import run_ranks
 
 
 def make_run(run, steps=10, step_tokens=100, lr=0.1, starts=(0,), skipped_at=math.inf, spike=None):
@@ -146,3 +148,17 @@ def test_a_run_that_cannot_draw_itself_only_warns(tmp_path, caplog):
     (run / "report.png").mkdir()
     report_on_itself(run)
     assert "Could not draw" in caplog.text
+
+
+def _train_as_a_rank(argv):
+    from flame.train import main
+
+    return main(argv)
+
+
+def test_a_finished_run_draws_itself_and_knows_of_its_restart(tmp_path):
+    argv = tiny_job(tmp_path, training__steps=3)
+    assert run_tiny([*argv, "--training.stop_at_step=2"]) == 0
+    assert run_ranks(1, _train_as_a_rank, argv, init_group=False) == [0]
+    assert imread(tmp_path / "run" / "report.png").std() > 0.05
+    assert read_history(tmp_path / "run").restarts.tolist() == [2]
