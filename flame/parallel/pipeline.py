@@ -56,7 +56,7 @@ class Pipeline:
         )
 
     def run(self, batch: Mapping[str, Tensor], scale: float) -> Tensor:
-        """The scaled loss on the last stage, and 0 elsewhere. Backward too, unless under no_grad."""
+        """The scaled loss on the last stage, and 0 elsewhere. Backward too, unless in no_grad."""
         self._scale = scale
         losses: list[Tensor] = []
         # Schedules want a first input and a target, though stages read both from the batch.

@@ -137,9 +137,9 @@ def _run_rank(argv, stop_after_polls):
         return error
 
 
-def run_tiny(argv, ranks=1, stop_after_polls=10**9):
+def run_tiny(argv, ranks=1, stop_after_polls=10**9, on_gpu=False):
     """The exit status, or the error, that every rank ended with."""
-    results = run_ranks(ranks, _run_rank, argv, stop_after_polls, init_group=False)
+    results = run_ranks(ranks, _run_rank, argv, stop_after_polls, init_group=False, on_gpu=on_gpu)
     assert len({repr(result) for result in results}) == 1, results
     return results[0]
 

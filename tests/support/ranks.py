@@ -22,6 +22,8 @@ PRELOAD = [
     "pytest",
     "tests.support.jobs",
 ]
+# Otherwise a library that asks for GPUs on import would leave CUDA unusable after a fork.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(PRELOAD)
 
@@ -36,9 +38,12 @@ def _rank_main(rank, world, environment, folder, init_group, function, args):
     import torch
     import torch.distributed as dist
 
+    from flame.engine.scheduling import calm_gloo_threads
+
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
+    calm_gloo_threads()
     try:
         if init_group:
             dist.init_process_group("gloo", rank=rank, world_size=world)
@@ -52,10 +57,11 @@ def _rank_main(rank, world, environment, folder, init_group, function, args):
     os._exit(0)
 
 
-def run_ranks(world, function, *args, init_group=True, timeout=900):
+def run_ranks(world, function, *args, init_group=True, on_gpu=False, timeout=900):
     """Call a module-level `function(*args)` on each rank, and return the results by rank.
 
     Ranks get torchrun's environment variables. With `init_group`, they also get a default group.
+    They see no GPU unless `on_gpu`, so that tests of exact float32 results pass on any machine.
     """
     environment = dict(
         os.environ,
@@ -64,6 +70,8 @@ def run_ranks(world, function, *args, init_group=True, timeout=900):
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(free_port()),
     )
+    if not on_gpu:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory() as folder:
         shared = (world, environment, folder, init_group, function, args)
         ranks = [CONTEXT.Process(target=_rank_main, args=(rank, *shared)) for rank in range(world)]
