@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from flame.profiling.torch_private import TorchDispatchMode, is_collective, wait_for
 
@@ -24,7 +25,7 @@ class SynchronousCollectives(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if any(kind is not torch.Tensor for kind in types):
+        if DTensor in types:
             return NotImplemented  # A DTensor goes first, and its collectives come back here.
         if not is_collective(func):
             return func(*args, **kwargs or {})
