@@ -83,7 +83,9 @@ class Baseline:
             self.pacer.after_step(total, norm)
 
     def run_trainer(self) -> None:
-        baseline, losses, norms = self, [], []
+        baseline = self
+        losses: list[Tensor] = []
+        norms: list[Tensor] = []
         batches: Any = [batch for microsteps in self.steps for batch in microsteps]
 
         class Trainer(transformers.Trainer):
@@ -142,6 +144,10 @@ class Baseline:
         )
 
     def _model(self, facts: dict[str, Any]) -> Any:
+        if path := self.case.config.experimental.custom_model_path:
+            from flame.models.libraries import import_custom
+
+            import_custom(path)
         with contextlib.suppress(ImportError):  # Another library's models register on import.
             importlib.import_module(facts["module"])
         attention = self.case.attention

@@ -75,8 +75,8 @@ def summarise(
     measured = [row for row in rows if row.tokens_per_s]
     trainer, plain = _fastest(measured, "trainer"), _fastest(measured, "plain")
     for row in measured:
-        row.against_trainer = trainer and _compare(row, trainer)
-        row.against_plain = plain and _compare(row, plain)
+        row.against_trainer = _compare(row, trainer) if trainer else None
+        row.against_plain = _compare(row, plain) if plain else None
     return GroupResult(group.shape, records[0].case.ranks, order, workload, rows)
 
 

@@ -19,6 +19,7 @@ from flame.bench.sweep import CHOICES, KEYS, Group, make_groups, read_axes
 from flame.config.flags import split_flags
 from flame.config.loading import load_command
 from flame.config.names import nearest
+from flame.config.profiling import ProfilingConfig
 from flame.config.schema import JobConfig
 from flame.errors import FlameError, UserError
 from flame.launch.cluster import MOST_RANKS_ON_A_NODE, visible_gpus, whole_number
@@ -99,6 +100,8 @@ def _groups(argv: list[str], arguments: argparse.Namespace) -> list[Group]:
     configs = [record.case.config for group in groups for record in group.records]
     for notice in dict.fromkeys(notice for config in configs for notice in config.notices):
         logger.info("%s", notice)
+    if not arguments.shapes or configs[0].profiling != ProfilingConfig():
+        logger.info("flame bench leaves out metrics, validation, checkpoints and profiling.")
     if "h100" in bases and not gpus and not configs[0].job.dry_run:
         raise UserError("The shape h100 needs a GPU. On a CPU, use wide, deep or packed.")
     return groups
