@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from flame.config.launch import CommConfig
 from flame.engine.allocators import tune_allocators
+from flame.engine.scheduling import calm_gloo_threads
 from flame.errors import FlameError, UserError
 from flame.torch_compat import set_group_timeout
 
@@ -29,6 +30,8 @@ class World:
             backend = "cuda:nccl,cpu:gloo" if self.device.type == "cuda" else "gloo"
             alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
             is_launched = int(os.environ.get("WORLD_SIZE", "1")) > 1
+            if is_launched and self.device.type == "cpu":
+                calm_gloo_threads()
             dist.init_process_group(backend, timeout=timeout, **({} if is_launched else alone))
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()

@@ -90,7 +90,7 @@ def _score(score: Score) -> str:
     values = score.values()
     text = f"loss {values['loss']:.4f}"
     if "perplexity" in values:
-        text += f"  ppl {values['perplexity']:.4g}  {values['bits_per_byte']:.3f} bits/byte"
+        text += f"  ppl {values['perplexity']:.5g}  {values['bits_per_byte']:.3f} bits/byte"
     return text
 
 

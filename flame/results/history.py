@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 # They differ between any two runs, or between two installations.
 _NOT_RECIPE = {"job.dump_folder", "model's transformers_version", "model's _name_or_path"}
+_FIRST_LISTED = ("optimizer", "lr_scheduler", "training", "model", "lora", "float8", "validation")
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,15 @@ def labels(histories: Sequence[History]) -> list[str]:
 
 def differences(histories: Sequence[History]) -> dict[str, list[str]]:
     """Each run's value of every setting that is not the same in all of them."""
-    keys = dict.fromkeys(key for history in histories for key in history.recipe)
+    keys = sorted({key for history in histories for key in history.recipe}, key=_importance)
     spelt = {key: [_spell(history, key) for history in histories] for key in keys}
     return {key: values for key, values in spelt.items() if len(set(values) - {"?"}) > 1}
+
+
+def _importance(key: str) -> tuple[int, str]:
+    """What changes the curves comes first, since a picture has room for only so many lines."""
+    first = (place for place, start in enumerate(_FIRST_LISTED) if key.startswith(start))
+    return next(first, len(_FIRST_LISTED)), key
 
 
 def _spell(history: History, key: str) -> str:
@@ -111,7 +118,7 @@ def _spell(history: History, key: str) -> str:
     value = history.recipe.get(key)
     if isinstance(value, list):
         return ",".join(map(str, value)) or "unset"
-    if value is None:
+    if value in (None, ""):
         return "unset"
     return value if isinstance(value, str) else json.dumps(value, default=str)
 

@@ -54,7 +54,7 @@ def _validation(history: History) -> list[tuple[str, str]]:
     losses, steps = lines["val_loss"], lines["step"]
     text = f"{losses[-1]:.4f} at step {steps[-1]:,.0f}"
     if np.isfinite(bits := lines["val_bits_per_byte"][-1]):
-        text += f", ppl {lines['val_perplexity'][-1]:.4g}, {bits:.3f} bits/byte"
+        text += f", ppl {lines['val_perplexity'][-1]:.5g}, {bits:.3f} bits/byte"
     rows = [("validation", text)]
     if np.isfinite(losses).any() and (best := np.nanargmin(losses)) != len(losses) - 1:
         rows.append(("", f"lowest {losses[best]:.4f}, at step {steps[best]:,.0f}"))
