@@ -7,27 +7,39 @@ from typing import Any
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from flame.config.schema import ModelConfig
+from flame.errors import UserError
 from flame.export.adapter import ADAPTER_CONFIG, BASE
-from flame.export.source import RunSettings
+from flame.families import fla
 from flame.families.model_config import read_model_fields
 from flame.models.build import hf_config
 from flame.models.libraries import without_idle_fla
+from flame.models.pretrained import read_json
 
 
 def load_exported(folder: Path, trust_remote_code: bool = False, **options: Any) -> PreTrainedModel:
     """An adapter comes merged into its model. `options`, such as dtype, are from_pretrained's."""
-    settings = RunSettings.read(folder)
-    trusted = trust_remote_code or settings.trust_remote_code
     source, adapter = str(folder), folder / ADAPTER_CONFIG
     if adapter.is_file():
         source = json.loads(adapter.read_bytes())["base_model_name_or_path"]
         # The folder may have moved since it was written.
         source = str(folder / BASE) if (folder / BASE / "config.json").is_file() else source
-    section = ModelConfig(config=source, trust_remote_code=trusted, library=settings.library)
-    config = hf_config(read_model_fields(section), section)
+    # Saved under this type, the weights have fla's names.
+    is_flas = (read_json(source, "config.json") or {}).get("model_type") == fla.MODEL_TYPE
+    # Trust is never read from the folder's job.toml, which may have come with a download.
+    section = ModelConfig(
+        config=source, trust_remote_code=trust_remote_code, library="fla" if is_flas else "auto"
+    )
+    try:
+        config = hf_config(read_model_fields(section), section)
+    except UserError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        raise UserError(
+            f"The model in {source} has code of its own. Add --trust_remote_code to run it."
+        ) from None
     with without_idle_fla():
         load: Any = AutoModelForCausalLM.from_pretrained
-        model = load(source, config=config, trust_remote_code=trusted, **options)
+        model = load(source, config=config, trust_remote_code=trust_remote_code, **options)
     if not adapter.is_file():
         return model
     import peft

@@ -119,7 +119,7 @@ class DecoderStage(nn.Module):
         if self.own_kernels and position_ids is not None:
             # Such kernels take packed rows as a single one.
             input_ids = input_ids.reshape(1, -1)
-            hidden = None if hidden is None else hidden.reshape(1, -1, hidden.shape[-1])
+            hidden = None if hidden is None else hidden.flatten(0, 1)[None]
         if self.embedding is not None:
             hidden = self.embedding(self.context_split.own(input_ids))
         assert hidden is not None

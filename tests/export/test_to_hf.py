@@ -49,6 +49,12 @@ def test_the_export_is_the_model(tmp_path, kind):
     assert len(modes) == 1
 
 
+def test_a_qwen2_export_keeps_the_runs_tokenizer(tmp_path):
+    export_run(save_run(tmp_path, stock_model(model_type="qwen2"), 4))
+    text = "cafe\u0301"  # Qwen2's own tokenizer would join the accent to its letter.
+    assert AutoTokenizer.from_pretrained(tmp_path).encode(text) == list(text.encode())
+
+
 def test_only_the_final_step_goes_into_the_run(tmp_path):
     early, final = stock_model(seed=1), stock_model(seed=2)
     assert export_run(save_run(tmp_path, early, 2)) == tmp_path / "export" / "step-2"

@@ -71,8 +71,15 @@ def _step_from_moved_adapters(argv):
             {"parallelism__pipeline_parallel_degree": 2, "lora__target_modules": r"layers\.1\."},
             marks=pytest.mark.slow,
         ),
+        pytest.param(
+            LLAMA,
+            4,
+            {"parallelism__tensor_parallel_degree": 2, "parallelism__context_parallel_degree": 2}
+            | {"training__compile": True, "training__compile_backend": "aot_eager"},
+            marks=pytest.mark.slow,
+        ),
     ],
-    ids=["tensor", "gpt2", "pipeline", "a-stage-without-adapters"],
+    ids=["tensor", "gpt2", "pipeline", "a-stage-without-adapters", "compiled-context"],
 )
 def test_gradients_equal_pefts(tmp_path, fields, count, settings):
     argv = tiny_job(tmp_path, fields, **LORA, **settings)
@@ -185,7 +192,9 @@ def test_adapters_start_as_pefts_do(tmp_path):
     assert len(weights) == 2 * 7 * 2
     for name, weight in weights.items():
         bound = 0 if "lora_B" in name else torch.nn.Linear(weight.shape[1], 99).weight.abs().max()
-        assert weight.abs().max().item() == pytest.approx(float(torch.as_tensor(bound).detach()), rel=0.02), name
+        assert weight.abs().max().item() == pytest.approx(
+            float(torch.as_tensor(bound).detach()), rel=0.02
+        ), name
 
 
 @pytest.mark.slow

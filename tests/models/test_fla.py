@@ -1,0 +1,286 @@
+"""flash-linear-attention's models, with their real kernels under Triton's interpreter."""
+
+import json
+import re
+from importlib.metadata import version
+from multiprocessing import forkserver
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from flame.config.loading import load_config
+from flame.engine.build import build_task
+from flame.errors import UserError
+from flame.export.from_hf import import_model
+from flame.export.loading import load_exported
+from flame.export.to_hf import export_run
+from flame.families.library import FLA_TYPES, SHARED_TYPES
+from flame.models.libraries import fla_config_classes
+from tests.models.architectures import FLA, STOCK
+from tests.models.checks import (
+    assert_export_equals,
+    assert_initialised_alike,
+    first_step,
+    library_model,
+    library_step,
+    merged,
+)
+from tests.models.table import read_table, trains
+from tests.support import ranks
+from tests.support.jobs import exported_weights, run_tiny, tiny_job
+from tests.support.reference import assert_gradients_match
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter runs on a CPU"),
+]
+ROOT = Path(__file__).parents[2]
+ROWS = {"training__global_batch_size": 2, "training__seq_len": 8, "training__steps": 1}
+PACKED = ROWS | {"training__varlen": True, "training__context_len": 5}
+# Where the defaults do not go with a small model.
+SIZES_OF_TYPE = {
+    "rodimus": {"block_type": "rodimus"},
+    "samba": {"attn": {"layers": [1], "num_heads": 2}},
+}
+TP, PP = "parallelism__tensor_parallel_degree", "parallelism__pipeline_parallel_degree"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def interpreted_ranks():
+    """Ranks fork from a server of their own, which has imported fla under the interpreter."""
+    forkserver._forkserver._stop()
+    ranks.CONTEXT.set_forkserver_preload([*ranks.PRELOAD, "tests.models.interpreter", __name__])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "1")
+        patch.setenv("PYTHONPATH", str(ROOT))
+        yield
+    forkserver._forkserver._stop()
+    ranks.CONTEXT.set_forkserver_preload(ranks.PRELOAD)
+
+
+def on_a_rank(function, *args):
+    return ranks.run_ranks(1, function, *args, init_group=False)[0]
+
+
+def _step_without_probes(argv):
+    """The probes cost more than a step here, and the one-rank tests run them."""
+    from flame.models.general import Traits
+    from flame.tasks import assembler
+
+    assembler.probe_loss = lambda *_: Traits()
+    assembler.probe_packing = lambda *_: "cu_seqlens"
+    assembler.decoders.check_staged_isolation = lambda *_: None
+    return first_step(argv)
+
+
+def step_on(count, argv, step=_step_without_probes):
+    return merged(ranks.run_ranks(count, step, argv, init_group=False))[0]
+
+
+def _library_step(argv, weights):
+    torch.manual_seed(1)
+    assert_initialised_alike(weights, library_model(argv))
+    return library_step(library_model(argv, weights), argv)[0]
+
+
+def assert_same_step(found, expected):
+    assert_gradients_match(found.gradients, expected.gradients, 1e-4)
+    assert found.losses == pytest.approx(expected.losses, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", FLA)
+def test_a_step_equals_flas_own_on_each_layout(tmp_path, name):
+    cells = read_table()[0][name]
+    rows = PACKED if cells["varlen"] else ROWS
+    argv = tiny_job(tmp_path, FLA[name], **rows)
+    found = step_on(1, argv, first_step)
+    expected = on_a_rank(_library_step, argv, found.weights)
+    assert_same_step(found, expected)
+
+    layouts = [(2, {"activation_checkpoint__mode": "full"})]
+    if cells["TP"] or cells["PP"]:
+        layouts.append((4, {TP: 2, PP: 2}))
+    for count, layout in layouts:
+        assert_same_step(step_on(count, tiny_job(tmp_path, FLA[name], **rows, **layout)), expected)
+
+
+@pytest.mark.parametrize("name", FLA)
+def test_the_rest_of_each_row_of_the_docs_table_is_true(tmp_path, name):
+    cells = read_table()[0][name]
+    for column in (column for column in cells if not cells[column]):
+        assert not trains(tmp_path, FLA[name], column), column
+    short = {"training__seq_len": 4, "training__global_batch_size": 1}
+    assert trains(tmp_path, FLA[name], "float8", _step_without_probes, **short) == cells["float8"]
+
+
+def test_chunked_gla_keeps_documents_apart(tmp_path):
+    rows = PACKED | {"training__seq_len": 66, "training__global_batch_size": 1}
+    fields = FLA["gla"] | {"num_hidden_layers": 1}
+    argv = tiny_job(tmp_path, fields, **rows | {"training__context_len": 40})
+    found = step_on(1, argv)
+    assert_same_step(found, on_a_rank(_library_step, argv, found.weights))
+
+
+@pytest.mark.parametrize(
+    ("count", "settings"),
+    [
+        (4, {TP: 2, "lora__rank": 2}),
+        (2, {TP: 2, "training__compile": True, "training__compile_backend": "aot_eager"}),
+        (1, {"training__compile": True, "training__compile_backend": "aot_eager"}),
+    ],
+    ids=["lora", "compiled-split", "compiled"],
+)
+def test_transforms_leave_the_step_as_it_is(tmp_path, count, settings):
+    fields = FLA["gated_deltanet"] | {"num_hidden_layers": 1, "tie_word_embeddings": True}
+    lora = {"lora__rank": settings.get("lora__rank")}
+    expected = step_on(1, tiny_job(tmp_path, fields, **ROWS, **lora))
+    argv = tiny_job(tmp_path, fields, activation_checkpoint__mode="full", **ROWS, **settings)
+    assert_same_step(step_on(count, argv), expected)
+    if "lora__rank" in settings:
+        # fla's fused MLP would pass this one by.
+        assert expected.gradients["model.layers.0.mlp.down_proj.lora_B.weight"].any()
+
+
+def _check_export(argv, run, weights):
+    model = library_model(argv, weights)
+    assert type(model).__module__.startswith("fla.")
+    assert_export_equals(run, model)
+    assert type(load_exported(run)) is type(model)
+
+
+@pytest.mark.parametrize("name", FLA)
+def test_fla_loads_the_export(tmp_path, name):
+    argv = tiny_job(tmp_path, FLA[name], checkpoint__create_seed_checkpoint=True, **ROWS)
+    on_a_rank(_export_seed, argv, tmp_path / "run")
+
+
+def _export_seed(argv, run):
+    from flame.engine.run import run_job
+    from flame.models.general import Traits
+    from flame.tasks import assembler
+
+    assembler.probe_loss = lambda *_: Traits()
+    assert run_job(load_config(argv), lambda: False) == 0
+    task = build_task(load_config(argv))
+    names = [name for name, _ in task.build_model().named_parameters()]
+    weights = dict(task.initial_weights(names, torch.device("cpu")))
+    _check_export(argv, export_run(run), weights)
+
+
+def _refusal(argv):
+    from flame.engine.run import run_job
+
+    with pytest.raises(UserError) as caught:
+        run_job(load_config(argv), lambda: False)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("count", "fields", "settings", "named"),
+    [
+        (2, FLA["gla"] | {"num_heads": 1}, ROWS | {TP: 2}, "does not divide .* num_heads"),
+        (2, FLA["gla"] | {"use_l2warp": True}, ROWS | {PP: 2}, "cannot run as its Family"),
+        (1, FLA["gla"], ROWS | {"model__attention": "eager"}, "eager is not offered"),
+        (1, FLA["gla"], ROWS | {"model__overrides__num_head": 2}, "nearest is num_heads"),
+    ],
+    ids=["heads", "l2warp", "attention", "override"],
+)
+def test_what_a_model_cannot_do_is_refused(tmp_path, count, fields, settings, named):
+    argv = tiny_job(tmp_path, fields, **settings)
+    assert re.search(named, ranks.run_ranks(count, _refusal, argv, init_group=False)[0])
+
+
+def _save_fla_transformer(folder, changes):
+    fields = {"hidden_size": 32, "num_heads": 2, "num_kv_heads": 1, "num_hidden_layers": 1}
+    fields |= {"vocab_size": 257, "initializer_range": 0.08, "intermediate_size": 32}
+    config = AutoConfig.for_model("transformer", fuse_cross_entropy=False, **fields, **changes)
+    model = AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(folder / "fla")
+    config.save_pretrained(folder / "pickled")
+    torch.save(model.state_dict(), folder / "pickled/pytorch_model.bin")
+    import_model(str(folder / "pickled"), folder / "imported/checkpoint/step-0")
+    export_run(folder / "imported", tokenizer="bytes")
+    return model(torch.arange(40, 56)[None], use_cache=False).logits.detach()
+
+
+@pytest.mark.parametrize("changes", [{}, {"qkv_bias": True, "tie_word_embeddings": True}])
+def test_fla_transformer_weights_give_flas_logits_in_the_stock_model(tmp_path, changes):
+    expected = on_a_rank(_save_fla_transformer, tmp_path, changes)
+    start = {"model__config": None, "model__pretrained": tmp_path / "fla", "optimizer__lr": 0}
+    assert run_tiny(tiny_job(tmp_path, **start, **ROWS)) == 0
+    assert "model.embed_tokens.weight" in exported_weights(tmp_path / "run")
+    for folder in ("run", "imported"):
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / folder)
+        torch.testing.assert_close(
+            model(torch.arange(40, 56)[None]).logits, expected, atol=1e-4, rtol=0
+        )
+
+
+def _model_of(argv):
+    model = build_task(load_config(argv)).build_model()
+    return type(model).__module__, sum(parameter.numel() for parameter in model.parameters())
+
+
+def _models_of(jobs):
+    return [_model_of(argv) for argv in jobs]
+
+
+def test_shipped_configs_have_the_size_in_their_names(tmp_path):
+    names = ("gla", "delta_net", "gated_deltanet", "gated_deltanet_hybrid", "mamba2")
+    sizes = {f"{n}_{s}.json": count for n in names for s, count in (("340M", 34e7), ("1B", 1e9))}
+    jobs = [tiny_job(tmp_path, model__config=ROOT / "configs" / file) for file in sizes]
+    docs = (ROOT / "docs/models.md").read_text()
+    for (file, size), (module, count) in zip(
+        sizes.items(), on_a_rank(_models_of, jobs), strict=True
+    ):
+        assert module.startswith("fla."), file
+        assert count == pytest.approx(size, rel=0.03), file
+        assert f"{count:,}" in docs, (file, f"{count:,}")
+
+
+def _unset_weights_by_type(folder):
+    from flame.models.build import block_names
+
+    found = {}
+    for model_type in sorted(FLA_TYPES):
+        fields = {"model_type": model_type, "hidden_size": 128, "num_hidden_layers": 2}
+        fields |= {"vocab_size": 257} | SIZES_OF_TYPE.get(model_type, {})
+        try:
+            task = build_task(load_config(tiny_job(folder, fields, model__library="fla")))
+            model = task.build_model()
+            names = [name for name, _ in model.named_parameters()]
+            weights = dict(task.initial_weights(names, torch.device("cpu")))
+            assert len(block_names(model)) >= 2
+            found[model_type] = [name for name in names if not weights[name].isfinite().all()]
+        except (UserError, AssertionError) as error:
+            found[model_type] = repr(error)
+    return found
+
+
+def test_every_type_of_flas_is_built_in_blocks_and_given_weights(tmp_path):
+    found = on_a_rank(_unset_weights_by_type, tmp_path)
+    assert {name: fault for name, fault in found.items() if fault} == {}
+
+
+def test_a_stock_mamba2_stays_stock_once_fla_is_imported(tmp_path):
+    stock, chosen = (
+        on_a_rank(_model_of, tiny_job(tmp_path, fields, model__library=library))[0]
+        for fields, library in ((STOCK["mamba2"], "auto"), ({"model_type": "mamba2"}, "fla"))
+    )
+    assert (stock.split(".")[0], chosen.split(".")[0]) == ("transformers", "fla")
+
+
+def _fla_types():
+    return set(fla_config_classes("gla"))
+
+
+def test_the_pin_and_the_list_of_types_are_the_installed_releases():
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    pin = f"flash-linear-attention=={version('flash-linear-attention')}"
+    assert pin in (ROOT / "3rdparty/fla.txt").read_text().split()
+    assert json.dumps(pin) in (ROOT / "pyproject.toml").read_text()
+    assert on_a_rank(_fla_types) == FLA_TYPES
+    assert FLA_TYPES & CONFIG_MAPPING_NAMES.keys() == set(SHARED_TYPES)
