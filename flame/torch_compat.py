@@ -1,11 +1,13 @@
 """Every private torch API that the training path uses."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -50,7 +52,7 @@ def overlap_tensor_collectives(group: dist.ProcessGroup) -> bool:
     import torch.distributed._symmetric_memory as symmetric
 
     try:
-        symmetric.rendezvous(symmetric.empty(1024, device="cuda"), group)
+        symmetric.rendezvous(symmetric.empty(1024, device=torch.device("cuda")), group)
     except RuntimeError:
         return False
     if enable := getattr(symmetric, "enable_symm_mem_for_group", None):
@@ -76,3 +78,16 @@ def make_dtensor(
     """DTensor.from_local would move `part` to the mesh's device, which undoes CPU offload."""
     meta = TensorMeta(like.shape, like.stride(), part.dtype)
     return DTensor(part, DTensorSpec(mesh, placements, meta), requires_grad=False)
+
+
+def same_spread(tensor: Tensor) -> Callable[[Tensor], Tensor]:
+    """Wraps a local part as `tensor` is wrapped, and does not keep `tensor` alive."""
+    if not isinstance(tensor, DTensor):
+        return lambda part: part
+    spec = tensor._spec
+    return lambda part: DTensor(part, spec, requires_grad=False)
+
+
+def arrived(tensor: Tensor) -> Tensor:
+    """The plain result of a collective that may still be under way."""
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor

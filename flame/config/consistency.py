@@ -1,5 +1,6 @@
 """Settings that are each valid, but cannot hold together."""
 
+from flame.config.layout import BatchPlan, Layout, nearest_multiples
 from flame.config.metrics import check_metrics
 from flame.config.schema import JobConfig
 from flame.errors import UserError
@@ -54,4 +55,17 @@ def check_consistency(config: JobConfig) -> None:
         raise UserError(
             f"float8.enable_fsdp_float8_all_gather needs one scale a tensor, which the "
             f"{float8.recipe_name} recipe does not have. Switch it off, or use tensorwise."
+        )
+
+
+def check_float8_tokens(config: JobConfig, layout: Layout, plan: BatchPlan) -> None:
+    """The weight gradient's matmul sums over the tokens, which float8 hardware takes in 16s."""
+    float8, length = config.float8, config.training.seq_len
+    if not config.uses_float8 or float8.emulate or float8.recipe_name == "rowwise_with_gw_hp":
+        return
+    tokens = plan.microstep_rows // plan.pipeline_microbatches * length // layout.context
+    if tokens % 16:
+        raise UserError(
+            f"Float8 needs a multiple of 16 tokens in a rank's microbatch, which has {tokens}. "
+            f"Set training.seq_len to {nearest_multiples(length, 16 * layout.context)}."
         )

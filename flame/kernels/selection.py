@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 # Far above rounding, and far below the error of a wrong mask or a lost term.
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 SAMPLE_TOKENS = 160
+LONGEST_EAGER_ROW = 4096
 
 
 def select_attention(
@@ -40,6 +41,11 @@ def select_attention(
         fault = _fault(partial(_attention_results, kernel, head_dim, device), dtype)
         if fault and asked != "auto":
             raise UserError(f"model.attention {asked} fails its check here: {fault}. Use auto.")
+        if fault and length > LONGEST_EAGER_ROW:
+            raise UserError(
+                f"The {kernel} attention kernel fails its check here: {fault}. Rows of {length} "
+                "tokens are too long to fall back on a length-by-length mask."
+            )
         if fault:
             logger.warning(
                 "The %s attention kernel fails its check: %s. Using eager.", kernel, fault

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from flame.config.layout import Layout
 from flame.config.schema import Float8Config
 from flame.errors import UserError
 from flame.models.assembly import Assembly
@@ -21,14 +22,24 @@ FIRST_CAPABILITY = (8, 9)
 def convert_model(model: Assembly, config: Float8Config, mesh: Mesh) -> bool:
     """Returns whether weights are gathered as float8."""
     _check_hardware(config, mesh.device)
-    gathers = config.enable_fsdp_float8_all_gather
-    if gathers and mesh.layout.shard * mesh.layout.context == 1:
-        logger.info("No effect while the weights are not sharded: float8 all-gather.")
-        gathers = False
     blocks = [block for stage in model.stages.values() for block in stage.blocks.values()]
+    gathers = config.enable_fsdp_float8_all_gather and _can_gather(blocks, mesh.layout)
     left_out = convert_blocks(blocks, config, mesh.layout.tensor, gathers)
     _report(model.root, left_out, mesh.layout.tensor)
     return gathers
+
+
+def _can_gather(blocks: Sequence[nn.Module], layout: Layout) -> bool:
+    shards = layout.shard * layout.context
+    # torchao does not pad a shard, so uneven ones would enter the all-gather with other sizes.
+    cuts = shards * layout.tensor
+    rows = {m.out_features for block in blocks for m in block.modules() if type(m) is nn.Linear}
+    uneven = sorted(n for n in rows if n % cuts and not n % (SIZE_MULTIPLE * layout.tensor))
+    if shards == 1:
+        logger.info("No effect while the weights are not sharded: float8 all-gather.")
+    elif uneven:
+        logger.info("No effect on %d ranks that share %d rows: float8 all-gather.", cuts, uneven[0])
+    return shards > 1 and not uneven
 
 
 def _check_hardware(config: Float8Config, device: torch.device) -> None:

@@ -26,6 +26,7 @@ class Pipeline:
         self._group = mesh.pipeline.get_group()
         self._microbatches = microbatches
         self._scale = 1.0
+        self._is_connected = mesh.device.type != "cuda"
         carried = carried.requires_grad_()
         loss = carried.new_empty((), dtype=torch.float32).requires_grad_()
         wrapped = [
@@ -57,6 +58,11 @@ class Pipeline:
 
     def run(self, batch: Mapping[str, Tensor], scale: float) -> Tensor:
         """The scaled loss on the last stage, and 0 elsewhere. Backward too, unless in no_grad."""
+        if not self._is_connected:
+            # NCCL connects a group at its first collective, which needs every rank. The exchange
+            # of a tied gradient has only two.
+            dist.all_reduce(torch.zeros(1, device=self._device), group=self._group)
+            self._is_connected = True
         self._scale = scale
         losses: list[Tensor] = []
         # Schedules want a first input and a target, though stages read both from the batch.

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import (
 )
 
 from flame.config.schema import RecomputeConfig
-from flame.torch_compat import MATMUL_OPS, attention_and_scatter_ops
+from flame.shards import local
+from flame.torch_compat import MATMUL_OPS, arrived, attention_and_scatter_ops, same_spread
 
 
 def is_per_op(config: RecomputeConfig) -> bool:
@@ -57,32 +58,29 @@ def offload_block(block: nn.Module, device: torch.device) -> None:
     forward = block.forward
 
     def offloaded(*args: Any, **kwargs: Any) -> Any:
-        weights = {_storage(parameter) for parameter in block.parameters()}
+        weights = {_storage(local(parameter)) for parameter in block.parameters()}
 
-        def pack(tensor: Tensor) -> tuple[Tensor, torch.device | None]:
-            if type(tensor) is not Tensor or _storage(tensor) in weights:
-                return tensor, None
-            # Compiled code checks strides, so they are kept.
-            shape = (tensor.shape, tensor.stride())
-            if any(stride == 0 for stride in tensor.stride()):
-                return tensor, None
-            host = torch.empty_strided(*shape, dtype=tensor.dtype, pin_memory=device.type == "cuda")
-            return host.copy_(tensor.detach(), non_blocking=True), tensor.device
+        def pack(tensor: Tensor) -> Callable[[], Tensor]:
+            part = arrived(local(tensor))
+            if _storage(part) in {None, *weights} or 0 in part.stride():
+                return lambda: tensor
+            host, home = _copied(part, "cpu", pin_memory=device.type == "cuda"), part.device
+            spread = same_spread(tensor)
+            return lambda: spread(_copied(host, home))
 
-        with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda restore: restore()):
             return forward(*args, **kwargs)
 
     block.forward = offloaded
 
 
-def _unpack(packed: tuple[Tensor, torch.device | None]) -> Tensor:
-    tensor, home = packed
-    if home is None:
-        return tensor
-    back = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=home)
-    return back.copy_(tensor, non_blocking=True)
+def _copied(tensor: Tensor, device: torch.device | str, pin_memory: bool = False) -> Tensor:
+    """With the same strides, which compiled code checks."""
+    copy = torch.empty_strided(
+        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device, pin_memory=pin_memory
+    )
+    return copy.copy_(tensor, non_blocking=True)
 
 
-def _storage(tensor: Any) -> int | None:
-    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-    return local.untyped_storage().data_ptr() if type(local) in (Tensor, nn.Parameter) else None
+def _storage(tensor: Tensor) -> int | None:
+    return tensor.untyped_storage().data_ptr() if type(tensor) is Tensor else None

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import sys
 from collections.abc import Callable
 
@@ -22,10 +23,14 @@ logger = logging.getLogger("flame.verify")
 
 def verify_job(config: JobConfig) -> list[Check]:
     """Collective. Every rank gets the checks."""
+    # Otherwise Triton kernels multiply float32 as TF32, which errs by 1e-3.
+    os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
     world = World(config.comm)
     fields = world.together(lambda: build_task(config).model_fields())
     real = cut_down(config, world.size, fields)
-    plain = in_float32(real)
+    plain = in_float32(real, fields)
+    if fields.get("attn"):
+        logger.warning("This hybrid's attention layers are not checked: they have no float32 form.")
     task = world.together(lambda: build_task(plain))
 
     def on_first(work: Callable[[], Outcome]) -> Outcome | None:

@@ -47,15 +47,21 @@ def cut_down(config: JobConfig, world_size: int, model_fields: dict[str, Any]) -
     )
 
 
-def in_float32(config: JobConfig) -> JobConfig:
+def in_float32(config: JobConfig, model_fields: dict[str, Any]) -> JobConfig:
     """The same layout, with nothing that changes the rounding."""
     plain: dict[str, Any] = {
         "mixed_precision_param": "float32",
         "mixed_precision_reduce": "float32",
     }
+    # On a GPU, these kernels and delta_net's chunked one have no float32 form.
+    model = replace(config.model, converters=())
+    if model.attention in ("flash", "cudnn"):
+        model = replace(model, attention="auto")
+    if model_fields.get("model_type") == "delta_net":
+        model = replace(model, overrides=model.overrides | {"attn_mode": "fused_recurrent"})
     return replace(
         config,
-        model=replace(config.model, converters=()),
+        model=model,
         float8=Float8Config(),
         parallelism=replace(config.parallelism, enable_async_tensor_parallel=False),
         training=replace(config.training, compile=False, **plain),

@@ -30,6 +30,29 @@ def checks_of(argv):
         (2, {"parallelism__tensor_parallel_degree": 2}),
         (2, {"parallelism__context_parallel_degree": 2, "training__varlen": True}),
         (2, {"parallelism__pipeline_parallel_degree": 2}),
+        (2, {"model__converters": "float8", "float8__enable_fsdp_float8_all_gather": True}),
+        (
+            2,
+            {
+                "training__tensor_parallel_degree": 2,
+                "experimental__enable_async_tensor_parallel": True,
+            },
+        ),
+        (
+            2,
+            {
+                "experimental__context_parallel_degree": 2,
+                "experimental__context_parallel_rotate_method": "ulysses",
+            },
+        ),
+        (
+            3,
+            {
+                "experimental__pipeline_parallel_degree": 3,
+                "experimental__pipeline_parallel_schedule": "GPipe",
+                "model__overrides__tie_word_embeddings": True,
+            },
+        ),
     ],
     ids=str,
 )

@@ -10,9 +10,9 @@ CPU = torch.device("cpu")
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 
 
-def select(asked, dtype=torch.float32, device=CPU, windows=(None, 8, 64)):
+def select(asked, dtype=torch.float32, device=CPU, windows=(None, 8, 64), length=64):
     sizes = {"head_dim": 64, "dtype": dtype, "device": device}
-    return select_attention(asked, windows, 64, is_masked=False, has_dropout=False, **sizes)
+    return select_attention(asked, windows, length, is_masked=False, has_dropout=False, **sizes)
 
 
 @dtypes
@@ -37,6 +37,8 @@ def test_a_wrong_kernel_is_replaced_under_auto_and_refused_by_name(monkeypatch, 
     assert "tiled attention kernel fails its check: it is off by" in caplog.text
     with pytest.raises(UserError, match="sdpa fails its check"):
         select("sdpa")
+    with pytest.raises(UserError, match="too long to fall back"):
+        select("auto", length=8192)
 
 
 def test_a_kernel_that_the_device_lacks_is_refused():

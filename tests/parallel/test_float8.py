@@ -4,6 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from flame.config.loading import load_config
+from flame.engine.preflight import preflight
 from flame.errors import UserError
 from flame.shards import local
 from tests.support.jobs import (
@@ -91,6 +93,20 @@ def test_gathering_as_float8_changes_nothing_and_stores_ordinary_weights(tmp_pat
     assert curve(tmp_path / "run") == curve(tmp_path / "plain/run")
     found = AutoModelForCausalLM.from_pretrained(tmp_path / "run").state_dict()
     torch.testing.assert_close(found, exported_weights(tmp_path / "plain/run"), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_shards_too_uneven_to_gather_as_float8_still_train(tmp_path):
+    sizes = {"training__global_batch_size": 6, "training__steps": 1}
+    found = trace_job(job(tmp_path, "tensorwise", **sizes, **GATHERED), 3)
+    expected = trace_job(job(tmp_path, "tensorwise", **sizes), 3)
+    torch.testing.assert_close(found.gradients, expected.gradients, rtol=0, atol=0)
+
+
+def test_tokens_that_a_gpu_would_refuse_are_named_before_launch(tmp_path):
+    argv = job(tmp_path, float8__emulate=False, training__seq_len=50)
+    with pytest.raises(UserError, match=r"has 200\. Set training.seq_len to 48 or 64"):
+        preflight(load_config(argv), 1)
 
 
 def converted_and_logged(argv):

@@ -2,11 +2,14 @@
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 from torch.utils.flop_counter import FlopCounterMode
 
 import flame.kernels.tiled  # noqa: F401  (registers the operator that per-op keeps)
 from flame.config.schema import RecomputeConfig
 from flame.parallel.recompute import offload_block, recompute_block
+from tests.support.ranks import run_ranks
 
 MATMUL_FLOPS = 2 * 4 * 8 * 8
 
@@ -41,3 +44,17 @@ def test_offload_moves_activations_and_leaves_weights():
     assert torch.equal(matmul._saved_self, given)
     assert matmul._saved_self.data_ptr() != given.data_ptr()
     assert matmul._saved_mat2.data_ptr() == module.weight.data_ptr()
+
+
+def saved_input_of_a_sharded_block():
+    module = nn.GELU()
+    offload_block(module, torch.device("cpu"))
+    part = torch.randn(4, 8, requires_grad=True)
+    given = DTensor.from_local(part, init_device_mesh("cpu", (1,)), [Shard(0)])
+    saved = module(given).grad_fn._saved_self
+    is_copy = saved.to_local().data_ptr() != part.data_ptr()
+    return is_copy, saved.placements == given.placements, torch.equal(saved.to_local(), part)
+
+
+def test_offload_moves_what_tensor_parallelism_holds():
+    assert run_ranks(1, saved_input_of_a_sharded_block) == [(True, True, True)]
