@@ -64,11 +64,19 @@ def find_start(config: CheckpointConfig, folder: Path, ranks: Ranks) -> Start | 
     if start is None and entries:
         if entries[-1].step == 0:
             start = _chosen_start(0, folder, entries, ranks)
-        elif not config.initial_load_path:
+        elif not ranks.on_first(f"list {folder}", lambda: _is_asked_for(config, entries)):
             raise _not_resumable(entries[-1].path)
     if start and config.initial_load_path:
         logger.info("The run has %s, so checkpoint.initial_load_path is not used.", start.path)
     return start or _initial_start(config, ranks)
+
+
+def _is_asked_for(config: CheckpointConfig, entries: list[Entry]) -> bool:
+    """A path to elsewhere may be left from the first start, and is no wish to lose these steps."""
+    if not config.initial_load_path:
+        return False
+    path = Path(config.initial_load_path).expanduser()
+    return path.exists() and any(entry.step > 0 and path.samefile(entry.path) for entry in entries)
 
 
 def _latest_trained(folder: Path, entries: list[Entry], ranks: Ranks) -> Start | None:

@@ -186,6 +186,16 @@ def test_another_tools_run_stops_a_start_until_its_weights_are_asked_for(tmp_pat
     assert_same(weights, tensors_at(8)["model"])
 
 
+def test_an_initial_path_to_elsewhere_does_not_hide_a_lost_manifest(tmp_path):
+    earlier = save_steps(tmp_path / "earlier", 2) / "step-2"
+    step = save_steps(tmp_path / "run", 4) / "step-4"
+    (step / "manifest.json").unlink()
+    with pytest.raises(UserError, match="step-4 has no manifest"):
+        open_checkpointer(tmp_path / "run", initial_load_path=str(earlier)).find_start()
+    (link := tmp_path / "link").symlink_to(step)
+    assert open_checkpointer(tmp_path / "run", initial_load_path=str(link)).find_start().step == 0
+
+
 @pytest.mark.parametrize("writer", ["flame", "another tool"])
 def test_step_0_gives_weights_to_start_from(tmp_path, writer):
     if writer == "flame":
