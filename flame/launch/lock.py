@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from flame.config.checkpoint import CheckpointConfig
 from flame.errors import UserError
 
 LOCK_NAME = ".lock"
@@ -18,7 +19,7 @@ PATIENCE_SECONDS = 1.5
 logger = logging.getLogger(__name__)
 
 
-def _acquire(descriptor: int, run_folder: Path) -> None:
+def _acquire(descriptor: int, folder: Path, key: str) -> None:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         try:
@@ -28,32 +29,45 @@ def _acquire(descriptor: int, run_folder: Path) -> None:
             if time.monotonic() > deadline:
                 holder = os.pread(descriptor, 300, 0).decode(errors="replace").strip()
                 raise UserError(
-                    f"{run_folder} is in use by a live run ({holder or 'just starting'}). "
-                    "Stop that run, or choose another job.dump_folder."
+                    f"{folder} is in use by a live run ({holder or 'just starting'}). "
+                    f"Stop that run, or choose another {key}."
                 ) from None
             time.sleep(0.05)
         except OSError as error:
             logger.warning(
                 "The file system of %s has no locks (%s). Take care that no other run uses it.",
-                run_folder,
+                folder,
                 error.strerror,
             )
             return
 
 
+def lock_run_folder(run_folder: Path) -> contextlib.AbstractContextManager[int]:
+    return _lock(run_folder, "job.dump_folder")
+
+
+def lock_checkpoint_folder(
+    config: CheckpointConfig, run_folder: Path
+) -> contextlib.AbstractContextManager[object]:
+    """Even inside the run folder, since another run's checkpoint.folder may lead there."""
+    folder = run_folder / config.folder
+    if not config.enable_checkpoint or os.path.realpath(folder) == os.path.realpath(run_folder):
+        return contextlib.nullcontext()
+    return _lock(folder, "checkpoint.folder")
+
+
 @contextlib.contextmanager
-def lock_run_folder(run_folder: Path) -> Iterator[int]:
+def _lock(folder: Path, key: str) -> Iterator[int]:
     """Make the folder and lock it. Processes that inherit the yielded descriptor share the lock."""
     try:
-        run_folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(run_folder / LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder / LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise UserError(
-            f"Cannot write to the run folder {run_folder}: {error.strerror}. "
-            "Choose another job.dump_folder."
+            f"Cannot write to {folder}: {error.strerror}. Choose another {key}."
         ) from None
     try:
-        _acquire(descriptor, run_folder)
+        _acquire(descriptor, folder, key)
         with contextlib.suppress(OSError):
             os.ftruncate(descriptor, 0)
             os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())

@@ -13,7 +13,7 @@ from flame.config.writing import to_toml
 from flame.errors import FlameError, UserError
 from flame.launch.debug import patient_timeouts, wait_for_debugger
 from flame.launch.dumps import Dumps
-from flame.launch.lock import lock_run_folder
+from flame.launch.lock import lock_checkpoint_folder, lock_run_folder
 from flame.launch.restart import LAUNCH_VARIABLE, settings_for_this_start
 from flame.launch.snapshot import next_folder, take_snapshot
 from flame.launch.watchdog import Watchdog
@@ -42,6 +42,8 @@ def run_rank(config: JobConfig, engine: Engine, watchdog: Watchdog) -> int:
         # flame's launcher holds the lock itself, across restarts.
         if rank == 0 and LAUNCH_VARIABLE not in os.environ:
             held.enter_context(lock_run_folder(run_folder))
+        if rank == 0:
+            held.enter_context(lock_checkpoint_folder(config.checkpoint, run_folder))
         dumps = _open_logs(config, run_folder, rank)
         watchdog.dump_to(dumps)
         if config.job.print_args:

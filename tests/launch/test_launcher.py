@@ -142,6 +142,24 @@ def test_a_live_run_keeps_its_folder_and_a_killed_one_leaves_nothing_behind(laun
     launch("done", "done").expect(0)
 
 
+def test_a_live_run_keeps_its_checkpoints_from_a_run_in_another_folder(launch, run, tmp_path):
+    saving = ["--checkpoint.enable_checkpoint"]
+    first = running(launch, run, "stuck", flags=saving)
+    flags = [
+        *saving,
+        "--job.dump_folder",
+        tmp_path / "b",
+        "--checkpoint.folder",
+        run / "checkpoint",
+    ]
+    refusal = launch("done", "done", flags=flags).expect(2)
+    assert "in use by a live run" in refusal and "another checkpoint.folder" in refusal
+
+    first.process.kill()
+    assert_no_process_is_left(run)
+    launch("done", flags=flags).expect(0)
+
+
 def test_a_launch_that_cannot_resume_ends_on_the_first_signal(launch, run):
     command = running(launch, run, "stuck", NOT_TRAINING=1)
     command.process.terminate()
