@@ -4,6 +4,7 @@ import logging
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -160,14 +161,16 @@ class _Prefetcher:
         self._loader = loader
         self._ready: deque[tuple[Batch, dict[int, LaneState]] | Exception] = deque()
         self._changed = threading.Condition()
-        self._thread = None
+        self._thread: threading.Thread | None = None
         if loader.config.num_workers:
-            self._thread = threading.Thread(target=self._run, name="flame-data", daemon=True)
-            self._thread.start()
+            self._start(self._run)
 
     def wait(self, timeout: float | None) -> bool:
         if self._thread is None and not self._ready:
-            self._load()
+            if timeout is None:
+                self._load()
+            else:
+                self._start(self._load)  # A read may stall for longer than the caller can wait.
         with self._changed:
             return self._changed.wait_for(lambda: bool(self._ready), timeout)
 
@@ -178,6 +181,8 @@ class _Prefetcher:
             if isinstance(item, Exception):
                 raise item  # It stays in the queue: a stream that has failed stays failed.
             self._ready.popleft()
+            if not self._loader.config.num_workers:
+                self._thread = None
             self._changed.notify_all()
         return item
 
@@ -189,6 +194,10 @@ class _Prefetcher:
             self._changed.notify_all()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(_CLOSE_WAIT_SECONDS)
+
+    def _start(self, work: Callable[[], object]) -> None:
+        self._thread = threading.Thread(target=work, name="flame-data", daemon=True)
+        self._thread.start()
 
     def _run(self) -> None:
         closed, depth = self._loader.opener.closed, self._loader.config.prefetch_factor

@@ -216,6 +216,25 @@ def test_the_position_is_that_of_the_batch_taken(tmp_path):
         assert stream.state() == run(config, 1)[1]
 
 
+def test_a_wait_ends_on_time_without_workers(tmp_path, monkeypatch):
+    config = config_for(write(tmp_path / "a.jsonl", documents(50)), num_workers=0)
+    expected = rows_of(config, 3)
+    outage_over, encode = threading.Event(), type(BYTES).encode_documents
+
+    def stalled(self, texts):
+        outage_over.wait(5)
+        return encode(self, texts)
+
+    monkeypatch.setattr(type(BYTES), "encode_documents", stalled)
+    with closing(open_stream(config, BYTES, global_rows=4)) as stream:
+        assert [stream.wait(0.01) for _ in range(3)] == [False] * 3
+        outage_over.set()
+        batches = [next(stream), next(stream)]
+        assert stream.wait(30)
+        batches.append(next(stream))
+    assert [row for batch in batches for row in batch.arrays["input_ids"].tolist()] == expected
+
+
 def test_no_thread_outlives_close(tmp_path, streamed):
     config = config_for(write(tmp_path / "a.jsonl", documents(50)), num_workers=4)
     before = set(threading.enumerate())
