@@ -1,6 +1,7 @@
 """Knowing a source's files again, wherever they have moved, without reading them whole."""
 
 import json
+import posixpath
 from typing import Any
 
 import xxhash
@@ -16,10 +17,15 @@ SAMPLE_BYTES = 2048
 NAMED_FILES = 256
 
 
+def _places(file_count: int) -> int:
+    """The samples in a file's digest. Digests of different numbers cannot be compared."""
+    return min(SAMPLES // max(min(file_count, SAMPLED_FILES), 1), 8)
+
+
 def sample_digests(storage: Storage, files: list[DataFile], workers: int) -> dict[int, str]:
     """Digests of a few places in a few files, evenly spread, by the file's index."""
     chosen = sorted({len(files) * n // SAMPLED_FILES for n in range(SAMPLED_FILES)})
-    places = min(SAMPLES // len(chosen), 8)
+    places = _places(len(files))
 
     def digest(index: int) -> str:
         file, hasher = files[index], xxhash.xxh3_64()
@@ -44,7 +50,23 @@ def digest_of(*parts: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(parts).encode())
 
 
+def have_files_in_common(old: Identity, new: Identity) -> bool:
+    """By size and digest, or by size and name where no digest speaks against it."""
+    contents = {(size, digest) for _, size, digest in old.files if digest and size != 0}
+    if any((size, digest) in contents for _, size, digest in new.files):
+        return True
+    before = {(posixpath.basename(name), size): digest for name, size, digest in old.files if size}
+    namesakes = [
+        (before[key], digest)
+        for name, size, digest in new.files
+        if (key := (posixpath.basename(name), size)) in before
+    ]
+    is_comparable = _places(old.file_count) == _places(new.file_count)
+    return bool(namesakes) and not (is_comparable and any(all(pair) for pair in namesakes))
+
+
 def describe_change(old: Identity, new: Identity) -> str:
+    is_comparable = _places(old.file_count) == _places(new.file_count)
     before, after = ({name: rest for name, *rest in side.files} for side in (old, new))
     changes = [
         f"{name} had {before[name][0]} bytes and now has {size}"
@@ -52,7 +74,10 @@ def describe_change(old: Identity, new: Identity) -> str:
         else f"{name} has other content"
         for name, (size, digest) in after.items()
         if name in before
-        and (size != before[name][0] or (digest and before[name][1] not in (None, digest)))
+        and (
+            size != before[name][0]
+            or (is_comparable and digest and before[name][1] not in (None, digest))
+        )
     ]
     # Past the named files, a name that is missing on one side may only have moved down the list.
     if old.file_count <= len(old.files):

@@ -4,7 +4,7 @@ import logging
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from flame.data.fingerprint import describe_change
+from flame.data.fingerprint import describe_change, have_files_in_common
 from flame.data.lanes import Cursor, LaneState
 from flame.data.source import WHOLE_UNIT, Identity, Position
 from flame.data.tokenizer import Tokenizer
@@ -114,9 +114,13 @@ class StreamPosition:
                 self.sources[numbers[index]] = source
                 continue
             for number, saved in enumerate(self.sources):
-                if saved.name == source.name and number not in numbers.values():
+                # A name changes with the list or glob of files, so it alone does not tell.
+                if number not in numbers.values() and (
+                    saved.name == source.name
+                    or have_files_in_common(saved.identity, source.identity)
+                ):
                     raise UserError(
-                        f"The files of {source.name} have changed since the checkpoint: "
+                        f"The files of {saved.name} have changed since the checkpoint: "
                         f"{describe_change(saved.identity, source.identity)}. Restore them (new "
                         f"files can be a source of their own), {_WAY_FORWARD}."
                     )

@@ -112,6 +112,39 @@ def test_changed_files_are_refused(folder, either_path, change, told):
         run(config_for(folder), 1, state=state)
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "told"),
+    [
+        ("ab", "abc", "c.jsonl is new"),
+        ("abc", "ac", "b.jsonl is gone"),
+        ("abcdef", "abcdefg", "g.jsonl is new"),
+        ("ab", "ba", "its content, the order of its files, .* differs"),
+    ],
+)
+def test_another_list_of_files_is_a_change(tmp_path, either_path, before, after, told):
+    paths = {n: str(write(tmp_path / f"{n}.jsonl", documents(90, n))) for n in "abcdefg"}
+    old, new = (
+        config_for("json", data_files=tuple(map(paths.get, names))) for names in (before, after)
+    )
+    _, state = run(old, 1)
+    with pytest.raises(UserError, match=f"checkpoint: {told}. Restore"):
+        run(new, 1, state=state)
+
+
+def test_a_wider_path_is_a_change_unless_the_old_source_stays(folder, either_path):
+    part = folder / "part-0.jsonl"
+    _, state = run(config_for(part), 1)
+    with pytest.raises(UserError, match=r"part-1\.jsonl is new, part-2\.jsonl is new"):
+        run(config_for(folder), 1, state=state)
+    assert len(run(config_for(part, folder, data_probs=(0, 1)), 1, state=state)[1]["sources"]) == 2
+
+
+def test_other_files_of_the_same_names_and_sizes_are_a_new_source(folder, either_path):
+    other = write_many(folder.with_name("other"), documents(120, "e"), "jsonl", 3)
+    _, state = run(config_for(folder), 1)
+    assert len(run(config_for(other), 1, state=state)[1]["sources"]) == 2
+
+
 def test_another_text_field_is_refused(tmp_path, either_path):
     path = tmp_path / "a.jsonl"
     path.write_text('{"text": "one", "title": "two"}\n' * 50)
