@@ -8,11 +8,13 @@ from flame.data.builtin import SPLITS as BUILTIN_SPLITS
 from flame.data.spec import (
     FORMAT_NAMES,
     SourceSpec,
+    file_format,
     has_wildcard,
     is_url,
     join_location,
     local_matches,
     local_path,
+    shard_folder,
     source_specs,
 )
 from flame.errors import UserError
@@ -67,7 +69,7 @@ def check_source(spec: SourceSpec) -> None:
         for location in spec.data_files or [""]:
             key = "training.data_files" if location else "training.data_dir"
             _require(join_location(spec.data_dir, location), key)
-    elif kind == "path":
+    elif kind == "path" and not shard_folder(spec):
         if spec.dataset in FORMAT_NAMES and not os.path.exists(spec.dataset):
             raise UserError(
                 f"training.dataset {spec.dataset} names a format. Give its files in "
@@ -105,14 +107,24 @@ def unused_keys(spec: SourceSpec) -> list[str]:
     kind = spec.kind
     if kind == "hub":
         return []
-    is_folder = kind == "path" and os.path.isdir(local_path(spec.dataset)) and not spec.data_files
-    has_splits = is_folder or is_url(spec.dataset) or (kind == "format" and not spec.data_files)
-    has_card = is_folder and os.path.isfile(os.path.join(local_path(spec.dataset), "README.md"))
+    base = spec.data_dir or ""
+    if kind != "format":
+        base = join_location(spec.dataset, base) if base else spec.dataset
+    has_splits = kind in ("path", "format") and not spec.data_files and _may_be_folder(base)
+    card = os.path.join(local_path(base), "README.md")
+    has_card = has_splits and (is_url(base) or os.path.isfile(card))
     unused = {
         "dataset_name": spec.config_name and not has_card,
         "dataset_split": spec.split != "train" and not has_splits and kind != "builtin",
         "data_dir": spec.data_dir and kind in ("builtin", "mock", "list"),
         "data_files": spec.data_files and kind in ("builtin", "mock", "list"),
-        "text_field": spec.text_field and kind in ("builtin", "mock"),
+        "text_field": spec.text_field and (kind in ("builtin", "mock") or shard_folder(spec)),
     }
     return [f"training.{key} has no effect on {spec.name}." for key in unused if unused[key]]
+
+
+def _may_be_folder(location: str) -> bool:
+    if not is_url(location):
+        return os.path.isdir(local_path(location))
+    is_file = location.startswith(("http://", "https://")) or file_format(location)
+    return not has_wildcard(location) and (location.endswith("/") or not is_file)

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from flame.data.spec import (
     local_path,
     without_secrets,
 )
-from flame.data.splits import card_configs, is_ignored, select_files
+from flame.data.splits import card_configs, held_out_names, is_ignored, select_files
 from flame.data.storage import DataFile, Storage, filesystem
 from flame.errors import UserError
 
@@ -88,9 +89,29 @@ def _expand(
             f"TSV or text).{seen}"
         )
     if left := sorted({name for name in found if not is_ignored(name)} - set(chosen)):
-        more = f" and {len(left) - 3} more" if len(left) > 3 else ""
-        logger.info("Not read in %s: %s%s.", without_secrets(location), ", ".join(left[:3]), more)
+        logger.info("Not read in %s: %s.", without_secrets(location), _some(left))
+    _warn_of_strays(chosen, without_secrets(location), spec.split if spec else "train")
     return [data_file(found[name][0], name, found[name][1], forced) for name in chosen]
+
+
+def _warn_of_strays(chosen: list[str], location: str, split: str) -> None:
+    """Files that are read with the rest, though they may only have been lying there."""
+    formats = Counter(map(file_format, chosen))
+    usual = max(formats, key=lambda kind: (formats[kind], kind != "text"))
+    strays = {
+        "in another format than the rest": [name for name in chosen if file_format(name) != usual],
+        "named like held-out data": held_out_names(chosen) if split == "train" else [],
+    }
+    for reason, names in strays.items():
+        if 0 < len(names) < len(chosen):
+            logger.warning(
+                "Read in %s, though %s: %s. To choose the files, set data_files or use a glob.",
+                *(location, reason, _some(names)),
+            )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
 def _saved_split(found: Found, spec: SourceSpec) -> list[str]:
@@ -100,7 +121,8 @@ def _saved_split(found: Found, spec: SourceSpec) -> list[str]:
         return []
     splits = spec.split.split("+")
     present = sorted(name.split("/")[0] for name in found if name.endswith("/state.json"))
-    if is_dict and not set(splits) <= set(present):
+    present = present if is_dict else ["train"]
+    if not set(splits) <= set(present):
         raise UserError(
             f"{spec.dataset} has no split {spec.split}. "
             f"Set training.dataset_split to one of: {', '.join(present)}."

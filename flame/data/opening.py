@@ -15,9 +15,9 @@ from flame.data.formats.records import BadRecord, Document, ReadContext, Record
 from flame.data.indexed import MemorySource, MockSource, document_digest
 from flame.data.listing import list_files
 from flame.data.retry import Retrier
-from flame.data.shards import MANIFEST, ShardSource
+from flame.data.shards import ShardSource
 from flame.data.source import Identity, Source, bad_record_error, skip_bad_record
-from flame.data.spec import SourceSpec, is_url, local_path
+from flame.data.spec import SourceSpec, shard_folder
 from flame.data.storage import DataFile, Storage
 from flame.data.streamed import StreamedSource
 from flame.data.threads import parallel_map
@@ -51,9 +51,8 @@ class SourceOpener:
                 return MemorySource(builtin_documents(spec.split))
             if spec.kind == "mock":
                 return MockSource(self._tokenizer)
-            folder = Path(local_path(spec.dataset), spec.data_dir or "")
-            if spec.kind == "path" and not is_url(spec.dataset) and (folder / MANIFEST).is_file():
-                return ShardSource(folder, self._tokenizer)
+            if folder := shard_folder(spec):
+                return ShardSource(Path(folder), self._tokenizer)
             return self._open_files(spec, commit)
 
     def close(self) -> None:

@@ -15,12 +15,13 @@ import xxhash
 from flame.data.formats.records import Document
 from flame.data.indexed import IndexedSource
 from flame.data.source import Identity
+from flame.data.spec import SHARDS_MANIFEST
 from flame.data.tokenizer import Tokenizer
 from flame.errors import UserError
 from flame.files import write_text_atomically
 
 SHARDS_VERSION = 1
-MANIFEST = "flame-shards.json"
+MANIFEST = SHARDS_MANIFEST
 SHARD_TOKENS = 1 << 30
 # For all sources together. Each holds two file descriptors, of a usual 1,024.
 _OPEN_SHARDS = 256

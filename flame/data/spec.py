@@ -21,6 +21,7 @@ SUFFIXES = {
 }
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 
+SHARDS_MANIFEST = "flame-shards.json"
 HUB_PREFIX = "hf://datasets/"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@([\w.-]+|refs/\w+/\w+))?")
 
@@ -83,6 +84,24 @@ def source_specs(config: DataConfig) -> list[SourceSpec]:
             name = f"{name} #{index + 1}"
         specs.append(replace(spec, name=name))
     return specs
+
+
+def shard_folder(spec: SourceSpec) -> str | None:
+    """The folder of token shards that a source names, if it does. They are read only whole."""
+    folder = os.path.join(local_path(spec.dataset), spec.data_dir or "")
+    if spec.kind != "path" or not os.path.isfile(os.path.join(folder, SHARDS_MANIFEST)):
+        return None
+    if spec.split != "train":
+        raise UserError(
+            f"{folder} holds token shards, which have no split {spec.split}. Tokenise that split "
+            "into a folder of its own, and set training.dataset_split to train for shards."
+        )
+    if spec.data_files:
+        raise UserError(
+            f"{folder} holds token shards, and training.data_files cannot choose among them. "
+            "Unset it, or tokenise those files into a folder of their own."
+        )
+    return folder
 
 
 def is_url(location: str) -> bool:

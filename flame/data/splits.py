@@ -16,9 +16,14 @@ _KEYWORDS = {
     "validation": "validation|valid|dev|val",
     "test": "test|testing|eval|evaluation",
 }
+# A split's word in the name of a folder, or else of a file.
+_SHAPES = ("(^|/|{gap})({words})({gap}[^/]*)?/", "(^|/|{gap})({words}){gap}[^/]*$")
+_GAP = "[-._ 0-9]"
 _SHARDED = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog)(\.\w+)?"
+    # Only as text: readme-00.jsonl is a corpus of READMEs.
+    r"|readme[-_. ].*\.(txt|text|md|rst)|(.*[-_.])?((md5|sha\d+)sums?|checksums?)\.txt"
     r"|(config|dataset_infos?|dataset_dict|state)\.json",
     re.IGNORECASE,
 )
@@ -30,6 +35,13 @@ def is_ignored(name: str) -> bool:
     if base.startswith((".", "~$")) or any(folder.startswith((".", "__")) for folder in folders):
         return True
     return bool(_NOT_DATA.fullmatch(base))
+
+
+def held_out_names(names: Sequence[str]) -> list[str]:
+    """Those that are named like a validation or test split."""
+    words = f"{_KEYWORDS['validation']}|{_KEYWORDS['test']}"
+    pattern = re.compile("|".join(shape.format(gap=_GAP, words=words) for shape in _SHAPES))
+    return [name for name in names if pattern.search(name)]
 
 
 def card_configs(card: str, where: str) -> list[dict[str, Any]]:
@@ -44,6 +56,8 @@ def card_configs(card: str, where: str) -> list[dict[str, Any]]:
     except yaml.YAMLError as error:
         raise UserError(f"The header of README.md in {where} is not YAML: {error}") from error
     configs = fields.get("configs") if isinstance(fields, dict) else None
+    if configs and not isinstance(configs, list):
+        raise UserError(f"In the header of README.md in {where}, configs must be a list.")
     return [entry for entry in configs or [] if isinstance(entry, dict) and "config_name" in entry]
 
 
@@ -54,21 +68,37 @@ def select_files(
         return _matching(names, spec.data_dir, spec.data_files, spec)
     config = {} if spec.data_dir else _choose_config(spec, configs, on_hub)
     folder = spec.data_dir or config.get("data_dir")
-    declared = config.get("data_files")
-    if declared:
-        entries = [declared] if isinstance(declared, str) else declared
-        patterns: dict[str, list[str]] = {}
-        for entry in entries:
-            split, paths = (
-                ("train", entry) if isinstance(entry, str) else (entry["split"], entry["path"])
-            )
-            patterns.setdefault(str(split), []).extend([paths] if isinstance(paths, str) else paths)
+    if folder and not isinstance(folder, str):
+        raise _malformed(spec, f"data_dir {folder!r} must be a quoted folder name")
+    if declared := config.get("data_files"):
+        patterns = _declared_patterns(declared, spec)
         wanted = [pattern for split in _splits(spec, patterns) for pattern in patterns[split]]
         return _matching(names, folder, wanted, None)
     prefix = posixpath.normpath(folder) + "/" if folder and folder.strip("./") else ""
     inside = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
     by_split = _by_split([name for name in inside if not is_ignored(name)], on_hub)
     return [prefix + name for split in _splits(spec, by_split) for name in by_split[split]]
+
+
+def _declared_patterns(declared: Any, spec: SourceSpec) -> dict[str, list[str]]:
+    patterns: dict[str, list[str]] = {}
+    for entry in declared if isinstance(declared, list) else [declared]:
+        fields = entry if isinstance(entry, dict) else {"split": "train", "path": entry}
+        split, path = fields.get("split"), fields.get("path")
+        paths: list[Any] = path if isinstance(path, list) and path else [path]
+        if not isinstance(split, str | int) or not all(isinstance(each, str) for each in paths):
+            raise _malformed(
+                spec, f"the data_files entry {entry!r:.200} must be a path, or have split and path"
+            )
+        patterns.setdefault(str(split), []).extend(paths)
+    return patterns
+
+
+def _malformed(spec: SourceSpec, problem: str) -> UserError:
+    return UserError(
+        f"In the header of README.md in {spec.name}, {problem}. "
+        "Correct it, or name the files in training.data_files."
+    )
 
 
 def _choose_config(spec: SourceSpec, configs: list[dict[str, Any]], on_hub: bool) -> dict[str, Any]:
@@ -104,11 +134,10 @@ def _by_split(names: list[str], on_hub: bool) -> dict[str, list[str]]:
             sharded.setdefault(match[1], []).append(name)
     if sharded:
         return sharded
-    gap = "[-._ 0-9]"
-    for shape in ("(^|/|{gap})({words})({gap}[^/]*)?/", "(^|/|{gap})({words}){gap}[^/]*$"):
+    for shape in _SHAPES:
         found = {}
         for split, words in _KEYWORDS.items():
-            pattern = re.compile(shape.format(gap=gap, words=words))
+            pattern = re.compile(shape.format(gap=_GAP, words=words))
             if matches := [name for name in data if pattern.search(name)]:
                 found[split] = matches
         # In a folder of documents, one named training-log.txt does not make the rest no data.

@@ -47,6 +47,7 @@ def test_what_else_lies_in_a_folder_is_left_alone(tmp_path, caplog):
     expected = rows_of(config_for(tmp_path))
     for name in [
         *("README.md", "readme.TXT", "LICENSE", "NOTES.md", "dataset_info.json", "_SUCCESS"),
+        *("README_zh.txt", "readme.en.txt", "md5sums.txt", "SHA256SUMS.txt"),
         *(".DS_Store", "._part-0.jsonl", ".git/x.json", "__MACOSX/a.jsonl", "plot.png"),
     ]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -92,6 +93,8 @@ def test_save_to_disk_folders(tmp_path, either_path):
     datasets.DatasetDict(train=train, test=test).save_to_disk(tmp_path / "both")
     assert texts_in(tmp_path / "one") == texts_in(tmp_path / "both") == set(TEXTS)
     assert texts_in(tmp_path / "both", dataset_split=("test",)) == {"held out"}
+    with pytest.raises(UserError, match=r"no split test.*one of: train"):
+        texts_in(tmp_path / "one", dataset_split=("test",))
 
 
 def test_a_file_listed_three_times_comes_three_times(tmp_path, either_path):
@@ -156,3 +159,59 @@ def test_settings_without_effect_get_a_notice(tmp_path):
     named = [notice.split()[0] for notice in data_notices(config_for(path, **keys))]
     assert named == [f"training.{key}" for key in keys]
     assert "shares of tokens" in data_notices(config_for("a/b", "c/d", data_probs=(1, 2)))[0]
+
+
+@pytest.mark.parametrize(
+    ("url", "is_folder"),
+    [
+        ("https://example.org/a.jsonl", False),
+        ("https://example.org/a/", True),
+        ("s3://bucket/a.jsonl.gz", False),
+        ("s3://bucket/*", False),
+        ("s3://bucket/a", True),
+    ],
+)
+def test_only_a_remote_folder_has_splits(url, is_folder):
+    notices = data_notices(config_for(url, dataset_split=("test",)))
+    assert notices == (
+        [] if is_folder else [f"training.dataset_split has no effect on {url} (test)."]
+    )
+
+
+@pytest.mark.parametrize(
+    ("stray", "told"),
+    [
+        ("validation.jsonl", "named like held-out data"),
+        ("test/0.jsonl", "named like held-out data"),
+        ("stats.csv", "in another format than the rest"),
+        ("readme-00.jsonl", None),
+        ("latest.jsonl", None),
+    ],
+)
+def test_a_file_that_may_not_belong_is_read_with_a_warning(tmp_path, caplog, stray, told):
+    write_many(tmp_path, TEXTS, "jsonl", 3)
+    write(tmp_path / stray, ["stray"])
+    assert texts_in(tmp_path) == {*TEXTS, "stray"}
+    warnings = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
+    assert [f"though {told}: {stray}." in warning for warning in warnings] == [True] * bool(told)
+
+
+@pytest.mark.parametrize(
+    "configs",
+    [
+        "[{config_name: a, data_files: [{path: a.jsonl}]}]",
+        "[{config_name: a, data_files: [{split: train}]}]",
+        "[{config_name: a, data_files: [{split: train, path: [1]}]}]",
+        "[{config_name: a, data_files: {train: a.jsonl}}]",
+        "[{config_name: a, data_files: [null]}]",
+        "[{config_name: a, data_files: 3}]",
+        "[{config_name: a, data_dir: 2024}]",
+        "3",
+    ],
+)
+def test_a_malformed_readme_header_is_refused(tmp_path, configs):
+    write(tmp_path / "a.jsonl", ["a"])
+    (tmp_path / "README.md").write_text(f"---\nconfigs: {configs}\n---\n")
+    with pytest.raises(UserError, match=r"header of README\.md in .* must be"):
+        texts_in(tmp_path)
+    assert texts_in(tmp_path, data_files=("a.jsonl",)) == {"a"}

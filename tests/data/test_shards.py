@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from flame.data import shards
+from flame.data.checks import check_data
 from flame.data.shards import MANIFEST, write_shards
 from flame.data.tokenizer import ByteTokenizer
 from flame.data.tokenizing import tokenize_sources
@@ -83,3 +84,13 @@ def test_shards_that_do_not_fit_are_refused(tmp_path):
     (folder / MANIFEST).write_text(json.dumps({"version": 2}))
     with pytest.raises(UserError, match=r"version 2.*Upgrade flame"):
         run(config_for(folder), 1)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("dataset_split", "validation"), ("data_files", "shard-00000.tokens")]
+)
+def test_a_part_of_the_shards_cannot_be_chosen(key, value):
+    config = config_for(FIXTURE, **{key: (value,)})
+    for start in (lambda: check_data(config, "bytes"), lambda: run(config, 1)):
+        with pytest.raises(UserError, match=f"holds token shards.*training.{key}"):
+            start()
