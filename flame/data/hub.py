@@ -10,6 +10,8 @@ from typing import Any
 
 import huggingface_hub as hub
 import xxhash
+from huggingface_hub import constants
+from huggingface_hub.utils import build_hf_headers
 
 from flame.data.listing import data_file
 from flame.data.retry import Unreachable
@@ -31,7 +33,7 @@ def list_hub_files(
 ) -> tuple[list[DataFile], str]:
     """The files and their commit. A resumed run gives its own, so new uploads do not reach it."""
     repo, _, revision = spec.dataset.removeprefix(HUB_PREFIX).partition("@")
-    storage.headers = hub.utils.build_hf_headers(library_name="flame")
+    storage.headers = build_hf_headers(library_name="flame")
     listing = _listing(repo, commit or revision or "main", storage)
     commit, sizes = listing["commit"], listing["files"]
     assert commit is not None
@@ -144,9 +146,9 @@ def _read_listing(path: Path) -> dict[str, Any] | None:
 
 
 def _listing_path(repo: str, revision: str) -> Path:
-    key = xxhash.xxh3_128_hexdigest(f"{hub.constants.ENDPOINT} {repo} {revision}".encode())
+    key = xxhash.xxh3_128_hexdigest(f"{constants.ENDPOINT} {repo} {revision}".encode())
     return cache_folder() / "listings" / f"{key}.json"
 
 
 def _is_offline() -> bool:
-    return bool(hub.constants.HF_HUB_OFFLINE)
+    return bool(constants.HF_HUB_OFFLINE)
