@@ -38,24 +38,27 @@ def collate(
     input_ids = np.empty((len(rows), seq_len), dtype=np.int64)
     source_tokens = dict.fromkeys(sources, 0)
     digest = 0
-    starts: list[int] = []
+    starts: list[np.ndarray] = []
     for index, (place, row) in enumerate(rows.items()):
         input_ids[index] = row.tokens
         hasher = xxhash.xxh3_64(row.tokens.astype("<i4", copy=False).data, seed=place)
+        starts.append(np.array(row.piece_starts if varlen else [0], dtype="<i4"))
         if varlen:
-            hasher.update(np.array(row.piece_starts, dtype="<i4").data)
+            hasher.update(starts[-1].data)
         digest += hasher.intdigest()
-        starts.extend(index * seq_len + start for start in (row.piece_starts if varlen else [0]))
         for source, count in row.source_tokens.items():
             source_tokens[source] += count
 
-    bounds = np.array([*starts, input_ids.size])
+    bounds = np.concatenate([*starts, [input_ids.size]], dtype=np.int64)
+    bounds[:-1] += np.repeat(np.arange(len(rows)) * seq_len, [len(each) for each in starts])
     labels = np.empty_like(input_ids)
     labels[:, :-1] = input_ids[:, 1:]
     labels.reshape(-1)[bounds[1:] - 1] = IGNORED_LABEL
     arrays = {"input_ids": input_ids, "labels": labels}
     if varlen:
-        positions = np.arange(input_ids.size) - np.repeat(bounds[:-1], np.diff(bounds))
+        positions = np.ones(input_ids.size, dtype=np.int64)
+        positions[bounds[:-1]] = 1 - np.diff(bounds[:-1], prepend=-1)
+        np.cumsum(positions, out=positions)
         arrays["position_ids"] = positions.reshape(input_ids.shape)
-    weight = input_ids.size - len(starts)
+    weight = input_ids.size - (len(bounds) - 1)
     return Batch(arrays, weight, digest % 2**64, source_tokens, tuple(rows), bad_records)

@@ -75,7 +75,11 @@ class Feed:
                 if one_document and left < room:
                     break
                 self._position, document = next(self._ready)
-                offset = 0
+                offset, size = 0, len(document)
+                if size <= left and size <= longest:  # The usual case with short documents.
+                    pieces.append(document)
+                    offset, left = size, left - size
+                    continue
             piece = document[offset : offset + (longest if longest < left else left)]
             pieces.append(piece)
             offset += len(piece)

@@ -35,9 +35,12 @@ def endless_order(places: np.ndarray, count: int, seed: int) -> np.ndarray:
     """
     size = np.uint64(count)
     passes, values = np.divmod(places.astype(np.uint64), size)
+    if len(passes) and passes.min() == passes.max():
+        passes = passes[:1]  # One key a round then serves all.
     keys = scramble(random_words(_ROUNDS, seed)[:, None] + passes * _GOLDEN)
-    for key, pivot in zip(keys, keys % size + size, strict=True):
-        partners = (pivot - values) % size
+    for key, pivot in zip(keys, keys % size, strict=True):
+        partners = pivot - values
+        partners = np.minimum(partners, partners + size)  # Modulo size, without a division.
         coins = (np.maximum(values, partners) ^ key) * _GOLDEN
         coins = (coins ^ (coins >> np.uint64(32))) * _GOLDEN
         values = np.where(coins >> np.uint64(63), partners, values)
