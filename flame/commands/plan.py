@@ -110,9 +110,14 @@ def _shape(config: JobConfig) -> Shape:
     if not is_described(model_fields):
         raise UserError(
             f"flame plan has no estimates for a {model_fields['model_type']} model, only for "
-            f"{', '.join(FAMILIES)} and fla's transformer. Other models have only data "
-            "parallelism, which is the default."
+            f"{', '.join(FAMILIES)} and fla's transformer. `flame bench` measures any model."
         )
+    if config.lora.rank:
+        raise UserError(
+            "flame plan has no estimates for LoRA. Those for --lora.rank 0 are an upper bound."
+        )
+    if config.optimizer.name == "Muon":
+        logger.info("The estimates are AdamW's. Muon keeps less state, and takes longer a step.")
     shape = Shape.from_fields(model_fields)
     check_heads(shape)
     return shape

@@ -40,6 +40,8 @@ def _frozen_flags(config: JobConfig, folder: Path) -> dict[str, str]:
     stands_alone = model.config != model.pretrained and not model.trust_remote_code
     if stands_alone and snapshot.model_config_file(config):
         flags["model.config"] = str(folder / snapshot.MODEL_FILE)
+    if copy := snapshot.custom_code_copy(config):
+        flags["experimental.custom_model_path"] = str(folder / copy)
     return flags
 
 

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from flame.config.consistency import check_consistency, check_required
+from flame.config.consistency import check_consistency, check_float8_tokens, check_required
 from flame.config.layout import plan_batch, resolve_layout
 from flame.config.lora import check_lora
 from flame.config.notices import batch_notices, config_notices
@@ -25,7 +25,8 @@ def preflight(config: JobConfig, world_size: int) -> None:
     layout = resolve_layout(config.parallelism, world_size)
     resumed_rows = _resumed_global_rows(config)
     if resumed_rows or not _may_resume_elsewhere(config):
-        plan_batch(config.training, config.parallelism, layout, resumed_rows)
+        plan = plan_batch(config.training, config.parallelism, layout, resumed_rows)
+        check_float8_tokens(config, layout, plan)
     check_data(config.training, config.model.tokenizer_path or "")
     check_held_out(config.training, config.validation)
     check_lora(config.lora)

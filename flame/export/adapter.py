@@ -101,7 +101,7 @@ def write_adapter(
         task_type="CAUSAL_LM",
         base_model_name_or_path=base,
         r=rank,
-        lora_alpha=stored.scale * rank,
+        lora_alpha=stored.scale * rank,  # type: ignore[arg-type]
         target_modules=sorted(stored.layers),
         fan_in_fan_out=isinstance(model.get_submodule(stored.layers[0]), Conv1D),
         inference_mode=True,

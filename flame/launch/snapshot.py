@@ -27,6 +27,7 @@ FORMAT_VERSION = 1
 CODE_FOLDER = "code"
 JOB_FILE = "job.toml"
 MODEL_FILE = "model.json"
+CUSTOM_FOLDER = "custom"
 LARGEST_FILE = 64 << 20
 
 _TOP_FILES = ("pyproject.toml", "constraints.txt", "train.sh", "README.md")
@@ -100,6 +101,30 @@ def model_config_file(config: JobConfig) -> Path | None:
         return None
     path = Path(config.model.config).expanduser()
     return next((file for file in (path, path / "config.json") if os.path.isfile(file)), None)
+
+
+def _custom_root(path: Path) -> Path:
+    """The folder that a custom model is imported from: the one above its outermost package."""
+    return next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
+
+
+def custom_code_copy(config: JobConfig) -> Path | None:
+    """Where in a snapshot experimental.custom_model_path is, if the job has one."""
+    path = Path(config.experimental.custom_model_path or "").expanduser().resolve()
+    if not config.experimental.custom_model_path or not path.exists():
+        return None
+    return CUSTOM_FOLDER / path.relative_to(_custom_root(path))
+
+
+def _copy_custom_code(config: JobConfig, folder: Path) -> None:
+    if (copy := custom_code_copy(config)) is None:
+        return
+    root = _custom_root(Path(config.experimental.custom_model_path or "").expanduser().resolve())
+    # A lone file may import those beside it.
+    top = root / copy.parts[1]
+    files = _files_in(top, Path(config.job.dump_folder)) if top.is_dir() else root.glob("*.py")
+    for file in files:
+        _copy(file, folder / CUSTOM_FOLDER / file.relative_to(root))
 
 
 def _git(folder: Path, *arguments: str) -> str | None:
@@ -192,6 +217,7 @@ def take_snapshot(config: JobConfig, folder: Path, root: Path = ROOT) -> None:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         _copy_code(root, partial / CODE_FOLDER, earlier, Path(config.job.dump_folder))
+        _copy_custom_code(config, partial)
         _write_records(config, partial, root)
         partial.rename(folder)
     except OSError as error:

@@ -105,7 +105,7 @@ def build_on_meta(
     config: PretrainedConfig, trust_remote_code: bool = False, seed: int = 0, **options: Any
 ) -> PreTrainedModel:
     """The float32 model with its matrices on meta. Buffers and small parameters hold values."""
-    hook = register_module_parameter_registration_hook(_to_meta)
+    hook = register_module_parameter_registration_hook(_to_meta)  # type: ignore[arg-type]
     try:
         with torch.random.fork_rng(devices=[]), without_idle_fla():
             torch.default_generator.manual_seed(seed)

@@ -114,8 +114,9 @@ class WholeModel(nn.Module):
 
     def _own_loss(self, inputs: Any, labels: Tensor, count: Tensor) -> tuple[Tensor, Any]:
         # A mean over no labels is NaN, so rows that carry no weight get some, and count as none.
-        own_ids = torch.where(count > 0, labels.roll(1, 1), inputs[2])
-        output = call_model(*inputs, own_ids)
+        model, packing, input_ids, position_ids = inputs
+        own_ids = torch.where(count > 0, labels.roll(1, 1), input_ids)
+        output = call_model(model, packing, input_ids, position_ids, own_ids)
         return output.loss.float() * count, output
 
 

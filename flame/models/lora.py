@@ -5,6 +5,7 @@ import math
 import re
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,9 +25,8 @@ def add_adapters(model: nn.Module, config: LoraConfig) -> None:
     import peft
 
     targets = _targets(model, config.target_modules)
-    settings = peft.LoraConfig(
-        r=config.rank, lora_alpha=config.scale * config.rank, target_modules=targets
-    )
+    alpha: Any = config.scale * config.rank  # peft says int, and takes any number.
+    settings = peft.LoraConfig(r=config.rank, lora_alpha=alpha, target_modules=targets)
     unfuse_linears(model)
     try:
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):

@@ -129,7 +129,9 @@ def _headers(files: list[Path]) -> Iterator[tuple[Path, str, Shape, str]]:
 
 
 def _found_in_files(files: list[Path], model: PreTrainedModel) -> Found:
-    stored = {key: (shape, partial(_read_tensor, p, key)) for p, key, shape, _ in _headers(files)}
+    stored: Found = {
+        key: (shape, partial(_read_tensor, p, key)) for p, key, shape, _ in _headers(files)
+    }
     return _best_spelling(stored, model)
 
 

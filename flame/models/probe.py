@@ -75,10 +75,12 @@ def probe_loss(model: PreTrainedModel, seq_len: int) -> Traits:
         else:
             output, seen = _with_labels_if_taken(model, ids, labels), []
         weight = _router_weight(model, output)
+        # First, since the backward pass of a fused cross-entropy may overwrite the logits.
+        has_logits = len(seen) == 1 and getattr(output, "logits", None) is not None
+        fit = _fit(output.logits.detach(), known.detach()) if has_logits else None
         if not _is_cross_entropy(output, weight, known):
             return Traits(loss="own", router_weight=weight)
         # Training passes no labels, and then the model must neither fail nor drop a loss.
-        fit = _fit(output.logits.detach(), known.detach()) if len(seen) == 1 else None
         if fit is not None:
             with suppress(Exception), bypassed(head):
                 if _router_weight(model, call_model(model, "position_ids", ids)) == weight:

@@ -97,6 +97,7 @@ def test_when_nothing_fits_the_table_is_shown_and_the_command_fails(plan, capsys
     ("flags", "message"),
     [
         ("--gpus 8 --model.overrides.model_type gpt2", "no estimates for a gpt2"),
+        ("--gpus 8 --lora.rank 8", "no estimates for LoRA"),
         ("--gpus 37", "global_batch_size to 481 or 518"),
     ],
 )

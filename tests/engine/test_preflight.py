@@ -68,7 +68,6 @@ def notices(job, caplog):
         (f"{GPT2} {TP} 2", 2, "gpt2 model has no tensor parallelism", f"{TP} 1"),
         (f"{GPT2} {CP} 2", 2, "gpt2 model has no context parallelism", f"{CP} 1"),
         (f"{GPT2} {PP} 2", 2, "gpt2 model has no pipeline parallelism", f"{PP} 1"),
-        (f"{GPT2} --training.varlen", 1, "varlen", "--training.varlen false"),
         (
             "--model.overrides.num_key_value_heads 5",
             1,

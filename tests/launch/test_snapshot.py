@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 
+from flame.commands.submit import _frozen_flags
 from flame.config.loading import load_config
 from flame.launch.checkouts import import_paths
 from flame.launch.snapshot import next_folder, take_snapshot
@@ -38,6 +39,20 @@ def snapshot(root, run, *flags):
     folder = next_folder(run, "start")
     take_snapshot(config, folder, root)
     return config, folder
+
+
+@pytest.mark.parametrize(
+    ("path", "copied"),
+    [("one.py", {"one.py", "beside.py"}), ("a/b", {"a/__init__.py", "a/b/__init__.py", "a/c.py"})],
+)
+def test_a_submitted_job_imports_the_snapshots_custom_model(root, run, tmp_path, path, copied):
+    for name in ("one.py", "beside.py", "a/__init__.py", "a/b/__init__.py", "a/c.py", "d/e.py"):
+        (tmp_path / "mine" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "mine" / name).write_text("x = 1\n")
+    config, folder = snapshot(root, run, f"--experimental.custom_model_path={tmp_path}/mine/{path}")
+    custom = folder / "custom"
+    assert {str(file.relative_to(custom)) for file in custom.rglob("*.py")} == copied
+    assert _frozen_flags(config, folder)["experimental.custom_model_path"] == str(custom / path)
 
 
 def test_each_start_records_its_code_configs_versions_and_hardware(root, run):

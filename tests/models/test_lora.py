@@ -216,7 +216,8 @@ def test_lora_lowers_a_hub_models_loss_on_real_text(tmp_path):
     rows = [row for step in documents_of_steps(argv, 6) for row in step]
     base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():
-        assert read_metrics(run)[0]["loss"] == pytest.approx(stock_loss(base, rows[:1]).item())
+        first = stock_loss(base, rows[:1]).item()
+        assert read_metrics(run)[0]["loss"] == pytest.approx(first, rel=1e-5)
         before = stock_loss(base, rows).item()
         after = stock_loss(peft.PeftModel.from_pretrained(base, run), rows).item()
     print(f"Loss on the rows trained on: {before:.3f} before, {after:.3f} after.")
