@@ -115,6 +115,12 @@ def test_the_rest_of_each_row_of_the_docs_table_is_true(tmp_path, name):
     assert trains(tmp_path, FLA[name], "float8", _step_without_probes, **short) == cells["float8"]
 
 
+def test_a_split_model_passes_its_probes(tmp_path):
+    argv = tiny_job(tmp_path, FLA["gla"] | {"num_hidden_layers": 1}, **PACKED, **{TP: 2})
+    found = step_on(2, argv, first_step)
+    assert_same_step(found, on_a_rank(_library_step, argv, found.weights))
+
+
 def test_chunked_gla_keeps_documents_apart(tmp_path):
     rows = PACKED | {"training__seq_len": 66, "training__global_batch_size": 1}
     fields = FLA["gla"] | {"num_hidden_layers": 1}
@@ -151,7 +157,7 @@ def _check_export(argv, run, weights):
 
 
 @pytest.mark.parametrize("name", FLA)
-def test_fla_loads_the_export(tmp_path, name):
+def test_the_loss_is_fused_and_fla_loads_the_export(tmp_path, name):
     argv = tiny_job(tmp_path, FLA[name], checkpoint__create_seed_checkpoint=True, **ROWS)
     on_a_rank(_export_seed, argv, tmp_path / "run")
 
@@ -161,8 +167,10 @@ def _export_seed(argv, run):
     from flame.models.general import Traits
     from flame.tasks import assembler
 
-    assembler.probe_loss = lambda *_: Traits()
+    probe, found = assembler.probe_loss, []
+    assembler.probe_loss = lambda *args: found.append(probe(*args)) or found[0]
     assert run_job(load_config(argv), lambda: False) == 0
+    assert found == [Traits(loss="fused")]
     task = build_task(load_config(argv))
     names = [name for name, _ in task.build_model().named_parameters()]
     weights = dict(task.initial_weights(names, torch.device("cpu")))
