@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -56,6 +57,6 @@ def _compiled() -> Callable[..., Tensor]:
 def flex_attention(
     mask: flex.BlockMask, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float
 ) -> Tensor:
-    kernel: Callable = flex.flex_attention if torch.compiler.is_compiling() else _compiled()
+    kernel: Any = flex.flex_attention if torch.compiler.is_compiling() else _compiled()
     shares_keys = query.shape[1] != key.shape[1]
     return kernel(query, key, value, block_mask=mask, scale=scale, enable_gqa=shares_keys)
