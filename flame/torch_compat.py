@@ -61,6 +61,15 @@ def overlap_tensor_collectives(group: dist.ProcessGroup) -> bool:
     return True
 
 
+def recompute_pointwise_results() -> None:
+    """Have compiled backward passes make norms and activations again, and not keep them."""
+    import torch._functorch.config as partitioner
+
+    partitioner.ban_recompute_used_far_apart = False
+    partitioner.ban_recompute_long_fusible_chains = False
+    partitioner.ban_recompute_materialized_backward = False
+
+
 def without_float8_wrapper(tensor: Tensor) -> Tensor:
     """The ordinary weight that torchao's all-gather wrapper holds."""
     if type(tensor).__name__ == "WeightWithDynamicFloat8CastTensor":

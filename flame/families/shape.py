@@ -149,11 +149,11 @@ class Shape:
     def flops_per_token(self, seq_len: int) -> float:
         """Of the forward and backward matmuls. Attention counts only the pairs that are seen."""
         matrices = self.layers * self.block_matrix_parameters + self.head_parameters
-        pairs = sum(_visible_pairs(seq_len, window) for window in self.windows)
+        pairs = sum(visible_pairs(seq_len, window) for window in self.windows)
         return 6 * matrices + 12 * self.query_width * pairs / seq_len
 
 
-def _visible_pairs(length: int, window: int | None) -> int:
+def visible_pairs(length: int, window: int | None) -> int:
     reach = min(length, window or length)
     return reach * (reach + 1) // 2 + (length - reach) * reach
 

@@ -17,8 +17,8 @@ from flame.kernels.logits import Slopes, TiledLogits, WholeLogits, log_sum_exp, 
 
 IGNORED_LABEL = -100
 # Logits in a chunk. A GPU wants large matmuls; a CPU is as fast on small ones.
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
-FEWEST_CHUNK_TOKENS = 128
+CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**28}
+FEWEST_CHUNK_TOKENS = 256
 
 
 def plain_loss(logits: Tensor, labels: Tensor, z_loss: float = 0.0) -> Tensor:

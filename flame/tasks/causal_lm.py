@@ -16,6 +16,8 @@ from flame.data.held_out import HeldOut, read_held_out
 from flame.data.stream import Stream, open_stream
 from flame.data.tokenizer import Tokenizer, load_tokenizer
 from flame.errors import UserError
+from flame.families.family import FLA_FAMILIES
+from flame.families.linear import LinearCost
 from flame.families.model_config import read_model_fields
 from flame.families.shape import Shape, is_described
 from flame.kernels.loss import IGNORED_LABEL
@@ -145,8 +147,16 @@ class CausalLM:
             "position_ids": positions,
         }
 
+    @cached_property
+    def _cost(self) -> Shape | LinearCost | None:
+        if package_of(type(self.config)) != "fla" or self.config.model_type not in FLA_FAMILIES:
+            return self._shape
+        linears = (part for part in self._blueprint.modules() if isinstance(part, torch.nn.Linear))
+        matrices = sum(linear.weight.numel() for linear in linears)
+        return LinearCost(matrices, self.config.hidden_size, self.config.attn)
+
     def flops(self, arrays: dict[str, np.ndarray]) -> float | None:
-        if self._shape is None:
+        if self._cost is None:
             return None
         rows, length = arrays["input_ids"].shape
         lengths, counts = [length], [rows]
@@ -154,7 +164,7 @@ class CausalLM:
             starts = np.flatnonzero(arrays["position_ids"] == 0)
             pieces = np.unique(np.diff(starts, append=rows * length), return_counts=True)
             lengths, counts = (values.tolist() for values in pieces)
-        per_token = map(self._shape.flops_per_token, lengths)
+        per_token = map(self._cost.flops_per_token, lengths)
         return sum(f * n * count for f, n, count in zip(per_token, lengths, counts, strict=True))
 
     def assets(self) -> tuple[PretrainedConfig, Tokenizer]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from flame.config.layout import plan_batch, resolve_layout
 from flame.config.schema import Float8Config, JobConfig, TrainingConfig
+from flame.config.validation import SOURCE_KEYS
 
 # Long enough for several of the attention kernels' blocks.
 LONGEST_ROW = 512
@@ -69,16 +70,8 @@ def in_float32(config: JobConfig, model_fields: dict[str, Any]) -> JobConfig:
 
 
 def on_mock_data(training: TrainingConfig) -> TrainingConfig:
-    per_source = (
-        "dataset_name",
-        "dataset_split",
-        "data_dir",
-        "data_files",
-        "data_probs",
-        "text_field",
-    )
-    defaults = {name: getattr(TrainingConfig(), name) for name in per_source}
-    return replace(training, dataset=("mock",), **defaults)
+    defaults = {name: getattr(TrainingConfig(), name) for name in SOURCE_KEYS}
+    return replace(training, **defaults | {"dataset": ("mock",)})
 
 
 def _model_changes(fields: dict[str, Any], layers: int, length: int) -> dict[str, Any]:

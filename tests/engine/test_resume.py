@@ -1,6 +1,5 @@
 """A run stops anywhere and resumes anywhere."""
 
-import logging
 import shutil
 
 import pytest
@@ -12,6 +11,7 @@ from flame.errors import FlameError, UserError
 from tests.support.jobs import (
     TINY,
     assert_same_curve,
+    capture_log,
     curve,
     exported_weights,
     flags,
@@ -107,11 +107,7 @@ def test_a_stop_request_saves_and_the_resume_is_exact(tmp_path, ranks, settings)
 
 
 def logged_by(argv):
-    lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logging.getLogger("flame").addHandler(handler)
-    logging.getLogger("flame").setLevel(logging.INFO)
+    lines = capture_log("flame")
     assert run_job(load_config(argv), lambda: False) == 0
     return "\n".join(lines)
 

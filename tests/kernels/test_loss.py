@@ -46,6 +46,7 @@ def assert_near(found, expected, tolerance):
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(losses, "CHUNK_LOGITS", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr(losses, "FEWEST_CHUNK_TOKENS", 128)
     monkeypatch.setattr("flame.kernels.logits.TILE_IDS", 32)
 
 
@@ -101,6 +102,7 @@ def test_never_holds_the_whole_logits(dtype):
 def on_own_shard(options):
     # A budget at which the last, smaller shard would cut longer chunks if it went by its own size.
     losses.CHUNK_LOGITS = {"cpu": 192 * 33, "cuda": 1}
+    losses.FEWEST_CHUNK_TOKENS = 128
     hidden, weight, labels = inputs()
     shard = VocabularyShard(34 * dist.get_rank(), dist.group.WORLD)
     return with_gradients(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from flame.config.loading import load_config
@@ -113,6 +114,30 @@ def test_the_rest_of_each_row_of_the_docs_table_is_true(tmp_path, name):
         assert not trains(tmp_path, FLA[name], column), column
     short = {"training__seq_len": 4, "training__global_batch_size": 1}
     assert trains(tmp_path, FLA[name], "float8", _step_without_probes, **short) == cells["float8"]
+
+
+def _flops_of_rows(argv, lengths):
+    task = build_task(load_config(argv))
+    return [task.flops({"input_ids": torch.zeros(1, length).numpy()}) for length in lengths]
+
+
+def _counted_forward_flops(argv):
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        library_model(argv)(input_ids=torch.arange(4)[None], use_cache=False)
+    return counter.get_total_flops()
+
+
+def test_flops_are_linear_in_the_length_but_for_a_hybrids_attention(tmp_path):
+    fields = FLA["gla"] | {"num_hidden_layers": 2}
+    argv = tiny_job(tmp_path, fields, **ROWS)
+    short, long = on_a_rank(_flops_of_rows, argv, [4, 4000])
+    assert short == 3 * on_a_rank(_counted_forward_flops, argv)
+    assert long == 1000 * short
+
+    hybrid = fields | {"attn": {"layers": [1], "num_heads": 2}}
+    one, four = on_a_rank(_flops_of_rows, tiny_job(tmp_path, hybrid, **ROWS), [1, 4])
+    # Four tokens see 10 pairs, where four rows of one token see 4.
+    assert four - 4 * one == 12 * fields["hidden_size"] * 6
 
 
 def test_a_split_model_passes_its_probes(tmp_path):

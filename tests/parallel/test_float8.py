@@ -1,5 +1,3 @@
-import logging
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -10,6 +8,7 @@ from flame.errors import UserError
 from flame.shards import local
 from tests.support.jobs import (
     TINY,
+    capture_log,
     curve,
     exported_weights,
     make_trainer,
@@ -110,11 +109,7 @@ def test_tokens_that_a_gpu_would_refuse_are_named_before_launch(tmp_path):
 
 
 def converted_and_logged(argv):
-    lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logging.getLogger("flame.parallel").addHandler(handler)
-    logging.getLogger("flame.parallel").setLevel(logging.INFO)
+    lines = capture_log("flame.parallel")
     trainer = make_trainer(argv)
     trainer.feed.close()
     assert all(type(local(t)) is torch.Tensor for t in trainer.model.tensors().values())

@@ -1,6 +1,7 @@
 """Tiny jobs, and traces of what the trainer did with them."""
 
 import json
+import logging
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -142,6 +143,16 @@ def run_tiny(argv, ranks=1, stop_after_polls=10**9, on_gpu=False):
     results = run_ranks(ranks, _run_rank, argv, stop_after_polls, init_group=False, on_gpu=on_gpu)
     assert len({repr(result) for result in results}) == 1, results
     return results[0]
+
+
+def capture_log(name):
+    """In a forked rank, where caplog does not reach: the list that the logger's lines join."""
+    lines = []
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger(name).addHandler(handler)
+    logging.getLogger(name).setLevel(logging.INFO)
+    return lines
 
 
 def read_metrics(run):
