@@ -4,7 +4,7 @@ from torch import Tensor
 
 from flame.checkpoint.checkpointer import Checkpointer, Start
 from flame.checkpoint.frozen import find_frozen, is_adapter, lacks_frozen
-from flame.checkpoint.manifest import MODEL, OPTIMIZER, DamagedCheckpoint
+from flame.checkpoint.manifest import MODEL, OPTIMIZER, DamagedCheckpoint, has_manifest, read_state
 from flame.checkpoint.matching import part_keys
 from flame.checkpoint.ranks import Ranks
 from flame.checkpoint.reading import StoredTensors
@@ -49,6 +49,8 @@ def load_weights(
             f"{start.path} holds LoRA adapters. Set the lora keys as they were for it; or export "
             "it with --lora merged, and give that model as model.pretrained of a new run."
         )
+    if has_adapters and start.state is None:
+        world.together(lambda: _require_same_alpha(start, task))
     if uses_lora and not has_adapters:
         set_initial_weights(model, list(filter(is_adapter, wanted)), task, world)
         wanted = {name: tensor for name, tensor in wanted.items() if not is_adapter(name)}
@@ -63,3 +65,11 @@ def load_weights(
         checkpointer.load(once, {MODEL: frozen}, growable)
     tensors = {MODEL: wanted} | ({} if optimizer_state is None else {OPTIMIZER: optimizer_state})
     checkpointer.load(start, tensors, growable)
+
+
+def _require_same_alpha(start: Start, task: Task) -> None:
+    """No tensor shows it, and under another alpha the adapters compute something else."""
+    state = read_state(start.path) if has_manifest(start.path) else None
+    alpha = (state or {}).get("shape", {}).get("lora.alpha")
+    if alpha is not None and alpha != task.shape()["lora.alpha"]:
+        raise UserError(f"{start.path} was trained with lora.alpha {alpha:g}. Set it to that.")

@@ -23,8 +23,15 @@ def load_exported(folder: Path, trust_remote_code: bool = False, **options: Any)
         source = json.loads(adapter.read_bytes())["base_model_name_or_path"]
         # The folder may have moved since it was written.
         source = str(folder / BASE) if (folder / BASE / "config.json").is_file() else source
+    try:
+        stored = read_json(source, "config.json") or {}
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot read the model {source}: {error} Put it back, or export again with "
+            "--lora merged."
+        ) from None
     # Saved under this type, the weights have fla's names.
-    is_flas = (read_json(source, "config.json") or {}).get("model_type") == fla.MODEL_TYPE
+    is_flas = stored.get("model_type") == fla.MODEL_TYPE
     # Trust is never read from the folder's job.toml, which may have come with a download.
     section = ModelConfig(
         config=source, trust_remote_code=trust_remote_code, library="fla" if is_flas else "auto"

@@ -54,6 +54,11 @@ def _targets(model: nn.Module, pattern: str | None) -> list[str]:
         found = [n for n in linears if n.startswith(blocks) and not _is_read_directly(modules, n)]
     else:
         found = [name for name in linears if re.search(pattern, name)]
+        if passed_by := [name for name in found if _is_read_directly(modules, name)]:
+            raise UserError(
+                f"Mamba's kernels would pass an adapter by on {some(passed_by)}. "
+                "Narrow lora.target_modules."
+            )
         ends = [n for n, m in modules.items() if m is head or isinstance(m, nn.Embedding)]
         if left_out := [name for name in ends if found and re.search(pattern, name)]:
             logger.info("Embeddings and the head get no adapter: %s.", some(left_out))
@@ -68,7 +73,7 @@ def _targets(model: nn.Module, pattern: str | None) -> list[str]:
 def _is_read_directly(modules: Mapping[str, nn.Module], name: str) -> bool:
     """Mamba's kernels take these layers' weights, and never call them."""
     parent, _, leaf = name.rpartition(".")
-    return leaf in ("out_proj", "dt_proj") and "Mamba" in type(modules[parent]).__name__
+    return leaf in ("out_proj", "dt_proj", "x_proj") and "Mamba" in type(modules[parent]).__name__
 
 
 def _kinds(names: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """The optimizer that a config names."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 from flame.config.schema import OptimizerConfig
 from flame.optim.adam import Adam
 from flame.optim.muon import Muon
+
+logger = logging.getLogger(__name__)
 
 Optimizer = Adam | Muon
 
@@ -24,4 +27,6 @@ def build_optimizer(
     """Collective. `new_group` makes a group of the ranks that share these parameters."""
     if config.name != "Muon":
         return Adam(parameters, config)
+    if any(p.ndim == 3 and p.requires_grad and ".experts." in n for n, p in parameters.items()):
+        logger.warning("Muon takes two-dimensional matrices only, so fused experts get AdamW.")
     return Muon(parameters, hidden_matrices, config, new_group(), device, dtype)

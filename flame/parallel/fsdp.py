@@ -45,6 +45,7 @@ def shard_stage(
     if mesh.layout.world_size == 1 and is_plain:
         return
     policy = MixedPrecisionPolicy(precision.compute, precision.reduce)
+    uncast = MixedPrecisionPolicy(precision.compute, precision.reduce, cast_forward_inputs=False)
     offload = OffloadPolicy()
     if training.enable_cpu_offload:
         offload = CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda")
@@ -56,7 +57,8 @@ def shard_stage(
         sharded: FSDPModule = fully_shard(
             module,
             mesh=mesh.weights,
-            mp_policy=policy,
+            # Mamba's blocks hand on a float32 residual, and cast what they need themselves.
+            mp_policy=uncast if getattr(module, "residual_in_fp32", False) else policy,
             offload_policy=offload,
             reshard_after_forward=reshard and module is not stage,
         )

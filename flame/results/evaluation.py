@@ -15,7 +15,10 @@ from typing import Any
 
 import tomli
 
+from flame.checkpoint.folder import step_path
 from flame.errors import FlameError, UserError
+from flame.export.assets import ASSETS
+from flame.export.source import RunSettings
 from flame.files import write_text_atomically
 
 # As in 3rdparty/lm-eval.txt, which an installed package does not have.
@@ -79,6 +82,7 @@ def evaluate(
         from lm_eval import evaluator
         from lm_eval.models.huggingface import HFLM
 
+        _stop_appending_eos(tokenizer)
         wrapped = HFLM(
             model,
             backend="causal",
@@ -99,8 +103,20 @@ def evaluate(
         )
 
 
+def _stop_appending_eos(tokenizer: Any) -> None:
+    """lm-eval would take a context's closing EOS for the first token of its answer."""
+    ids, plain = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+    if ids[-len(plain) :] != plain:
+        tokenizer.add_bos_token = ids[0] == tokenizer.bos_token_id
+        tokenizer.add_eos_token = False
+
+
 def trained_length(run: Path) -> int | None:
     """The longest context that a model trained from scratch has seen. Beyond it, scores fall."""
+    if run.resolve().parent.name == "export":
+        run = run.resolve().parents[1]
+    if (step_path(RunSettings.read(run).checkpoints, 0) / ASSETS).is_dir():
+        return None  # Imported weights.
     path = run / "job.toml"
     job = tomli.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}
     if job.get("model", {}).get("pretrained") or job.get("checkpoint", {}).get("initial_load_path"):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flame.checkpoint.folder import complete_steps, step_path
+from flame.checkpoint.folder import SUPERSEDED, complete_steps, step_path
 from flame.checkpoint.manifest import has_manifest, read_manifest
 from flame.errors import UserError
 from flame.export.publish import read_record
@@ -67,10 +67,12 @@ def load(folder: Path, trust_remote_code: bool) -> "PreTrainedModel":
     from transformers.utils.logging import disable_progress_bar
 
     from flame.export.loading import load_exported
+    from flame.models.libraries import require_fla_device
 
     disable_progress_bar()
     model = load_exported(folder, trust_remote_code).eval()
     if not torch.cuda.is_available():
+        require_fla_device(model.config, torch.device("cpu"))
         return model.float()
     # Not the buffers: RoPE's frequencies need their precision.
     for parameter in model.parameters():
@@ -79,17 +81,19 @@ def load(folder: Path, trust_remote_code: bool) -> "PreTrainedModel":
 
 
 def _exports(run: Path, saved: dict[int | None, Path]) -> dict[int, Path]:
-    """Whole exports by step, without those of a step that has since been trained again."""
+    """Whole exports by step, without those of a step that a rewind dropped or trained again."""
+    shelved = (RunSettings.read(run).checkpoints / SUPERSEDED).glob("step-*")
+    dropped = {read_manifest(path).checksum for path in shelved if has_manifest(path)}
     found = {}
     for folder in [*sorted(run.glob("export/step-*")), run]:
         record = read_record(folder)
         origin = record.get("origin")
         if not origin or not all((folder / name).exists() for name in record["files"]):
             continue
-        step = origin["step"]
-        if (
-            step not in saved
-            or read_manifest(saved[step]).checksum == origin["checkpoint_checksum"]
-        ):
+        step, checksum = origin["step"], origin["checkpoint_checksum"]
+        is_current = checksum not in dropped
+        if step in saved:
+            is_current = checksum == read_manifest(saved[step]).checksum
+        if is_current:
             found[step] = folder
     return found

@@ -13,6 +13,7 @@ from flame.families.shape import Shape
 from flame.planning.job import PlacedJob
 from flame.planning.search import estimate
 from flame.planning.speed import Cluster
+from tests.models.architectures import SHIPPED_FLA
 
 ROOT = Path(__file__).parents[2]
 PARAMETERS = {
@@ -37,6 +38,7 @@ def in_the_checkout(monkeypatch):
 
 def test_every_shipped_file_is_tested():
     tested = {*GPUS, *(f"configs/{name}.json" for name in PARAMETERS)}
+    tested |= {f"configs/{file}" for file in SHIPPED_FLA}
     assert {str(path) for path in Path("configs").iterdir()} <= tested
 
 

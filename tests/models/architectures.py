@@ -49,3 +49,10 @@ FLA = {
     "mamba2": _FLA | {"model_type": "mamba2", "head_dim": 2, "state_size": 8, "chunk_size": 16},
     "hgrn2": _MIXER | {"model_type": "hgrn2", "expand_ratio": 16},
 }
+
+# The fla configs in configs/, each with the size that its name promises.
+SHIPPED_FLA = {
+    f"{name}_{size}.json": count
+    for name in ("gla", "delta_net", "gated_deltanet", "gated_deltanet_hybrid", "mamba2")
+    for size, count in (("340M", 34e7), ("1B", 1e9))
+}

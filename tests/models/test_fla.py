@@ -19,7 +19,7 @@ from flame.export.loading import load_exported
 from flame.export.to_hf import export_run
 from flame.families.library import FLA_TYPES, SHARED_TYPES
 from flame.models.libraries import fla_config_classes
-from tests.models.architectures import FLA, STOCK
+from tests.models.architectures import FLA, SHIPPED_FLA, STOCK
 from tests.models.checks import (
     assert_export_equals,
     assert_initialised_alike,
@@ -261,12 +261,10 @@ def _models_of(jobs):
 
 
 def test_shipped_configs_have_the_size_in_their_names(tmp_path):
-    names = ("gla", "delta_net", "gated_deltanet", "gated_deltanet_hybrid", "mamba2")
-    sizes = {f"{n}_{s}.json": count for n in names for s, count in (("340M", 34e7), ("1B", 1e9))}
-    jobs = [tiny_job(tmp_path, model__config=ROOT / "configs" / file) for file in sizes]
+    jobs = [tiny_job(tmp_path, model__config=ROOT / "configs" / file) for file in SHIPPED_FLA]
     docs = (ROOT / "docs/models.md").read_text()
     for (file, size), (module, count) in zip(
-        sizes.items(), on_a_rank(_models_of, jobs), strict=True
+        SHIPPED_FLA.items(), on_a_rank(_models_of, jobs), strict=True
     ):
         assert module.startswith("fla."), file
         assert count == pytest.approx(size, rel=0.03), file

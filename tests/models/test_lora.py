@@ -177,6 +177,18 @@ def test_adapters_start_from_a_plain_checkpoint_and_merge_into_transposed_layers
     assert (whole(IDS).logits - plain(IDS).logits).abs().max() > 0.1
 
 
+def test_adapters_as_starting_weights_keep_their_alpha(finished, tmp_path):
+    folder, settings = finished
+    changes = {"checkpoint__initial_load_path": folder / "run/checkpoint/step-3", "lora__alpha": 4}
+    assert "lora.alpha 12" in str(run_tiny(tiny_job(tmp_path, **settings | changes)))
+
+
+def test_a_layer_that_mambas_kernels_pass_by_is_refused(tmp_path):
+    argv = tiny_job(tmp_path, STOCK["mamba2"], lora__rank=2, lora__target_modules="proj")
+    with pytest.raises(UserError, match=r"pass an adapter by on .*out_proj"):
+        build_task(load_config(argv)).reference()
+
+
 def test_a_regex_that_matches_nothing_lists_the_layers(tmp_path):
     argv = tiny_job(tmp_path, lora__rank=2, lora__target_modules="lm_head|query")
     with pytest.raises(UserError, match=r"model\.layers\.N\.self_attn\.q_proj, .*mlp\.down_proj"):

@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 import tomli
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from flame.commands import eval as eval_command
 from flame.commands import generate
 from flame.errors import FlameError, UserError
+from flame.export.from_hf import import_model
 from flame.export.to_hf import export_run
-from flame.results import evaluation
+from flame.results import evaluation, exported
 from tests.support.jobs import read_metrics, run_tiny, tiny_job
 from tests.support.ranks import run_ranks
 
@@ -86,6 +87,26 @@ def test_an_export_of_a_step_that_was_trained_again_is_replaced(run, capsys):
     (run / "export.json").write_text(json.dumps(record))
     (run / "config.json").write_text("of the earlier model")
     assert say(capsys, run, "--prompt", "the", "--temperature", 0).startswith(greedy(run, "the", 5))
+
+
+def test_after_a_rewind_the_latest_step_is_not_the_abandoned_export(run):
+    (run / "checkpoint/superseded").mkdir()
+    (run / "checkpoint/step-12").rename(run / "checkpoint/superseded/step-12")
+    assert exported.choose(run, None).step == 6
+
+
+def test_the_context_is_the_trained_length_unless_the_weights_were_imported(run):
+    assert evaluation.trained_length(export_run(run, step=6)) == 48
+    import_model(str(run), run / "imported" / "step-0")
+    (run / "imported/step-0").rename(run / "checkpoint/step-0")
+    assert evaluation.trained_length(run) is None
+
+
+def test_an_adapter_whose_model_is_gone_says_so(tmp_path):
+    base = {"base_model_name_or_path": str(tmp_path / "moved")}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(base))
+    with pytest.raises(UserError, match="moved"):
+        exported.load(tmp_path, False)
 
 
 @pytest.mark.slow
@@ -170,6 +191,17 @@ def test_eval_scores_a_local_task_as_plain_transformers_does(run, tmp_path):
     assert results["results"]["mine"]["acc,none"] == pytest.approx(accuracy)
     assert results["results"]["mine"]["brier_score,none"] == pytest.approx(brier, abs=1e-5)
     assert f"mine acc {accuracy:.4f} +/-" in " ".join(evaluation.score_table(results).split())
+
+
+@pytest.mark.slow
+def test_a_tokenizer_that_appends_eos_gets_the_same_scores(run, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(run)
+    tokenizer.add_eos_token = True
+    tokenizer.save_pretrained(run)
+    assert AutoTokenizer.from_pretrained(run).encode("a") == [97, 256]
+    assert evaluate(run, "--tasks", write_task(tmp_path / "tasks")) == 0
+    scores = json.loads((run / "eval/step-12.mine.json").read_text())["results"]["mine"]
+    assert scores["brier_score,none"] == pytest.approx(scores_by_hand(run)[1], abs=1e-5)
 
 
 @pytest.mark.slow
