@@ -80,6 +80,9 @@ class Watchdog:
     def _announce_exit(self) -> None:
         """The thread ends before the interpreter does, which must not look like a freeze."""
         self.exiting = True
+        # The interpreter drops its handlers on the way out, and a late signal would then kill it.
+        for number in (*STOP_SIGNALS, DUMP_SIGNAL):
+            signal.signal(number, signal.SIG_IGN)
         self._beat()
 
     def _handle(self, number: int) -> None:
