@@ -19,8 +19,9 @@ from flame.checkpoint.checkpointer import Checkpointer
 from flame.config.checkpoint import CheckpointConfig
 from flame.data.tokenizer import load_tokenizer
 from flame.export.assets import store_assets
-from flame.export.to_hf import export_run
+from flame.export.run import export_run
 from flame.metrics.hardware import peak_memory_gib
+from flame.models.assets import write_assets
 
 
 def save_run(run, layers):
@@ -30,7 +31,7 @@ def save_run(run, layers):
     with torch.device("meta"):
         model = LlamaForCausalLM(config)
     weights = {name: torch.ones(tensor.shape) for name, tensor in model.state_dict().items()}
-    store_assets(run, config, load_tokenizer("bytes"))
+    store_assets(run, lambda folder: write_assets(folder, config, load_tokenizer("bytes")))
     checkpointer = Checkpointer(CheckpointConfig(), run, None, timedelta(minutes=10))
     checkpointer.save(1, {"model": weights, "optimizer": weights}, {"step": 1})
     return sum(tensor.nbytes for tensor in weights.values())

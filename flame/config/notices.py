@@ -176,5 +176,4 @@ def _adjustments(config: JobConfig) -> list[str]:
         )
     if config.optimizer.weight_decay > 0:
         notices.append("Unlike in fla-org/flame, norms and biases get no weight decay.")
-    notices.append("Unlike in fla-org/flame, every document ends in one EOS.")
     return notices

@@ -47,8 +47,6 @@ FEATURE_OF_SECTION = {
 
 # Values, in lower case, that keys of the schema cannot take.
 VALUES = {
-    ("job.task", "vision_language"): "this task is not available yet; use causal_lm",
-    ("job.task", "flow_matching"): "this task is not available yet; use causal_lm",
     ("lr_scheduler.decay_type", "wsd"): (
         "for warm-up, a plateau and a decay, set lr_scheduler.decay_type to sqrt and "
         "lr_scheduler.decay_ratio to the share of the steps that decays"

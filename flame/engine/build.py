@@ -12,6 +12,7 @@ from flame.config.schema import JobConfig
 from flame.engine.feed import Feed
 from flame.engine.state import Resumed
 from flame.engine.summary import log_summary
+from flame.engine.tasks import new_task
 from flame.engine.trainer import Trainer
 from flame.engine.weights import load_weights, set_initial_weights
 from flame.engine.world import World
@@ -22,7 +23,6 @@ from flame.parallel.apply import Transforms, parallelize
 from flame.parallel.fsdp import Precision
 from flame.parallel.mesh import Mesh
 from flame.parallel.sharded import ShardedModel
-from flame.tasks.causal_lm import CausalLM
 from flame.tasks.lora import WithAdapters
 from flame.tasks.task import Task
 
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 def build_task(config: JobConfig) -> Task:
     if config.experimental.custom_model_path:
         import_custom(config.experimental.custom_model_path)
-    task: Task = CausalLM(config.model, config.training, config.parallelism)
+    task = new_task(config)
     if config.lora.rank:
         task = cast(Task, WithAdapters(task, config.lora, config.training.seed))
     return task
@@ -50,7 +50,7 @@ def build_model(config: JobConfig, task: Task, mesh: Mesh, plan: BatchPlan) -> S
     assembly = task.assemble(mesh)
     parameters = sum(parameter.numel() for parameter in assembly.root.parameters())
     model = parallelize(assembly, mesh, plan, how)
-    log_summary(config, mesh, plan, parameters, assembly.kernels)
+    log_summary(config, mesh, plan, parameters, task.row_tokens, assembly.kernels)
     if config.model.print_after_conversion:
         logger.info("%s", assembly.root)
     return model
@@ -70,6 +70,7 @@ def build_trainer(
     plan = plan_batch(config.training, config.parallelism, layout, resumed.global_rows)
     mesh = Mesh(layout, world.device)
     world.watch(mesh.groups)
+    task.prepare(world)
     # First, so that data loads while the model is built, and a fault in it shows early.
     feed = Feed(task, plan, world, mesh, resumed.data, config.training)
     try:
@@ -77,6 +78,7 @@ def build_trainer(
         optimizer = build_optimizer(
             model.parameters,
             task.hidden_matrices(),
+            task.lr_scales(),
             config.optimizer,
             mesh.stage_group,
             mesh.device,

@@ -14,11 +14,13 @@ from torch import Tensor
 from flame.config.data import DataConfig
 from flame.config.layout import BatchPlan
 from flame.data.batch import Batch
-from flame.data.stream import Stream, check_bad_records, merge_states
+from flame.data.ragged import is_ragged
+from flame.data.stream import check_bad_records, merge_states
 from flame.engine.world import World
 from flame.errors import FlameError
 from flame.parallel.mesh import Mesh
-from flame.tasks.task import Task
+from flame.parallel.sharded import Microstep
+from flame.tasks.task import Stream, Task
 
 # While a loader waits for data, the ranks meet this often. A slow download then trips no
 # timeout, and a rank that has stopped answering still does.
@@ -34,7 +36,7 @@ Arrays = dict[str, np.ndarray]
 class Step:
     """This rank's microsteps, and the totals of the step's global batch."""
 
-    microsteps: list[dict[str, Tensor]]
+    microsteps: list[Microstep]
     weight: int
     data_hash: str
     source_tokens: dict[str, int]
@@ -114,7 +116,7 @@ class Feed:
             dist.recv_object_list(parcel, 0, group=world.host, device=HOST)
         return self._shared_with_peers(parcel[0])
 
-    def dealt_microsteps(self, own: Arrays, total_rows: int) -> Iterator[dict[str, Tensor]]:
+    def dealt_microsteps(self, own: Arrays, total_rows: int) -> Iterator[Microstep]:
         """What `deal` gave this replica, in as many microsteps as every other replica runs."""
         rows = self._plan.microstep_rows
         for first in range(0, math.ceil(total_rows / len(self._loader_ranks)), rows):
@@ -170,15 +172,21 @@ class Feed:
             dist.broadcast_object_list(parcel, self._loader_rank, group=self._peers)
         return parcel[0]
 
-    def _microsteps(self, arrays: Arrays, count: int) -> list[dict[str, Tensor]]:
+    def _microsteps(self, arrays: Arrays, count: int) -> list[Microstep]:
         """These rows on the device, filled up to `count` microsteps."""
         rows = self._plan.microstep_rows
         missing = rows * count - len(next(iter(arrays.values())))
         if missing:
             filler = self._task.weightless_rows(missing)
             arrays = {name: np.concatenate([own, filler[name]]) for name, own in arrays.items()}
-        parts = {name: self._on_device(array).split(rows) for name, array in arrays.items()}
-        return [dict(zip(parts, step, strict=True)) for step in zip(*parts.values(), strict=True)]
+        moved = {
+            name: list(map(self._on_device, array)) if is_ragged(array) else self._on_device(array)
+            for name, array in arrays.items()
+        }
+        return [
+            {name: whole[first : first + rows] for name, whole in moved.items()}
+            for first in range(0, rows * count, rows)
+        ]
 
     def _on_device(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)

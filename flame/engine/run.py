@@ -25,8 +25,8 @@ from flame.engine.validation import Validator
 from flame.engine.world import World
 from flame.errors import EXIT_STOPPED, FlameError, UserError
 from flame.export.assets import store_assets
+from flame.export.run import is_exported
 from flame.export.sample import sample_text
-from flame.export.to_hf import is_exported
 from flame.files import write_text_atomically
 from flame.metrics.recorder import Recorder
 from flame.profiling.steps import Profiler
@@ -127,7 +127,7 @@ def _store_recipe(config: JobConfig, run: Path, task: Task) -> None:
         run.mkdir(parents=True, exist_ok=True)
         # The run folder is also the model that people upload.
         write_text_atomically(run / "job.toml", redact(to_toml(config)))
-        store_assets(run, *task.assets())
+        store_assets(run, task.store_assets)
     except OSError as error:
         raise FlameError(f"Could not write to {run}: {error}") from error
 

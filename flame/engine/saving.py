@@ -15,7 +15,7 @@ from flame.engine.trainer import Trainer
 from flame.engine.weights import Tensors, split_frozen
 from flame.engine.world import World
 from flame.errors import FlameError
-from flame.export.to_hf import export_run
+from flame.export.run import export_run
 from flame.tasks.task import Task
 
 logger = logging.getLogger(__name__)

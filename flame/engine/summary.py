@@ -13,7 +13,12 @@ logger = logging.getLogger(__name__)
 
 
 def log_summary(
-    config: JobConfig, mesh: Mesh, plan: BatchPlan, parameters: int, kernels: str | None = None
+    config: JobConfig,
+    mesh: Mesh,
+    plan: BatchPlan,
+    parameters: int,
+    row_tokens: int | None,
+    kernels: str | None = None,
 ) -> None:
     training, layout, device = config.training, mesh.layout, mesh.device
     precision = str(Precision.of(training, device).compute).removeprefix("torch.")
@@ -27,12 +32,15 @@ def log_summary(
     axes = " x ".join(f"{axis} {size}" for axis, size in vars(layout).items() if size > 1)
     logger.info("Ranks: %d on %s%s.", layout.world_size, hardware, axes and f", as {axes}")
 
-    tokens = plan.global_rows * training.seq_len
+    if row_tokens is None:
+        logger.info("Steps: %s of %d rows.", f"{training.steps:,}", plan.global_rows)
+        return
+    tokens = plan.global_rows * row_tokens
     logger.info(
         "Steps: %s of %s tokens (%d x %d), %s tokens in all.",
         f"{training.steps:,}",
         f"{tokens:,}",
         plan.global_rows,
-        training.seq_len,
+        row_tokens,
         f"{tokens * training.steps:,}",
     )

@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
@@ -32,23 +33,22 @@ class Validator:
         self._config = trainer.config.validation
         sources = held_out_sources(trainer.config.training, self._config)
         self._sets = {source.spec.name: self._deal(source) for source in sources}
-        self._has_run = False
 
     def is_due(self, step: int) -> bool:
         interval, is_last = self._config.interval, step == self._trainer.config.training.steps
-        return bool(self._sets) and (is_last or (interval > 0 and step % interval == 0))
+        return is_last or (interval > 0 and step % interval == 0)
 
     def run(self) -> ValidationReport:
         world, progress = self._trainer.world, self._trainer.progress
         if world.device.type == "cuda":
             torch.cuda.synchronize()  # What the step has queued is the step's time.
         began = time.perf_counter()
-        if not self._has_run:
-            world.lengthen_timeouts()  # Compiled blocks compile again without gradients.
+        # Compiled blocks compile again without gradients, and samples take their time.
+        world.lengthen_timeouts()
         scores = {name: self._score(dealt) for name, dealt in self._sets.items()}
-        if not self._has_run:
-            world.shorten_timeouts()
-            self._has_run = True
+        run = Path(self._trainer.config.job.dump_folder)
+        self._task.write_samples(self._trainer.model, world, progress.step, run)
+        world.shorten_timeouts()
         return ValidationReport(progress.step, progress.tokens, scores, time.perf_counter() - began)
 
     def _score(self, dealt: _Dealt) -> Score:

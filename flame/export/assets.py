@@ -1,41 +1,27 @@
-"""The model config and tokenizer that a run keeps, so that an export needs nothing else."""
+"""The files that a run keeps beside its weights, so that an export needs nothing else."""
 
-import copy
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
 
 from flame.checkpoint.ranks import explain
 from flame.files import sync_path
 
-if TYPE_CHECKING:
-    from transformers import PretrainedConfig
-
 ASSETS = "assets"
+# The assets of a transformers model hold the first, and those of a diffusers pipeline the second.
 CONFIG = "config.json"
-TOKENIZER = "tokenizer"
+PIPELINE_INDEX = "model_index.json"
 _PREVIOUS = f".{ASSETS}.previous"
 
 
-class Saveable(Protocol):
-    def save(self, folder: Path) -> None: ...
-
-
-def store_assets(run_folder: Path, config: "PretrainedConfig", tokenizer: Saveable | None) -> None:
+def store_assets(run_folder: Path, write: Callable[[Path], None]) -> None:
     """Replace the run's assets: `find_assets` gives the old ones or the new, never a mixture."""
-    from flame.export.code import store_code
-
     target, previous = run_folder / ASSETS, run_folder / _PREVIOUS
     partial = run_folder / f".{ASSETS}.partial"
     try:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
-        config = copy.deepcopy(config)
-        store_code(partial, config)
-        config.save_pretrained(partial)
-        if tokenizer is not None:
-            (partial / TOKENIZER).mkdir()
-            tokenizer.save(partial / TOKENIZER)
+        write(partial)
         for path in [*partial.rglob("*"), partial]:
             sync_path(path)
         if target.exists():
@@ -51,4 +37,5 @@ def store_assets(run_folder: Path, config: "PretrainedConfig", tokenizer: Saveab
 
 def find_assets(folder: Path) -> Path | None:
     candidates = (folder / ASSETS, folder / _PREVIOUS)
-    return next((path for path in candidates if (path / CONFIG).is_file()), None)
+    marks = (CONFIG, PIPELINE_INDEX)
+    return next((path for path in candidates for mark in marks if (path / mark).is_file()), None)

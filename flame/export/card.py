@@ -16,7 +16,18 @@ from flame.metrics.lines import METRICS_FILE, last_line_with
 
 CARD = "README.md"
 # The sections that decide what a model learns.
-_RECIPE = ("model", "lora", "optimizer", "lr_scheduler", "training", "validation", "float8")
+_RECIPE = (
+    "model",
+    "vision",
+    "video",
+    "lora",
+    "optimizer",
+    "lr_scheduler",
+    "training",
+    "validation",
+    "float8",
+)
+_LIBRARIES = (("adapter_config.json", "peft"), ("config.json", "transformers"))
 # Stated even where they have their defaults.
 _ESSENTIAL = {
     "optimizer.name",
@@ -52,7 +63,7 @@ def _card(run: Path, step: int | None, staging: Path) -> str:
         "Validation perplexity": _fact(validation, "val_perplexity", ".2f", step),
         "Validation bits per byte": _fact(validation, "val_bits_per_byte", ".4f", step),
     }
-    library = "peft" if (staging / "adapter_config.json").exists() else "transformers"
+    library = next((name for file, name in _LIBRARIES if (staging / file).exists()), "diffusers")
     name = re.sub(r"([\\`*_<>\[\]#|])", r"\\\1", " ".join(run.resolve().name.split()))
     parts = [
         f"---\nlibrary_name: {library}\ntags:\n- flame\n---",

@@ -30,7 +30,7 @@ def export_main(argv: list[str], prog: str) -> int:
     )
     _add_code_flags(parser)
     args = parser.parse_args(argv)
-    from flame.export.to_hf import export_run
+    from flame.export.run import export_run
 
     _import_custom(args.custom_model_path)
     export_run(

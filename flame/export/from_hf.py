@@ -15,6 +15,7 @@ from flame.export.assets import ASSETS, store_assets
 from flame.export.to_hf import GENERATION_CONFIG
 from flame.families.model_config import read_model_fields
 from flame.files import sync_path
+from flame.models.assets import write_assets
 from flame.models.build import build_on_meta, hf_config, stored_tensors
 from flame.models.pretrained import find_file, open_pretrained
 
@@ -55,7 +56,7 @@ def import_model(source: str, checkpoint: Path, trust_remote_code: bool = False)
         raise explain(error, f"read {source}") from error
 
     def commit() -> None:
-        store_assets(partial, config, tokenizer)
+        store_assets(partial, lambda folder: write_assets(folder, config, tokenizer))
         if generation:
             sync_path(shutil.copyfile(generation, partial / ASSETS / GENERATION_CONFIG))
         partial.rename(checkpoint.resolve())

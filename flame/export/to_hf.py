@@ -1,34 +1,29 @@
-"""A checkpoint as a Hugging Face folder. This runs in one process, whatever layout saved it."""
+"""A checkpoint as a folder that transformers loads."""
 
 import logging
 import math
 import shutil
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 
-from flame.checkpoint.folder import step_path
-from flame.checkpoint.manifest import MODEL, DamagedCheckpoint, has_manifest, read_manifest
 from flame.checkpoint.matching import require_same_shapes, weight_keys
-from flame.checkpoint.ranks import Ranks, explain
 from flame.checkpoint.reading import StoredTensors
-from flame.checkpoint.start import verify
 from flame.config.schema import ModelConfig
 from flame.data.tokenizer import load_tokenizer
 from flame.data.tokenizer_class import pin_tokenizer_class
 from flame.errors import UserError
-from flame.export.adapter import BASE, AdaptedTensors, has_adapters, is_published, write_adapter
-from flame.export.assets import TOKENIZER, find_assets
-from flame.export.card import write_card
-from flame.export.code import store_code
-from flame.export.publish import publishing, read_record
-from flame.export.shards import SHARD_BYTES, write_shards
-from flame.export.source import RunSettings, Source, find_source
+from flame.export.adapter import BASE, AdaptedTensors, is_published, write_adapter
+from flame.export.request import Request
+from flame.export.shards import write_shards
 from flame.families.model_config import read_model_fields
+from flame.models.assets import TOKENIZER
 from flame.models.build import build_on_meta, hf_config, stored_tensors
+from flame.models.code import store_code
 from flame.models.pretrained import vocabulary_names
 
 logger = logging.getLogger(__name__)
@@ -36,117 +31,38 @@ logger = logging.getLogger(__name__)
 GENERATION_CONFIG = "generation_config.json"
 
 
-def export_run(
-    run: Path,
-    *,
-    step: int | None = None,
-    config: str | None = None,
-    tokenizer: str | None = None,
-    output: Path | None = None,
-    dtype: str | None = None,
-    checkpoint: Path | None = None,
-    trust_remote_code: bool = False,
-    lora: str | None = None,
-    shard_bytes: int = SHARD_BYTES,
-) -> Path:
-    """Export a step of `run`, by default its latest, and return the folder that it went to.
+def writer(request: Request) -> Callable[[Path], None]:
+    """Checks that the weights fit the config, and gives the function that writes the folder."""
+    stored, assets, settings = request.stored, request.assets, request.source.settings
+    config = _model_config(request.config, assets, request.trusted, settings.library)
+    model, keys = _matching_model(config, stored, request.trusted)
+    cast = getattr(torch, request.dtype) if request.dtype else None
+    main_dtype = cast or _main_dtype(stored, keys)
 
-    `checkpoint` names a step's folder that lies elsewhere than among the run's checkpoints.
-    `lora` is adapter or merged, in place of the run's lora.export.
-    """
-    try:
-        source = find_source(run, step, checkpoint)
-        output = _output_folder(source, output)
-        trusted = trust_remote_code or source.settings.trust_remote_code
-        dtype = dtype or source.settings.dtype
-        # An imported step brings its own assets.
-        assets = find_assets(source.checkpoint) or find_assets(source.run)
-        if assets is None and not (config and tokenizer):
-            raise UserError(
-                f"{source.run} stores no model config or tokenizer. Give --config and --tokenizer."
-            )
-        if has_manifest(source.checkpoint):
-            verify(source.checkpoint, Ranks(None), {MODEL})
-        stored = _stored_weights(source, lora)
-        lora = (lora or source.settings.lora.export) if isinstance(stored, AdaptedTensors) else None
-        model_config = _model_config(config, assets, trusted, source.settings.library)
-        model, keys = _matching_model(model_config, stored, trusted)
-        cast = getattr(torch, dtype) if dtype else None
-        main_dtype = cast or _main_dtype(stored, keys)
-        with publishing(output, _origin(source.checkpoint, source.step, dtype, lora)) as folder:
-            eos_id = _write_tokenizer(folder, tokenizer, assets, model, trusted)
-            home: Path | None = folder
-            if isinstance(stored, AdaptedTensors) and lora == "merged":
-                stored.merge_for(model)
-            elif isinstance(stored, AdaptedTensors):
-                base = None if config else source.settings.unchanged_base
-                home = None if base and is_published(base, model, stored, keys) else folder / BASE
-                name = _absolute(str(output / BASE) if home else str(base), is_path=bool(home))
-                write_adapter(folder, model, stored, name, main_dtype)
-            if home is not None:
-                home.mkdir(exist_ok=True)
-                _write_configs(
-                    home, model, main_dtype, eos_id, assets, code=None if config else assets
-                )
-                write_shards(home, model, stored, keys, cast, shard_bytes)
-            pin_tokenizer_class(folder)
-            write_card(folder, output, source.run, source.step)
-    except DamagedCheckpoint as error:
-        raise UserError(f"{error} Restore it, or choose another --step.") from None
-    except Exception as error:
-        raise explain(error, f"export {run}") from error
-    logger.info("Exported %s to %s.", source.checkpoint, output)
-    return output
+    def write(folder: Path) -> None:
+        eos_id = _write_tokenizer(folder, request.tokenizer, assets, model, request.trusted)
+        home: Path | None = folder
+        if isinstance(stored, AdaptedTensors) and request.lora == "merged":
+            stored.merge_for(model)
+        elif isinstance(stored, AdaptedTensors):
+            base = None if request.config else settings.unchanged_base
+            home = None if base and is_published(base, model, stored, keys) else folder / BASE
+            name = _absolute(str(request.output / BASE) if home else str(base), is_path=bool(home))
+            write_adapter(folder, model, stored, name, main_dtype)
+        if home is not None:
+            home.mkdir(exist_ok=True)
+            code = None if request.config else assets
+            _write_configs(home, model, main_dtype, eos_id, assets, code)
+            write_shards(home, model, stored, keys, cast, request.shard_bytes)
+        pin_tokenizer_class(folder)
 
-
-def is_exported(run: Path, step: int) -> bool:
-    """Whether `run` holds a whole export of this step, as its checkpoint and settings now are."""
-    record, settings = read_record(run), RunSettings.read(run)
-    if not record.get("origin") or not all((run / name).exists() for name in record["files"]):
-        return False
-    lora = settings.lora.export if settings.lora.rank else None
-    expected = _origin(step_path(settings.checkpoints, step), step, settings.dtype, lora)
-    return all(
-        record["origin"].get(key) == value for key, value in expected.items() if value is not None
-    )
-
-
-def _origin(
-    checkpoint: Path, step: int | None, dtype: str | None, lora: str | None
-) -> dict[str, Any]:
-    checksum = read_manifest(checkpoint).checksum if has_manifest(checkpoint) else None
-    return {"step": step, "checkpoint_checksum": checksum, "dtype": dtype, "lora": lora}
-
-
-def _stored_weights(source: Source, lora: str | None) -> StoredTensors:
-    stored = StoredTensors(source.checkpoint)
-    if not has_adapters(stored):
-        if lora:
-            raise UserError(f"{source.checkpoint} holds no LoRA adapters. Leave out --lora.")
-        return stored
-    if not source.settings.lora.rank:
-        raise UserError(
-            f"{source.checkpoint} holds LoRA adapters, whose alpha is in their run's job.toml. "
-            "Export the step from within its run folder."
-        )
-    return AdaptedTensors(stored, source.settings.lora.scale)
+    return write
 
 
 def _absolute(model: str, is_path: bool) -> str:
     """A hub id as it is, and a folder so that it is found from anywhere."""
     path = Path(model).expanduser()
     return str(path.resolve()) if is_path or path.is_dir() else model
-
-
-def _output_folder(source: Source, output: Path | None) -> Path:
-    output = output or source.default_output
-    if output is None:
-        raise UserError(f"{source.checkpoint} is in no run folder. Give --output.")
-    if output.exists() and not output.is_dir():
-        raise UserError(f"{output} is a file. Give a folder as --output.")
-    if output.resolve().is_relative_to(source.checkpoint.resolve()):
-        raise UserError(f"{output} is within the checkpoint. Give another folder as --output.")
-    return output
 
 
 def _model_config(

@@ -78,6 +78,8 @@ class Recorder:
 
     def record_validation(self, report: ValidationReport) -> None:
         self._window.began += report.seconds  # tokens_per_s is the speed of training alone.
+        if not report.scores:
+            return
         pooled = Score.pooled(report.scores.values())
         values: dict[str, Any] = {"step": report.step, "tokens": report.tokens}
         values |= {f"val_{name}": value for name, value in pooled.values().items()}

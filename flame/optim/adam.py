@@ -19,17 +19,31 @@ def is_decayed(name: str, parameter: Tensor) -> bool:
     return parameter.ndim >= 2 and "norm" not in owner and not leaf.endswith(("bias", "a_log"))
 
 
+def lr_scale(name: str, by_module: Mapping[str, float] | None) -> float:
+    """That of the innermost module that has one."""
+    while by_module and name:
+        if name in by_module:
+            return by_module[name]
+        name = name.rpartition(".")[0]
+    return 1.0
+
+
 class Adam:
     """Its state exists from the start under the parameters' names, so any layout can load it."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], config: OptimizerConfig) -> None:
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        config: OptimizerConfig,
+        lr_scales: Mapping[str, float] | None = None,
+    ) -> None:
         self._config = config
         self._parameters = {name: p for name, p in parameters.items() if p.requires_grad}
         self._state = {name: self._first_state(p) for name, p in self._parameters.items()}
-        self._by_decay: dict[float, list[str]] = {}
+        self._groups: dict[tuple[float, float], list[str]] = {}
         for name, parameter in self._parameters.items():
             decay = config.weight_decay if is_decayed(name, parameter) else 0.0
-            self._by_decay.setdefault(decay, []).append(name)
+            self._groups.setdefault((decay, lr_scale(name, lr_scales)), []).append(name)
 
     def _first_state(self, parameter: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         own = local(parameter)
@@ -51,7 +65,7 @@ class Adam:
         is_fused = config.implementation == "fused"
         if not is_fused and skip.item():
             return
-        for decay, names in self._by_decay.items():
+        for (decay, multiple), names in self._groups.items():
             found = {n: g for n in names if (g := self._parameters[n].grad) is not None}
             if not found:
                 continue
@@ -76,7 +90,7 @@ class Adam:
                 amsgrad=False,
                 beta1=config.beta1,
                 beta2=config.beta2,
-                lr=lr,
+                lr=lr * multiple,
                 weight_decay=decay,
                 eps=config.eps,
                 maximize=False,

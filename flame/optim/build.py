@@ -19,6 +19,7 @@ Optimizer = Adam | Muon
 def build_optimizer(
     parameters: Mapping[str, Tensor],
     hidden_matrices: Collection[str],
+    lr_scales: Mapping[str, float],
     config: OptimizerConfig,
     new_group: Callable[[], dist.ProcessGroup | None],
     device: torch.device,
@@ -26,7 +27,7 @@ def build_optimizer(
 ) -> Optimizer:
     """Collective. `new_group` makes a group of the ranks that share these parameters."""
     if config.name != "Muon":
-        return Adam(parameters, config)
+        return Adam(parameters, config, lr_scales)
     if any(p.ndim == 3 and p.requires_grad and ".experts." in n for n, p in parameters.items()):
         logger.warning("Muon takes two-dimensional matrices only, so fused experts get AdamW.")
-    return Muon(parameters, hidden_matrices, config, new_group(), device, dtype)
+    return Muon(parameters, hidden_matrices, config, new_group(), device, dtype, lr_scales)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from flame.config.schema import OptimizerConfig
-from flame.optim.adam import Adam
+from flame.optim.adam import Adam, lr_scale
 from flame.optim.owners import Owners
 from flame.shards import local, shaped_like
 
@@ -44,12 +44,16 @@ class Muon:
         group: dist.ProcessGroup | None,
         device: torch.device,
         dtype: torch.dtype,
+        lr_scales: Mapping[str, float] | None = None,
     ) -> None:
         """`group` is the ranks that share these parameters. `dtype` is that of the iteration."""
         self._config = config
         self._matrices = {n: p for n, p in parameters.items() if n in matrices and p.requires_grad}
         self._momenta = {name: torch.zeros_like(local(p)) for name, p in self._matrices.items()}
-        self._rest = Adam({n: p for n, p in parameters.items() if n not in matrices}, config)
+        self._rest = Adam(
+            {n: p for n, p in parameters.items() if n not in matrices}, config, lr_scales
+        )
+        self._multiples = {name: lr_scale(name, lr_scales) for name in self._matrices}
         self._owners = Owners(self._matrices, group)
         self._device, self._dtype = device, dtype
 
@@ -77,7 +81,7 @@ class Muon:
             return own.lerp_(momentum, self._config.momentum).to(self._device, self._dtype)
 
         for name, update in self._owners.transform(direction, orthogonalise):
-            parameter = self._matrices[name]
+            parameter, multiple = self._matrices[name], self._multiples[name]
             size = ADAMW_UPDATE_RMS * max(parameter.shape) ** 0.5
-            weight = local(parameter).mul_(1 - rate * self._config.weight_decay)
-            weight.addcmul_(update.to(weight), rate, value=-size)
+            weight = local(parameter).mul_(1 - rate * (multiple * self._config.weight_decay))
+            weight.addcmul_(update.to(weight), rate, value=-size * multiple)

@@ -13,6 +13,9 @@ from flame.parallel.mesh import Mesh
 from flame.parallel.pipeline import Pipeline
 from flame.shards import copies, fill, local, shaped_like, squared_norm
 
+# By name: a tensor of rows, or a list of rows that differ in shape.
+Microstep = Mapping[str, Any]
+
 
 class ShardedModel:
     def __init__(
@@ -50,7 +53,7 @@ class ShardedModel:
             fill(self._tensors[name], whole)
 
     def compute_gradients(
-        self, microsteps: Sequence[Mapping[str, Tensor]], scale: float
+        self, microsteps: Sequence[Microstep], scale: float
     ) -> tuple[Tensor, Tensor]:
         """Set each parameter's gradient to that of `scale` x the summed loss of all ranks.
 
@@ -73,7 +76,7 @@ class ShardedModel:
         return totals[0], totals[1].sqrt()
 
     @torch.no_grad()
-    def summed_loss(self, microsteps: Iterable[Mapping[str, Tensor]]) -> Tensor:
+    def summed_loss(self, microsteps: Iterable[Microstep]) -> Tensor:
         """The loss of all ranks' rows, with dropout off. It leaves no trace on training."""
         modes = {module: module.training for stage in self.stages for module in stage.modules()}
         for stage in self.stages:
@@ -99,9 +102,7 @@ class ShardedModel:
             for stage in self.stages:
                 precompute_scales(stage)
 
-    def _forward_and_backward(
-        self, batch: Mapping[str, Tensor], scale: float, is_last: bool
-    ) -> Tensor:
+    def _forward_and_backward(self, batch: Microstep, scale: float, is_last: bool) -> Tensor:
         if self._pipeline:
             return self._pipeline.run(batch, scale)
         (stage,) = self.stages

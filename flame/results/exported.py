@@ -56,7 +56,7 @@ def choose(path: Path, step: int | None) -> Choice:
 def ensure_export(choice: Choice, trust_remote_code: bool) -> Path:
     if choice.export is not None:
         return choice.export
-    from flame.export.to_hf import export_run
+    from flame.export.run import export_run
 
     return export_run(choice.run, checkpoint=choice.checkpoint, trust_remote_code=trust_remote_code)
 

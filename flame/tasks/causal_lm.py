@@ -4,17 +4,18 @@ import copy
 import json
 from collections.abc import Collection, Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from flame.config.data import DataConfig
 from flame.config.schema import ModelConfig, ParallelismConfig, TrainingConfig
 from flame.data.held_out import HeldOut, read_held_out
 from flame.data.stream import Stream, open_stream
-from flame.data.tokenizer import Tokenizer, load_tokenizer
+from flame.data.tokenizer import load_tokenizer
 from flame.errors import UserError
 from flame.families.family import FLA_FAMILIES
 from flame.families.linear import LinearCost
@@ -23,12 +24,14 @@ from flame.families.shape import Shape, is_described
 from flame.kernels.loss import IGNORED_LABEL
 from flame.models import vocabulary
 from flame.models.assembly import Assembly
+from flame.models.assets import write_assets
 from flame.models.build import build_on_meta, hf_config, hidden_matrices
 from flame.models.init import initial_weights
 from flame.models.libraries import package_of
 from flame.models.pretrained import open_pretrained
 from flame.parallel.mesh import Mesh
 from flame.tasks.assembler import Assembler
+from flame.tasks.task import Task
 
 SHAPE_FIELDS = (
     "model_type",
@@ -45,13 +48,14 @@ SHAPE_FIELDS = (
 )
 
 
-class CausalLM:
+class CausalLM(Task):
     def __init__(
         self, model: ModelConfig, training: TrainingConfig, parallelism: ParallelismConfig
     ) -> None:
         self._model = model
         self._training = training
         self._parallelism = parallelism
+        self.row_tokens = training.seq_len
         self.tokenizer = load_tokenizer(model.tokenizer_path or "", model.trust_remote_code)
         fields = read_model_fields(model)
         self.config = hf_config(fields, model)
@@ -167,5 +171,5 @@ class CausalLM:
         per_token = map(self._cost.flops_per_token, lengths)
         return sum(f * n * count for f, n, count in zip(per_token, lengths, counts, strict=True))
 
-    def assets(self) -> tuple[PretrainedConfig, Tokenizer]:
-        return self.config, self.tokenizer
+    def store_assets(self, folder: Path) -> None:
+        write_assets(folder, self.config, self.tokenizer)

@@ -1,23 +1,65 @@
 """What the engine needs to know about the thing that it trains."""
 
-from collections.abc import Collection, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 
 from flame.config.data import DataConfig
+from flame.data.batch import Batch
 from flame.data.held_out import HeldOut
-from flame.data.stream import Stream
 from flame.models.assembly import Assembly
 from flame.parallel.mesh import Mesh
+from flame.parallel.sharded import ShardedModel
+
+Result = TypeVar("Result")
+
+
+class Crew(Protocol):
+    """All ranks of the run. Their meetings here wait as long as comm.host_timeout_seconds."""
+
+    rank: int
+    size: int
+    device: torch.device
+
+    def share(self, value: Result) -> list[Result]:
+        """Every rank's value, on every rank."""
+
+    def together(self, work: Callable[[], Result]) -> Result:
+        """Do work that has no collectives. If it fails on any rank, all raise that error."""
+
+
+class Stream(Protocol):
+    """One replica's batches."""
+
+    source_names: list[str]
+
+    def wait(self, timeout: float) -> bool:
+        """Whether next would now return, or raise, without blocking."""
+
+    def __next__(self) -> Batch: ...
+
+    def state(self) -> dict[str, Any]:
+        """The position after the last batch taken, in the format of `flame.data.position`."""
+
+    def close(self) -> object: ...
 
 
 class Task(Protocol):
     """A model whose last stage returns a loss sum, and a stream whose batches carry a weight.
 
     The engine divides by the weight of the whole step, so no layout can change the mean.
+    The model gets a batch's arrays by name: each as a tensor, or if ragged as a list of them.
     """
+
+    # None where rows differ in size.
+    row_tokens: int | None
+
+    def prepare(self, crew: Crew) -> None:
+        """Collective: work that the ranks share before data is read and the model is built."""
+        return
 
     def assemble(self, mesh: Mesh) -> Assembly:
         """This rank's stages of the model."""
@@ -35,6 +77,10 @@ class Task(Protocol):
 
     def hidden_matrices(self) -> set[str]:
         """The stored names of the matrices that blocks multiply by."""
+
+    def lr_scales(self) -> dict[str, float]:
+        """Multiples of the learning rate, by module. A parameter takes its innermost module's."""
+        return {}
 
     def shape(self) -> dict[str, Any]:
         """What a resumed run cannot change, in JSON's types."""
@@ -55,5 +101,9 @@ class Task(Protocol):
     def flops(self, arrays: dict[str, np.ndarray]) -> float | None:
         """Of the forward and backward pass over these rows, if known."""
 
-    def assets(self) -> tuple[Any, Any]:
-        """The model's config and its tokenizer: what an export needs besides the weights."""
+    def write_samples(self, model: ShardedModel, crew: Crew, step: int, run: Path) -> None:
+        """Collective: at each validation, save what the model makes in the run's folder."""
+        return
+
+    def store_assets(self, folder: Path) -> None:
+        """Write what an export needs besides the weights, such as config and tokenizer."""

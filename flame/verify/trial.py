@@ -71,7 +71,7 @@ def in_float32(config: JobConfig, model_fields: dict[str, Any]) -> JobConfig:
 
 def on_mock_data(training: TrainingConfig) -> TrainingConfig:
     defaults = {name: getattr(TrainingConfig(), name) for name in SOURCE_KEYS}
-    return replace(training, **defaults | {"dataset": ("mock",)})
+    return replace(replace(training, **defaults), dataset=("mock",))
 
 
 def _model_changes(fields: dict[str, Any], layers: int, length: int) -> dict[str, Any]:

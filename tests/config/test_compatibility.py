@@ -179,8 +179,6 @@ def test_the_schedule_loads_from_where_early_releases_kept_it(load):
 @pytest.mark.parametrize(
     ("name", "on", "off", "advice"),
     [
-        ("job.task", '"vision_language"', "causal_lm", "not available"),
-        ("job.task", '"flow_matching"', "causal_lm", "not available"),
         ("optimizer.scheduler", '"wsd"', "cosine", "decay_ratio"),
         ("fault_tolerance.enable", "true", "false", "job.max_restarts"),
         ("memory_estimation.enabled", "true", "false", "flame plan"),

@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from flame.data.tokenizer import load_tokenizer
 from flame.export.assets import store_assets
+from flame.models.assets import write_assets
 from flame.models.build import stored_tensors
 from tests.checkpoint.support import open_checkpointer
 
@@ -61,7 +62,7 @@ def with_fla_names(model):
 def save_run(run, model, step, job="[training]\nsteps = 4\n"):
     run.mkdir(exist_ok=True)
     (run / "job.toml").write_text(job)
-    store_assets(run, model.config, load_tokenizer("bytes"))
+    store_assets(run, lambda folder: write_assets(folder, model.config, load_tokenizer("bytes")))
     weights = stored_tensors(model)
     optimizer = {f"{name}.exp_avg": torch.zeros_like(tensor) for name, tensor in weights.items()}
     open_checkpointer(run).save(step, {"model": weights, "optimizer": optimizer}, {"step": step})

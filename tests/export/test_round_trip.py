@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from flame.data.tokenizer import load_tokenizer
 from flame.errors import UserError
 from flame.export.from_hf import import_model
-from flame.export.to_hf import export_run
+from flame.export.run import export_run
 from flame.models.build import stored_tensors
 from flame.utils import convert_dcp_to_hf, convert_hf_to_dcp
 from tests.checkpoint.support import assert_same, contents, open_checkpointer, save_steps

@@ -16,7 +16,7 @@ from flame.engine.build import build_task
 from flame.errors import UserError
 from flame.export.from_hf import import_model
 from flame.export.loading import load_exported
-from flame.export.to_hf import export_run
+from flame.export.run import export_run
 from flame.families.library import FLA_TYPES, SHARED_TYPES
 from flame.models.libraries import fla_config_classes
 from tests.models.architectures import FLA, SHIPPED_FLA, STOCK

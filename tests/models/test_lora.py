@@ -15,7 +15,7 @@ from flame.engine.build import build_task
 from flame.engine.preflight import preflight
 from flame.errors import UserError
 from flame.export.loading import load_exported
-from flame.export.to_hf import export_run
+from flame.export.run import export_run
 from tests.models.architectures import DESCRIBED, STOCK
 from tests.models.checks import first_step, library_step, merged, trained_weights
 from tests.support.jobs import assert_same_curve, curve, read_metrics, run_tiny, tiny_job

@@ -15,7 +15,7 @@ from flame.commands import eval as eval_command
 from flame.commands import generate
 from flame.errors import FlameError, UserError
 from flame.export.from_hf import import_model
-from flame.export.to_hf import export_run
+from flame.export.run import export_run
 from flame.results import evaluation, exported
 from tests.support.jobs import read_metrics, run_tiny, tiny_job
 from tests.support.ranks import run_ranks

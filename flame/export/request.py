@@ -1,0 +1,25 @@
+"""One export, with the run's defaults filled in."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from flame.checkpoint.reading import StoredTensors
+from flame.export.source import Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    source: Source
+    # AdaptedTensors, if the step holds LoRA adapters.
+    stored: StoredTensors
+    assets: Path | None
+    # Where the files end up. They are written to a staging folder first.
+    output: Path
+    # From the command line, in place of the assets'.
+    config: str | None
+    tokenizer: str | None
+    dtype: str | None
+    # adapter or merged; None without adapters.
+    lora: str | None
+    trusted: bool
+    shard_bytes: int

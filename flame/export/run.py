@@ -1,0 +1,130 @@
+"""Exporting a step of a run. This runs in one process, whatever layout saved it."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from flame.checkpoint.folder import step_path
+from flame.checkpoint.manifest import MODEL, DamagedCheckpoint, has_manifest, read_manifest
+from flame.checkpoint.ranks import Ranks, explain
+from flame.checkpoint.reading import StoredTensors
+from flame.checkpoint.start import verify
+from flame.errors import UserError
+from flame.export.adapter import AdaptedTensors, has_adapters
+from flame.export.assets import PIPELINE_INDEX, find_assets
+from flame.export.card import write_card
+from flame.export.publish import publishing, read_record
+from flame.export.request import Request
+from flame.export.shards import SHARD_BYTES
+from flame.export.source import RunSettings, Source, find_source
+
+logger = logging.getLogger(__name__)
+
+
+def export_run(
+    run: Path,
+    *,
+    step: int | None = None,
+    config: str | None = None,
+    tokenizer: str | None = None,
+    output: Path | None = None,
+    dtype: str | None = None,
+    checkpoint: Path | None = None,
+    trust_remote_code: bool = False,
+    lora: str | None = None,
+    shard_bytes: int = SHARD_BYTES,
+) -> Path:
+    """Export a step of `run`, by default its latest, and return the folder that it went to.
+
+    `checkpoint` names a step's folder that lies elsewhere than among the run's checkpoints.
+    `lora` is adapter or merged, in place of the run's lora.export.
+    """
+    try:
+        source = find_source(run, step, checkpoint)
+        output, settings = _output_folder(source, output), source.settings
+        # An imported step brings its own assets.
+        assets = find_assets(source.checkpoint) or find_assets(source.run)
+        if assets is None and not (config and tokenizer):
+            raise UserError(
+                f"{source.run} stores no model config or tokenizer. Give --config and --tokenizer."
+            )
+        if has_manifest(source.checkpoint):
+            verify(source.checkpoint, Ranks(None), {MODEL})
+        stored = _stored_weights(source, lora)
+        request = Request(
+            source=source,
+            stored=stored,
+            assets=assets,
+            output=output,
+            config=config,
+            tokenizer=tokenizer,
+            dtype=dtype or settings.dtype,
+            lora=(lora or settings.lora.export) if isinstance(stored, AdaptedTensors) else None,
+            trusted=trust_remote_code or settings.trust_remote_code,
+            shard_bytes=shard_bytes,
+        )
+        write = _writer(request)
+        origin = _origin(source.checkpoint, source.step, request.dtype, request.lora)
+        with publishing(output, origin) as folder:
+            write(folder)
+            write_card(folder, output, source.run, source.step)
+    except DamagedCheckpoint as error:
+        raise UserError(f"{error} Restore it, or choose another --step.") from None
+    except Exception as error:
+        raise explain(error, f"export {run}") from error
+    logger.info("Exported %s to %s.", source.checkpoint, output)
+    return output
+
+
+def is_exported(run: Path, step: int) -> bool:
+    """Whether `run` holds a whole export of this step, as its checkpoint and settings now are."""
+    record, settings = read_record(run), RunSettings.read(run)
+    if not record.get("origin") or not all((run / name).exists() for name in record["files"]):
+        return False
+    lora = settings.lora.export if settings.lora.rank else None
+    expected = _origin(step_path(settings.checkpoints, step), step, settings.dtype, lora)
+    return all(
+        record["origin"].get(key) == value for key, value in expected.items() if value is not None
+    )
+
+
+def _writer(request: Request) -> Callable[[Path], None]:
+    """Whatever can be refused is refused here, before the output is touched."""
+    if request.assets and (request.assets / PIPELINE_INDEX).is_file():
+        from flame.export.to_diffusers import writer
+    else:
+        from flame.export.to_hf import writer
+    return writer(request)
+
+
+def _origin(
+    checkpoint: Path, step: int | None, dtype: str | None, lora: str | None
+) -> dict[str, Any]:
+    checksum = read_manifest(checkpoint).checksum if has_manifest(checkpoint) else None
+    return {"step": step, "checkpoint_checksum": checksum, "dtype": dtype, "lora": lora}
+
+
+def _stored_weights(source: Source, lora: str | None) -> StoredTensors:
+    stored = StoredTensors(source.checkpoint)
+    if not has_adapters(stored):
+        if lora:
+            raise UserError(f"{source.checkpoint} holds no LoRA adapters. Leave out --lora.")
+        return stored
+    if not source.settings.lora.rank:
+        raise UserError(
+            f"{source.checkpoint} holds LoRA adapters, whose alpha is in their run's job.toml. "
+            "Export the step from within its run folder."
+        )
+    return AdaptedTensors(stored, source.settings.lora.scale)
+
+
+def _output_folder(source: Source, output: Path | None) -> Path:
+    output = output or source.default_output
+    if output is None:
+        raise UserError(f"{source.checkpoint} is in no run folder. Give --output.")
+    if output.exists() and not output.is_dir():
+        raise UserError(f"{output} is a file. Give a folder as --output.")
+    if output.resolve().is_relative_to(source.checkpoint.resolve()):
+        raise UserError(f"{output} is within the checkpoint. Give another folder as --output.")
+    return output

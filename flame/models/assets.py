@@ -1,0 +1,25 @@
+"""What an export of a transformers model needs besides its weights."""
+
+import copy
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
+TOKENIZER = "tokenizer"
+
+
+class Saveable(Protocol):
+    def save(self, folder: Path) -> None: ...
+
+
+def write_assets(folder: Path, config: "PretrainedConfig", tokenizer: Saveable | None) -> None:
+    from flame.models.code import store_code
+
+    config = copy.deepcopy(config)
+    store_code(folder, config)
+    config.save_pretrained(folder)
+    if tokenizer is not None:
+        (folder / TOKENIZER).mkdir()
+        tokenizer.save(folder / TOKENIZER)
