@@ -20,6 +20,8 @@ PATH_KEYS = (
     "model.config",
     "model.pretrained",
     "model.tokenizer_path",
+    "vision.encoder",
+    "vision.processor",
     "checkpoint.folder",
     "checkpoint.initial_load_path",
 )

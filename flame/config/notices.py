@@ -4,6 +4,8 @@ from flame.config.keys import KEYS
 from flame.config.layout import BatchPlan, Layout
 from flame.config.schema import JobConfig
 
+TASK_SECTIONS = {"vision_language": "vision"}
+
 
 def config_notices(config: JobConfig, layout: Layout) -> list[str]:
     return [*config.notices, *_idle_settings(config, layout), *_adjustments(config)]
@@ -137,6 +139,10 @@ def _idle_settings(config: JobConfig, layout: Layout) -> list[str]:
             "save_memory_snapshot_folder",
         ),
     ]
+    features += [
+        (config.job.task != task, f"job.task is not {task}", section, _fields_of(section))
+        for task, section in TASK_SECTIONS.items()
+    ]
     notices = []
     for is_off, reason, section, fields in features:
         keys = [KEYS[f"{section}.{field}"] for field in fields.split()]
@@ -144,6 +150,10 @@ def _idle_settings(config: JobConfig, layout: Layout) -> list[str]:
         if is_off and changed:
             notices.append(f"No effect while {reason}: {', '.join(changed)}.")
     return notices
+
+
+def _fields_of(section: str) -> str:
+    return " ".join(key.field for key in KEYS.values() if key.section == section)
 
 
 def _adjustments(config: JobConfig) -> list[str]:

@@ -75,6 +75,7 @@ def build_trainer(
     feed = Feed(task, plan, world, mesh, resumed.data, config.training)
     try:
         model = world.together(lambda: build_model(config, task, mesh, plan))
+        world.watch(mesh.groups)  # A model may have added some.
         optimizer = build_optimizer(
             model.parameters,
             task.hidden_matrices(),

@@ -43,7 +43,7 @@ class World:
 
     def watch(self, groups: Iterable[dist.ProcessGroup]) -> None:
         """Put groups under the comm timeouts, beginning with the long one of the first step."""
-        self._watched.extend(groups)
+        self._watched += [group for group in groups if group not in self._watched]
         self.lengthen_timeouts()
 
     def lengthen_timeouts(self) -> None:
