@@ -70,6 +70,14 @@ def recompute_pointwise_results() -> None:
     partitioner.ban_recompute_materialized_backward = False
 
 
+def allow_compiled_variants(count: int) -> None:
+    """Past its limit of graphs for one function, the compiler goes back to eager in silence."""
+    import torch._dynamo.config as dynamo
+
+    dynamo.recompile_limit = max(dynamo.recompile_limit, count)
+    dynamo.accumulated_recompile_limit = max(dynamo.accumulated_recompile_limit, count)
+
+
 def without_float8_wrapper(tensor: Tensor) -> Tensor:
     """The ordinary weight that torchao's all-gather wrapper holds."""
     if type(tensor).__name__ == "WeightWithDynamicFloat8CastTensor":

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from flame.bench.case import Case, CaseError, Record
+from flame.config.consistency import require_text_task
 from flame.config.layout import plan_batch, resolve_layout
 from flame.config.names import nearest
 from flame.config.schema import JobConfig
@@ -128,8 +129,7 @@ def _flags(settings: dict[str, str], ranks: int) -> list[str]:
 
 
 def _check(case: Case) -> None:
-    if case.config.job.task != "causal_lm":
-        raise UserError(f"flame bench measures causal_lm jobs, not {case.config.job.task}.")
+    require_text_task(case.config.job.task, "flame bench")
     preflight(case.config, case.ranks)
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import fields
 
-from flame.config.consistency import check_consistency
+from flame.config.consistency import check_consistency, require_text_task
 from flame.config.layout import nearest_multiples, resolve_layout
 from flame.config.loading import load_command
 from flame.config.notices import recomputes_per_weight_pass
@@ -31,6 +31,7 @@ MAX_GPUS = 2**17
 def main(argv: list[str]) -> int:
     arguments, config = load_command(argv, _parser())
     cluster = Cluster(**{field.name: getattr(arguments, field.name) for field in fields(Cluster)})
+    require_text_task(config.job.task, "flame plan")
     check_consistency(config)
     shape = _shape(config)
     for notice in config.notices:

@@ -16,6 +16,11 @@ def check_required(config: JobConfig) -> None:
         raise UserError(f"The job needs {' and '.join(missing)}. Only the quickstart has defaults.")
 
 
+def require_text_task(task: str, command: str) -> None:
+    if task != "causal_lm":
+        raise UserError(f"{command} takes job.task causal_lm only, and this job is {task}.")
+
+
 def check_consistency(config: JobConfig) -> None:
     check_metrics(config.metrics)
     parallelism, float8 = config.parallelism, config.float8

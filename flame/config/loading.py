@@ -22,6 +22,8 @@ PATH_KEYS = (
     "model.tokenizer_path",
     "vision.encoder",
     "vision.processor",
+    "video.cache_folder",
+    "video.prompts_file",
     "checkpoint.folder",
     "checkpoint.initial_load_path",
 )

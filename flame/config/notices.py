@@ -4,7 +4,7 @@ from flame.config.keys import KEYS
 from flame.config.layout import BatchPlan, Layout
 from flame.config.schema import JobConfig
 
-TASK_SECTIONS = {"vision_language": "vision"}
+TASK_SECTIONS = {"vision_language": "vision", "flow_matching": "video"}
 
 
 def config_notices(config: JobConfig, layout: Layout) -> list[str]:
@@ -118,7 +118,7 @@ def _idle_settings(config: JobConfig, layout: Layout) -> list[str]:
             "validation.dataset is empty",
             "validation",
             "dataset_name dataset_split data_dir data_files data_probs text_field streaming "
-            "interval steps",
+            "steps" + ("" if config.video.prompts or config.video.prompts_file else " interval"),
         ),
         (
             not config.metrics.enable_tensorboard,

@@ -2,7 +2,7 @@
 
 import textwrap
 from itertools import groupby
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from flame.config.aliases import ALIASES
 from flame.config.keys import KEYS, Key
@@ -58,7 +58,7 @@ def _values(key: Key) -> str:
     if get_origin(kind) is Literal:
         text = ", ".join(name for name in get_args(kind) if not refusal_of_value(key.name, name))
     else:
-        text = {bool: "switch", int: "integer", float: "number", str: "text"}[kind]
+        text = {bool: "switch", int: "integer", float: "number", str: "text", Any: "value"}[kind]
         text = f"{text} {describe_range(key.rules)}".strip()
     return f"list of {text}" if key.is_list else text
 

@@ -11,6 +11,7 @@ from flame.config.metrics import MetricsConfig
 from flame.config.option import option
 from flame.config.profiling import ProfilingConfig
 from flame.config.validation import ValidationConfig
+from flame.config.video import VideoConfig
 from flame.config.vision import VisionConfig
 
 PipelineSchedule = Literal["GPipe", "1F1B", "Interleaved1F1B", "InterleavedZeroBubble"]
@@ -211,6 +212,7 @@ class JobConfig:
     float8: Float8Config = field(default_factory=Float8Config)
     lora: LoraConfig = field(default_factory=LoraConfig)
     vision: VisionConfig = field(default_factory=VisionConfig)
+    video: VideoConfig = field(default_factory=VideoConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
     profiling: ProfilingConfig = field(default_factory=ProfilingConfig)
     comm: CommConfig = field(default_factory=CommConfig)

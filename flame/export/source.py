@@ -26,6 +26,7 @@ class RunSettings:
     lora: LoraConfig = field(default_factory=LoraConfig)
     # model.pretrained, if the run took its config as it is.
     unchanged_base: str | None = None
+    task: str = "causal_lm"
 
     @classmethod
     def read(cls, run: Path) -> "RunSettings":
@@ -54,6 +55,7 @@ class RunSettings:
             value("model", "library"),
             LoraConfig(**{key: value("lora", key) for key in ("rank", "alpha", "export")}),
             None if is_changed else pretrained,
+            value("job", "task"),
         )
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from flame.checkpoint.folder import SUPERSEDED, complete_steps, step_path
 from flame.checkpoint.manifest import has_manifest, read_manifest
+from flame.config.consistency import require_text_task
 from flame.errors import UserError
 from flame.export.publish import read_record
 from flame.export.source import RunSettings, find_source
@@ -39,6 +40,7 @@ def choose(path: Path, step: int | None) -> Choice:
     else:
         folder = RunSettings.read(path).checkpoints
         saved = {number: step_path(folder, number) for number in complete_steps(folder)}
+    require_text_task(RunSettings.read(path).task, "This command")
     exports = _exports(path, saved)
     steps = sorted(number for number in {*saved, *exports} if number is not None)
     if not steps and step is None and any((path / name).is_file() for name in _MODEL_FILES):

@@ -34,6 +34,8 @@ FREE_KEYS = sorted(
 def values_of(key, kind):
     kind, _ = split_optional(kind)
     rules = key.rules
+    if key.name in ("video.buckets", "video.sample_size"):
+        return st.sampled_from([("5x32x48",), ("1x16x16",)])
     if get_origin(kind) is tuple:
         return st.lists(values_of(key, get_args(kind)[0]), max_size=3).map(tuple)
     if get_origin(kind) is dict:
