@@ -7,9 +7,13 @@ from flame.config.data import DataConfig
 from flame.data.builtin import SPLITS as BUILTIN_SPLITS
 from flame.data.spec import (
     FORMAT_NAMES,
+    NO_COMMAND,
+    PIPE_PREFIX,
     SourceSpec,
+    entry_names,
     file_format,
     has_wildcard,
+    is_pipe,
     is_url,
     join_location,
     local_matches,
@@ -36,6 +40,8 @@ def data_notices(config: DataConfig) -> list[str]:
             "training.data_probs are shares of tokens; "
             'training.mix_by = "documents" makes them shares of documents.'
         )
+    if config.streaming is False and any(spec.kind == "pipe" for spec in specs):
+        notices.append("training.streaming has no effect on pipe: commands, which always stream.")
     if config.context_len is not None and not config.varlen:
         notices.append("training.context_len has no effect without training.varlen.")
     elif config.context_len is not None and config.context_len > config.seq_len:
@@ -65,6 +71,8 @@ def check_source(spec: SourceSpec) -> None:
         )
     if kind == "list":
         _require(spec.dataset.removeprefix("list:"), "training.dataset")
+    elif kind == "pipe" and not spec.dataset.removeprefix(PIPE_PREFIX).strip():
+        raise UserError(NO_COMMAND)
     elif kind == "format":
         for location in spec.data_files or [""]:
             key = "training.data_files" if location else "training.data_dir"
@@ -82,7 +90,13 @@ def check_source(spec: SourceSpec) -> None:
             _require(join_location(base, location), "training.data_files")
 
 
-def _require(location: str, key: str) -> None:
+def _require(entry: str, key: str) -> None:
+    for location in entry_names(entry):
+        if not is_pipe(location):
+            _require_one(location, key)
+
+
+def _require_one(location: str, key: str) -> None:
     path = local_path(location)
     if is_url(location) or os.path.exists(path):
         return
@@ -116,8 +130,8 @@ def unused_keys(spec: SourceSpec) -> list[str]:
     unused = {
         "dataset_name": spec.config_name and not has_card,
         "dataset_split": spec.split != "train" and not has_splits and kind != "builtin",
-        "data_dir": spec.data_dir and kind in ("builtin", "mock", "list"),
-        "data_files": spec.data_files and kind in ("builtin", "mock", "list"),
+        "data_dir": spec.data_dir and kind in ("builtin", "mock", "list", "pipe"),
+        "data_files": spec.data_files and kind in ("builtin", "mock", "list", "pipe"),
         "text_field": spec.text_field and (kind in ("builtin", "mock") or shard_folder(spec)),
     }
     return [f"training.{key} has no effect on {spec.name}." for key in unused if unused[key]]
@@ -125,6 +139,6 @@ def unused_keys(spec: SourceSpec) -> list[str]:
 
 def _may_be_folder(location: str) -> bool:
     if not is_url(location):
-        return os.path.isdir(local_path(location))
+        return os.path.isdir(local_path(entry_names(location)[0]))
     is_file = location.startswith(("http://", "https://")) or file_format(location)
     return not has_wildcard(location) and (location.endswith("/") or not is_file)

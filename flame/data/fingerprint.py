@@ -29,6 +29,8 @@ def sample_digests(storage: Storage, files: list[DataFile], workers: int) -> dic
 
     def digest(index: int) -> str:
         file, hasher = files[index], xxhash.xxh3_64()
+        if file.command is not None:
+            return digest_of(file.command)
         with naming_failures(file):
             last = max(storage.size(file) - SAMPLE_BYTES, 0) if file.has_ranges else 0
             for start in sorted({last * n // (places - 1) for n in range(places)}):
@@ -43,7 +45,7 @@ def describe_files(
 ) -> None:
     identity.file_count, identity.total_bytes = len(files), sum(size or 0 for size in sizes)
     named = files[:NAMED_FILES]
-    identity.files = [[file.name, sizes[n], digests.get(n)] for n, file in enumerate(named)]
+    identity.files = [[f.name or str(f), sizes[n], digests.get(n)] for n, f in enumerate(named)]
 
 
 def digest_of(*parts: Any) -> str:

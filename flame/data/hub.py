@@ -13,6 +13,7 @@ import xxhash
 from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers
 
+from flame.data.choosing import shards_or_rest
 from flame.data.listing import data_file
 from flame.data.retry import Unreachable
 from flame.data.spec import HUB_PREFIX, SourceSpec, file_format
@@ -29,7 +30,11 @@ _DOWNLOADS_AT_ONCE = 8
 
 
 def list_hub_files(
-    spec: SourceSpec, storage: Storage, streaming: bool | None, commit: str | None
+    spec: SourceSpec,
+    storage: Storage,
+    streaming: bool | None,
+    commit: str | None,
+    with_images: bool = False,
 ) -> tuple[list[DataFile], str]:
     """The files and their commit. A resumed run gives its own, so new uploads do not reach it."""
     repo, _, revision = spec.dataset.removeprefix(HUB_PREFIX).partition("@")
@@ -38,10 +43,11 @@ def list_hub_files(
     commit, sizes = listing["commit"], listing["files"]
     assert commit is not None
     names = select_files(sorted(sizes), spec, listing["configs"], on_hub=True)
+    names = shards_or_rest(names, with_images)
     formats = Counter(filter(None, map(file_format, names)))
     if not formats:
         raise UserError(
-            f"{spec.name} has no data files (JSONL, JSON, Parquet, Arrow, CSV, TSV or text) "
+            f"{spec.name} has no data files (JSONL, JSON, Parquet, Arrow, CSV, TSV, text or tar) "
             "there. Check training.data_dir; datasets that need a loading script are not read."
         )
     # Like the datasets library: the commonest format is the data, and the rest describes it.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import xxhash
 
-from flame.data.formats.records import Document
+from flame.data.formats.records import Document, Illustrated, ImagePath
 from flame.data.shuffle import derive_seed, endless_order, lane_places, random_words
 from flame.data.source import WHOLE_UNIT, Identity, Position, Source
 from flame.data.tokenizer import Tokenizer
@@ -24,11 +24,11 @@ class IndexedSource(Source):
     def read_lane(
         self, lane: int, lanes: int, seed: int, start: Position
     ) -> Iterator[tuple[Position, Document]]:
-        unit = start.unit
+        unit, bad = start.unit, start.bad
         for places in lane_places(lane, lanes, unit, _CHUNK):
             for document in self.fetch(endless_order(places, self.identity.units, seed)):
                 # Three times as fast as Position(...), which shows with short documents.
-                yield tuple.__new__(Position, (unit, 0, 0, 0, WHOLE_UNIT, 0, 0)), document
+                yield tuple.__new__(Position, (unit, 0, 0, 0, WHOLE_UNIT, 0, bad)), document
                 unit += 1
 
     def read_all(self) -> Iterator[Document]:
@@ -75,7 +75,13 @@ class MockSource(IndexedSource):
         raise UserError("mock has no end and is already ids, so it cannot be tokenised.")
 
 
-def document_digest(document: Document) -> bytes:
+def document_digest(document: Document | bytes | ImagePath) -> bytes:
+    if isinstance(document, Illustrated):
+        return xxhash.xxh3_64_digest(b"".join(map(document_digest, document.parts)), seed=2)
+    if isinstance(document, ImagePath):
+        return xxhash.xxh3_64_digest(document_digest(document.path), seed=3)
+    if isinstance(document, bytes):
+        return xxhash.xxh3_64_digest(document, seed=4)
     if isinstance(document, str):
         return xxhash.xxh3_64_digest(document.encode(errors="surrogatepass"))
     return xxhash.xxh3_64_digest(document.astype("<i4").tobytes(), seed=1)

@@ -5,13 +5,19 @@ import os
 import re
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
+from flame.data.choosing import data_names
+from flame.data.lists import listed_entries
 from flame.data.spec import (
+    NO_COMMAND,
+    PIPE_PREFIX,
+    SHARD_FORMAT,
     SourceSpec,
+    entry_names,
     file_compression,
     file_format,
     has_wildcard,
+    is_pipe,
     is_url,
     join_location,
     local_matches,
@@ -28,18 +34,44 @@ logger = logging.getLogger(__name__)
 Found = dict[str, tuple[str, int | None]]
 
 
-def list_files(spec: SourceSpec, storage: Storage) -> list[DataFile]:
+def list_files(spec: SourceSpec, storage: Storage, with_images: bool = False) -> list[DataFile]:
     forced = spec.dataset if spec.kind == "format" else None
-    if spec.kind == "list":
-        return _listed_files(local_path(spec.dataset.removeprefix("list:")), storage)
-    base = spec.data_dir
+    base, whole = spec.data_dir, None
     if not forced:
         base = join_location(spec.dataset, base) if base else spec.dataset
-    if spec.data_files:
-        locations = [join_location(base, location) for location in spec.data_files]
-        return [file for at in locations for file in _expand(at, storage, forced, None)]
-    assert base is not None
-    return _expand(base, storage, forced, replace(spec, data_dir=None))
+    if spec.kind == "list":
+        entries = list(listed_entries(spec.dataset.removeprefix("list:"), storage))
+        if not entries:
+            raise UserError(f"{spec.name} names no files. Write one a line.")
+    elif spec.kind == "pipe":
+        entries = entry_names(spec.dataset)
+    elif spec.data_files:
+        entries = [name for at in spec.data_files for name in entry_names(join_location(base, at))]
+    else:
+        assert base is not None
+        entries, whole = entry_names(base), replace(spec, data_dir=None)
+
+    is_one_of_many = spec.kind == "list" or len(entries) > 1
+    files = []
+    for entry in entries:
+        if is_pipe(entry):
+            files.append(_piped_file(entry, forced))
+        elif is_one_of_many and is_url(entry) and file_format(entry) and not has_wildcard(entry):
+            files.append(data_file(entry, os.path.basename(without_secrets(entry)), None, forced))
+        else:
+            files += _expand(entry, storage, forced, whole, with_images)
+    return files
+
+
+def _piped_file(entry: str, forced: str | None) -> DataFile:
+    if forced not in (None, SHARD_FORMAT):
+        raise UserError(
+            f"{without_secrets(entry)} must print a tar file, so it cannot be read as {forced}. "
+            "Give it in training.dataset itself."
+        )
+    if not (command := entry.removeprefix(PIPE_PREFIX).strip()):
+        raise UserError(NO_COMMAND)
+    return DataFile(entry, "", SHARD_FORMAT, has_ranges=False, command=command)
 
 
 def data_file(location: str, name: str, size: int | None, forced: str | None = None) -> DataFile:
@@ -47,7 +79,8 @@ def data_file(location: str, name: str, size: int | None, forced: str | None = N
     if kind is None:
         raise UserError(
             f"The name of {without_secrets(location)} does not tell its format. Give it in "
-            "training.data_files, and set training.dataset to json, parquet, arrow, csv or text."
+            "training.data_files, and set training.dataset to json, parquet, arrow, csv, text "
+            "or webdataset."
         )
     if kind == "parquet":
         compression = None  # In a name such as x.parquet.gz, it is the codec inside the file.
@@ -55,7 +88,7 @@ def data_file(location: str, name: str, size: int | None, forced: str | None = N
 
 
 def _expand(
-    location: str, storage: Storage, forced: str | None, spec: SourceSpec | None
+    location: str, storage: Storage, forced: str | None, spec: SourceSpec | None, with_images: bool
 ) -> list[DataFile]:
     """A file, glob or folder. With a spec, a folder is narrowed to its split."""
     found: Found
@@ -81,12 +114,13 @@ def _expand(
                 storage.read(card, 0, 4 << 20).decode(errors="replace"), location
             )
         names = _saved_split(found, spec) or select_files(names, spec, configs, on_hub=False)
-    chosen = _data_names([name for name in names if not is_ignored(name)], forced, is_pattern)
+    names = [name for name in names if not is_ignored(name)]
+    chosen = data_names(names, forced, is_pattern, with_images)
     if not chosen:
         seen = f" It has {', '.join(sorted(found)[:5])}." if found else ""
         raise UserError(
             f"{without_secrets(location)} has no data files (JSONL, JSON, Parquet, Arrow, CSV, "
-            f"TSV or text).{seen}"
+            f"TSV, text or tar).{seen}"
         )
     if left := sorted({name for name in found if not is_ignored(name)} - set(chosen)):
         logger.info("Not read in %s: %s.", without_secrets(location), _some(left))
@@ -129,17 +163,6 @@ def _saved_split(found: Found, spec: SourceSpec) -> list[str]:
         )
     prefixes = tuple(f"{split}/data-" for split in splits) if is_dict else ("data-",)
     return [name for name in sorted(found) if name.startswith(prefixes)]
-
-
-def _data_names(names: list[str], forced: str | None, is_pattern: bool) -> list[str]:
-    if forced:
-        fitting = [name for name in names if file_format(name) == forced]
-        unknown = [name for name in names if file_format(name) in (forced, None)]
-        return (unknown if is_pattern else fitting) or names
-    known = [name for name in names if file_format(name)]
-    if all(file_format(name) == "text" for name in known):
-        return known
-    return [name for name in known if not name.lower().endswith((".md", ".rst"))]
 
 
 def _walk_local(root: str) -> Found:
@@ -196,31 +219,3 @@ def _find_remote(url: str, storage: Storage, is_pattern: bool) -> Found:
         path.removeprefix(root).lstrip("/"): (system.unstrip_protocol(path), size)
         for path, size in sizes.items()
     }
-
-
-def _listed_files(path: str, storage: Storage) -> list[DataFile]:
-    try:
-        content = Path(path).read_bytes()
-        text = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
-    except (OSError, UnicodeDecodeError) as error:
-        raise UserError(f"Cannot read the list {path}: {error}") from error
-    files = []
-    for number, line in enumerate(text.splitlines(), 1):
-        entry = line.strip()
-        if not entry or entry.startswith("#"):
-            continue
-        if is_url(entry) and file_format(entry) and not has_wildcard(entry):
-            files.append(data_file(entry, os.path.basename(without_secrets(entry)), None))
-            continue
-        if not is_url(entry):
-            # Beside the list first, so that a list can move together with its files.
-            places = (local_path(join_location(os.path.dirname(path), entry)), local_path(entry))
-            entry = next((at for at in places if os.path.exists(at) or any(local_matches(at))), "")
-            if not entry:
-                raise UserError(f"{path}, line {number}: {line.strip()} does not exist.")
-        files += _expand(entry, storage, None, None)
-    if not files:
-        raise UserError(f"The list {path} names no files. Write one a line.")
-    return files

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from flame.config.data import DataConfig
+from flame.config.images import ImageDataConfig
 from flame.data.builtin import builtin_documents
 from flame.data.cache import Cache
 from flame.data.fingerprint import describe_files, digest_of, sample_digests
@@ -17,7 +18,7 @@ from flame.data.listing import list_files
 from flame.data.retry import Retrier
 from flame.data.shards import ShardSource
 from flame.data.source import Identity, Source, bad_record_error, skip_bad_record
-from flame.data.spec import SourceSpec, shard_folder
+from flame.data.spec import SHARD_FORMAT, SourceSpec, shard_folder
 from flame.data.storage import DataFile, Storage
 from flame.data.streamed import StreamedSource
 from flame.data.threads import parallel_map
@@ -38,8 +39,15 @@ _REQUESTS_AT_ONCE = 16
 class SourceOpener:
     """Holds what the sources of one stream share: the cache, and the signal to stop."""
 
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer, lanes: int) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        tokenizer: Tokenizer,
+        lanes: int,
+        images: ImageDataConfig | None = None,
+    ) -> None:
         self._config, self._tokenizer, self._lanes = config, tokenizer, lanes
+        self._images = images
         self._retrier = Retrier(config.data_retries, config.data_retry_seconds)
         self._cache = Cache(config.data_cache_mib << 20)
         self._storages: list[Storage] = []
@@ -73,15 +81,22 @@ class SourceOpener:
             max_record_bytes=int(config.max_record_mib * 2**20),
             max_text_bytes=text_bytes,
             text_piece_bytes=text_bytes,
+            images=self._images,
         )
+        with_images = self._images is not None
         if spec.kind == "hub":
             from flame.data.hub import list_hub_files
 
-            files, commit = list_hub_files(spec, storage, config.streaming, commit)
+            files, commit = list_hub_files(spec, storage, config.streaming, commit, with_images)
         else:
-            files, commit = list_files(spec, storage), None
+            files, commit = list_files(spec, storage, with_images), None
         workers = _REQUESTS_AT_ONCE if any(file.remote for file in files) else 1
         sizes = self._find_sizes(storage, files, workers, on_hub=commit is not None)
+        for file, size in zip(files, sizes, strict=True):
+            if size == 0 and file.format == SHARD_FORMAT and file.has_ranges:
+                raise UserError(
+                    f"{file} is cut short: it has no bytes. Replace it, or leave it out."
+                )
 
         source: Source | None = None
         is_sized = all(
@@ -189,11 +204,16 @@ class SourceOpener:
             )
         # Names matter only where sizes are unknown: a file may be renamed.
         listed = [
-            file.name if size is None else size for file, size in zip(files, sizes, strict=True)
+            file.command or (file.name if size is None else size)
+            for file, size in zip(files, sizes, strict=True)
         ]
+        opening: object = document_digest(first).hex()
+        if any(file.command for file in examples.values()):
+            # A command is known by its text alone, whatever it prints.
+            opening = (context.field, context.images and context.images.image_field)
         cut = context.max_text_bytes if any(file.format == "text" for file in files) else None
         layout = (units.ranges, units.count, cut)
-        fingerprint = digest_of(listed, content, document_digest(first).hex(), layout)
+        fingerprint = digest_of(listed, content, opening, layout)
         identity = Identity(fingerprint, units.count)
         return StreamedSource(context, files, units, identity, self._config.max_bad_records)
 
@@ -231,11 +251,11 @@ class SourceOpener:
             effect = "some lanes get one more than others"
         else:
             return
+        cure = "or Parquet" if self._images else "plain JSONL or Parquet, or flame data tokenize"
         logger.warning(
             "%s has files that cannot be split, and %d is too few to share evenly among %d "
-            "lanes: %s, and passes overlap more. Use more files, plain JSONL or Parquet, or "
-            "flame data tokenize.",
-            *(spec.name, count, self._lanes, effect),
+            "lanes: %s, and passes overlap more. Use more files, %s.",
+            *(spec.name, count, self._lanes, effect, cure),
         )
 
 

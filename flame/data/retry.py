@@ -42,6 +42,8 @@ class Retrier:
             except (FlameError, Closed):
                 raise
             except Exception as error:  # Each storage library has exceptions of its own.
+                if self.closed.is_set():
+                    break
                 failures += 1
                 self.closed.wait(self._pause(what, error, failures))
         raise Closed

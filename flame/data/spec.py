@@ -8,16 +8,22 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from flame.config.data import DataConfig
+from flame.data.braces import expand_braces
 from flame.errors import UserError
+from flame.redaction import redact
 
+SHARD_FORMAT = "webdataset"
+PIPE_PREFIX = "pipe:"
+NO_COMMAND = "pipe: needs a command after it. On a command line, quote the whole entry."
 # Names in training.dataset that give the format of data_files.
-FORMAT_NAMES = ("json", "parquet", "text", "csv", "arrow")
+FORMAT_NAMES = ("json", "parquet", "text", "csv", "arrow", SHARD_FORMAT)
 SUFFIXES = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
     **dict.fromkeys([".arrow", ".feather"], "arrow"),
     **dict.fromkeys([".csv", ".tsv"], "csv"),
     **dict.fromkeys([".txt", ".text", ".md", ".rst"], "text"),
+    **dict.fromkeys([".tar", ".tgz", ".tbz2", ".txz", ".tzst"], SHARD_FORMAT),
 }
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 
@@ -25,7 +31,7 @@ SHARDS_MANIFEST = "flame-shards.json"
 HUB_PREFIX = "hf://datasets/"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@([\w.-]+|refs/\w+/\w+))?")
 
-Kind = Literal["builtin", "mock", "list", "format", "path", "hub"]
+Kind = Literal["builtin", "mock", "list", "pipe", "format", "path", "hub"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,8 @@ class SourceSpec:
             return "builtin" if dataset == "builtin" else "mock"
         if dataset.startswith("list:"):
             return "list"
+        if is_pipe(dataset):
+            return "pipe"
         if dataset in FORMAT_NAMES and (self.data_files or self.data_dir):
             return "format"
         # With a folder named data here, data/wiki is a mistyped path sooner than a hub id.
@@ -60,7 +68,7 @@ def source_specs(config: DataConfig) -> list[SourceSpec]:
     if not count or not all(config.dataset):
         raise UserError(
             "training.dataset needs one entry a source: a hub id, file, folder, glob or URL, "
-            "list:FILE, builtin or mock."
+            "list:FILE, pipe:COMMAND, builtin or mock."
         )
     names = _per_source(config, "dataset_name")
     splits = _per_source(config, "dataset_split", shared=True)
@@ -108,8 +116,21 @@ def is_url(location: str) -> bool:
     return bool(re.match(r"[a-zA-Z][\w+.-]+://", location)) and not location.startswith("file://")
 
 
+def is_pipe(entry: str) -> bool:
+    return entry.startswith(PIPE_PREFIX)
+
+
+def entry_names(entry: str) -> list[str]:
+    """What its braces stand for. A path that exists is taken as it is spelt."""
+    return (
+        [entry] if "{" not in entry or os.path.exists(local_path(entry)) else expand_braces(entry)
+    )
+
+
 def without_secrets(location: str) -> str:
     """A URL without its password and query, which may hold a signature."""
+    if is_pipe(location):
+        return redact(location)
     return (
         re.sub(r"(?<=://)[^/@]*@", "", _without_query(location)) if is_url(location) else location
     )
@@ -132,7 +153,7 @@ def local_path(location: str) -> str:
 
 
 def join_location(base: str | None, location: str) -> str:
-    if not base or is_url(location) or os.path.isabs(local_path(location)):
+    if not base or is_url(location) or is_pipe(location) or os.path.isabs(local_path(location)):
         return location
     return f"{base.rstrip('/')}/{location}"
 

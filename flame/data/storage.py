@@ -7,10 +7,13 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import xxhash
 
-from flame.data.retry import Retrier
+from flame.data.choosing import is_metadata_name
+from flame.data.pipes import PipeFile
+from flame.data.retry import Closed, Retrier
 from flame.data.spec import is_url, without_secrets
 from flame.errors import FlameError, UserError
 
@@ -29,6 +32,12 @@ class DataFile:
     # Still true once it is downloaded, so that the rows do not depend on what is cached.
     remote: bool = False
     has_ranges: bool = True
+    # What prints the file. Only an entry of the config or of a local list sets it, never a name.
+    command: str | None = None
+
+    @property
+    def is_metadata(self) -> bool:
+        return is_metadata_name(self.name)
 
     def __str__(self) -> str:
         return without_secrets(self.location)
@@ -39,20 +48,25 @@ class Storage:
         self.retrier = retrier
         self.headers: dict[str, str] = {}
         self._web: WebClient | None = None
+        self._pipes: WeakSet[PipeFile] = WeakSet()
         self._guard = threading.Lock()
 
     def size(self, file: DataFile) -> int:
         """Looked up on first use. 0 for a server that gives neither a length nor ranges."""
         if file.size is None:
-            if _is_web(file.location):
-                size, file.has_ranges = self.web.inspect(file.location)
-                file.size = size or 0
-            elif is_url(file.location):
-                file.size = self.call(file.location, "size")
-            else:
-                file.size = os.stat(file.location).st_size
-        assert file.size is not None
-        return file.size
+            self.look_again(file)
+        return file.size or 0
+
+    def look_again(self, file: DataFile) -> None:
+        if file.command is not None:
+            return
+        if _is_web(file.location):
+            size, file.has_ranges = self.web.inspect(file.location)
+            file.size = size or 0
+        elif is_url(file.location):
+            file.size = self.call(file.location, "size")
+        else:
+            file.size = os.stat(file.location).st_size
 
     def read(self, file: DataFile, start: int, end: int) -> bytes:
         size = self.size(file)
@@ -76,7 +90,9 @@ class Storage:
         return content
 
     def open(self, file: DataFile) -> io.BufferedReader:
-        """For reading from start to end. It holds no descriptor or connection between reads."""
+        """For reading from start to end. With ranges, it holds nothing open between reads."""
+        if file.command is not None:
+            return io.BufferedReader(self._run(file.command), 1 << 16)
         self.size(file)
         raw = RangeFile(self, file) if file.has_ranges else self.web.open_whole(file.location)
         return io.BufferedReader(raw, 1 << 20 if is_url(file.location) else 1 << 16)
@@ -122,6 +138,16 @@ class Storage:
     def close(self) -> None:
         if self._web is not None:
             self._web.close()
+        with self._guard:
+            for pipe in list(self._pipes):
+                pipe.kill()
+
+    def _run(self, command: str) -> PipeFile:
+        with self._guard:
+            if self.retrier.closed.is_set():
+                raise Closed
+            self._pipes.add(pipe := PipeFile(command))
+        return pipe
 
     def _download_path(self, file: DataFile) -> Path:
         key = xxhash.xxh3_128_hexdigest(f"{file.location} {self.size(file)}".encode())

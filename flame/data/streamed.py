@@ -53,10 +53,11 @@ class StreamedSource(Source):
             count, (before, after) = len(stop.window.indices), stop.span
             # Later passes meet the same records again, and do not count them twice.
             is_first_pass = lane + stop.address[0] * lanes < self._units.count
+            is_slow = is_url(stop.file.location) or stop.file.command is not None
             first = start.record if stop.address == start[:3] else 0
             records = self._records(stop, derive_seed(seed, lane, *stop.address), first)
             for index, record in enumerate(records, first):
-                if ahead is None and index >= count * 7 // 8 and is_url(stop.file.location):
+                if ahead is None and index >= count * 7 // 8 and is_slow:
                     ahead = in_background(partial(next, stops))
                 if record is None:
                     empty += is_first_pass
@@ -105,7 +106,7 @@ class StreamedSource(Source):
                     while window := reader.window(number):
                         before, after = ((place + share) / len(pieces) for share in window.span)
                         yield _Stop((unit, place, number), piece.file, window, (before, after))
-                        number += 1
+                        number = number + 1 if window.following is None else window.following
 
     def _records(self, stop: _Stop, seed: int, first: int) -> Iterator[Record]:
         window, cache = stop.window, self._context.cache

@@ -1,4 +1,4 @@
-"""Parquet and Arrow, of which only the one column is read."""
+"""Parquet and Arrow, of which only the columns of text and images are read."""
 
 import io
 from bisect import bisect_left, bisect_right
@@ -12,10 +12,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flame.data.formats.decoding import NOT_UTF8
+from flame.data.formats.fields import TEXTS_FIELD, image_field, mixed_record, text_field
 from flame.data.formats.records import (
     BadRecord,
     Block,
     Deferred,
+    Document,
     ListBlock,
     Malformed,
     Piece,
@@ -37,7 +39,8 @@ _COLUMN_CHUNK_METADATA_BYTES = 1000
 class ColumnBlock:
     context: ReadContext
     file: DataFile
-    field: str
+    # None where the values are structs of several columns.
+    field: str | None
     first_row: int
     values: Any
 
@@ -50,6 +53,8 @@ class ColumnBlock:
     def __getitem__(self, index: int) -> Record:
         try:
             cell = self.values[index]
+            if self.field is None:
+                return self._mixed(cell.as_py(), f"row {self.first_row + index + 1}")
             if isinstance(cell, pa.ListScalar) and cell.is_valid:
                 value, size = cell.values.to_numpy(zero_copy_only=False), cell.values.nbytes
             else:
@@ -63,6 +68,29 @@ class ColumnBlock:
             problem = str(error) if isinstance(error, Malformed) else NOT_UTF8
             return BadRecord(self.file, f"row {self.first_row + index + 1}", problem)
 
+    def _mixed(self, fields: dict[str, Any], place: str) -> Record:
+        name = text_field(self.context, fields)
+        if name and isinstance(fields[name], bytes):
+            fields[name] = fields[name].decode()
+        record = mixed_record(self.context, fields, partial(BadRecord, self.file, place))
+        if isinstance(record, Document) and len(record) > self.context.max_record_bytes:
+            raise Malformed(self.context.too_large)
+        return record
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """Those of a file that are read: its text, and its images if the task takes them."""
+
+    names: list[str]
+    # The one column, if it holds plain text or ids.
+    field: str | None
+
+    def of(self, batch: Any) -> Any:
+        return (
+            batch.column(self.field) if self.field else batch.select(self.names).to_struct_array()
+        )
+
 
 class ParquetGroups:
     """A file's footer: where its row groups are."""
@@ -70,10 +98,9 @@ class ParquetGroups:
     def __init__(self, context: ReadContext, file: DataFile) -> None:
         self._context, self._file = context, file
         self._metadata = metadata = pq.read_metadata(self._open())
-        self._field = _field(context, file, metadata.schema.to_arrow_schema().names)
+        self._columns = _columns(context, file, metadata.schema.to_arrow_schema().names)
         paths = [metadata.schema.column(i).path for i in range(metadata.num_columns)]
-        nested = (i for i, path in enumerate(paths) if path.startswith(f"{self._field}."))
-        self._column = paths.index(self._field) if self._field in paths else next(nested)
+        self._leaves = [leaf for name in self._columns.names for leaf in _leaves(paths, name)]
         groups = range(metadata.num_row_groups)
         self.edges = [0, *accumulate(metadata.row_group(group).num_rows for group in groups)]
         chunks = metadata.num_row_groups * metadata.num_columns
@@ -98,19 +125,20 @@ class ParquetGroups:
         reader = pq.ParquetFile(
             self._open(), metadata=self._metadata, buffer_size=buffer_size, pre_buffer=False
         )
-        held = None
-        for batch in reader.iter_batches(step, [group], [self._field], use_threads=False):
-            values = batch.column(self._field)
+        held, field = None, self._columns.field
+        for batch in reader.iter_batches(step, [group], self._columns.names, use_threads=False):
+            values = self._columns.of(batch)
             held = values if held is None else pa.concat_arrays([held, values])
             if len(held) >= min(step, end - row):  # A batch may come short.
-                yield ColumnBlock(self._context, self._file, self._field, row, held[:step])
+                yield ColumnBlock(self._context, self._file, field, row, held[:step])
                 row += step
                 held = held[step:] if len(held) > step else None
         if held is not None:
-            yield ColumnBlock(self._context, self._file, self._field, row, held)
+            yield ColumnBlock(self._context, self._file, field, row, held)
 
     def _size(self, group: int) -> int:
-        return self._metadata.row_group(group).column(self._column).total_uncompressed_size
+        described = self._metadata.row_group(group)
+        return sum(described.column(leaf).total_uncompressed_size for leaf in self._leaves)
 
     def _open(self) -> Any:
         storage, file = self._context.storage, self._file
@@ -135,7 +163,7 @@ class ArrowGroups:
             mapped.seek(0)
             content = mapped.read_buffer()
         reader = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(content)
-        self._field = _field(context, file, reader.schema.names)
+        self._columns = _columns(context, file, reader.schema.names)
         # A stream has no index, but walking it touches only the batches' headers.
         self._batch = list(reader).__getitem__ if is_stream else reader.get_batch
         count = reader.stats.num_record_batches if is_stream else reader.num_record_batches
@@ -146,8 +174,8 @@ class ArrowGroups:
         return max(1, self.edges[group + 1] - self.edges[group])
 
     def blocks(self, group: int) -> Iterator[Block]:
-        values = self._batch(group).column(self._field)
-        yield ColumnBlock(self._context, self._file, self._field, self.edges[group], values)
+        values = self._columns.of(self._batch(group))
+        yield ColumnBlock(self._context, self._file, self._columns.field, self.edges[group], values)
 
 
 def row_groups(context: ReadContext, file: DataFile) -> ParquetGroups | ArrowGroups:
@@ -201,9 +229,9 @@ def arrow_records(
     if stream.peek(6)[:6] == b"ARROW1":
         stream.read(8)
     reader = pa.ipc.open_stream(stream)
-    field, row = _field(context, file, reader.schema.names), 0
+    columns, row = _columns(context, file, reader.schema.names), 0
     for batch in reader:
-        block = ColumnBlock(context, file, field, row, batch.column(field))
+        block = ColumnBlock(context, file, columns.field, row, columns.of(batch))
         size = batch.nbytes // max(len(block), 1)
         for index in range(len(block)):
             yield partial(block.__getitem__, index), size
@@ -218,7 +246,16 @@ def _boundary(edges: list[int], at: int, piece: Piece) -> int:
     return edge if abs(edge - row) * piece.scale <= piece.slack * edges[-1] else row
 
 
-def _field(context: ReadContext, file: DataFile, names: list[str]) -> str:
-    if (field := context.find_field(names)) is None:
+def _columns(context: ReadContext, file: DataFile, names: list[str]) -> _Columns:
+    if (field := text_field(context, names)) is None:
         raise UserError(f"{file}: {context.missing_field(names)}.")
-    return field
+    if images := image_field(context, names):
+        return _Columns([field, images], None)
+    is_mixed = context.images is not None and (file.is_metadata or field == TEXTS_FIELD)
+    return _Columns([field], None if is_mixed else field)
+
+
+def _leaves(paths: list[str], name: str) -> list[int]:
+    if name in paths:
+        return [paths.index(name)]
+    return [index for index, path in enumerate(paths) if path.startswith(f"{name}.")]

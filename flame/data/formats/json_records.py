@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from flame.data.formats.decoding import NOT_UTF8, as_text, bounded_lines, is_utf8
+from flame.data.formats.fields import mixed_record
 from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
 from flame.data.storage import DataFile
 from flame.errors import UserError
@@ -46,7 +47,7 @@ def parse_line(context: ReadContext, line: bytes | str, bad: Callable[[str], Bad
         if len(content) > context.max_record_bytes + 2:  # Beside its line end.
             return bad(context.too_large)
         # Files that were joined with cat have a BOM wherever one of them began.
-        return _record(context, _DECODER.decode(text.lstrip("\ufeff")))
+        return _record(context, _DECODER.decode(text.lstrip("\ufeff")), bad)
     except UnicodeError:
         return bad(NOT_UTF8)
     except json.JSONDecodeError as error:
@@ -55,9 +56,11 @@ def parse_line(context: ReadContext, line: bytes | str, bad: Callable[[str], Bad
         return bad(str(error))
 
 
-def _record(context: ReadContext, value: Any) -> Record:
+def _record(context: ReadContext, value: Any, bad: Callable[[str], BadRecord]) -> Record:
     if not isinstance(value, dict):
         raise Malformed(f"the record is a JSON {type(value).__name__}, not an object")
+    if context.images is not None:
+        return mixed_record(context, value, bad)
     usual = context.field or "text"
     if (field := usual if usual in value else context.find_field(value)) is None:
         raise Malformed(context.missing_field(value))
@@ -86,7 +89,8 @@ class _Values:
                 if len(source) > self._context.max_record_bytes:
                     raise Malformed(self._context.too_large)
                 is_bare = value is None or isinstance(value, str)
-                yield (value or None) if is_bare else _record(self._context, value), len(source)
+                record = (value or None) if is_bare else _record(self._context, value, bad)
+                yield record, len(source)
             except Malformed as error:
                 yield bad(str(error)), 0
         if in_array:

@@ -10,8 +10,10 @@ from flame.data.formats.json_records import is_one_a_line, json_records
 from flame.data.formats.lines import LineReader
 from flame.data.formats.records import Piece, ReadContext, Reader, Record, Window
 from flame.data.formats.sequential import Decoder, SequentialReader
+from flame.data.formats.shard_records import ShardReader, scan_shard
 from flame.data.formats.tables import table_records
 from flame.data.formats.text import text_records
+from flame.data.spec import SHARD_FORMAT
 from flame.data.storage import DataFile
 from flame.errors import FlameError, UserError
 
@@ -23,7 +25,8 @@ def may_seek(file: DataFile) -> bool:
     if file.format == "parquet":
         return True
     streamed_arrow = file.format == "arrow" and file.remote
-    return file.has_ranges and not (file.compression or file.format == "csv" or streamed_arrow)
+    is_whole = file.compression or file.format in ("csv", SHARD_FORMAT) or streamed_arrow
+    return file.has_ranges and not is_whole
 
 
 def has_plain_lines(context: ReadContext, file: DataFile) -> bool:
@@ -36,6 +39,8 @@ def has_plain_lines(context: ReadContext, file: DataFile) -> bool:
 def open_reader(context: ReadContext, piece: Piece, seed: int | None, striped: bool) -> Reader:
     """A seed of None keeps the file's order. Striped: the piece's scale counts lanes, not bytes."""
     file = piece.file
+    if file.format == SHARD_FORMAT:
+        return ShardReader(context, piece)
     if file.format in ("parquet", "arrow") and may_seek(file):
         from flame.data.formats.columnar import GroupReader
 
@@ -54,6 +59,9 @@ def scan_file(
 ) -> Iterator[Record]:
     """Every record, in the file's order. The share that has been read is reported."""
     with naming_failures(file):
+        if file.format == SHARD_FORMAT:
+            yield from scan_shard(context, file, report)
+            return
         reader: Reader
         if file.format in ("parquet", "arrow"):
             reader = open_reader(context, Piece(file), None, striped=False)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from flame.config.images import ImageDataConfig
 from flame.data.cache import Cache
 from flame.data.storage import DataFile, Storage
 
@@ -27,14 +28,47 @@ class BadRecord:
         return f"{self.file}, {place}: {self.problem}"
 
 
-# Text or ids; None stands for a null or empty one.
-Document = str | np.ndarray
+@dataclass(frozen=True)
+class ImagePath:
+    """Relative to the file that names it."""
+
+    path: str
+
+
+# Text, or an image: its file's content, its path, or its RGB pixels.
+Part = str | bytes | ImagePath | np.ndarray
+
+
+@dataclass(frozen=True)
+class Illustrated:
+    """Texts and images in their order. The images are decoded only when a lane comes to them."""
+
+    parts: tuple[Part, ...]
+    # Where it is, to report an image that turns out to be broken.
+    origin: BadRecord
+
+    def __len__(self) -> int:
+        return sum(len(p.path if isinstance(p, ImagePath) else p) for p in self.parts)
+
+
+# Text, ids, or text with images; None stands for a null or empty one.
+Document = str | np.ndarray | Illustrated
 Record = Document | BadRecord | None
 Deferred = Record | Callable[[], Record]
 
 
 class Malformed(Exception):
     """What is wrong with a record; the reader adds where it is."""
+
+
+def find_name(names: Iterable[str], wanted: tuple[str, ...]) -> str | None:
+    """The first that is there as it is spelt, or else but for case and spaces."""
+    names = list(names)
+    for field in wanted:
+        if field in names:
+            return field
+    loosely = {name.strip().lower(): name for name in reversed(names)}
+    return next((loosely[field.lower()] for field in wanted if field.lower() in loosely), None)
 
 
 @dataclass(frozen=True)
@@ -46,6 +80,8 @@ class ReadContext:
     max_record_bytes: int
     max_text_bytes: int
     text_piece_bytes: int
+    # None for a task that reads only text.
+    images: ImageDataConfig | None = None
 
     @property
     def too_large(self) -> str:
@@ -53,15 +89,11 @@ class ReadContext:
         return f"the record is larger than training.max_record_mib ({limit:g} MiB)"
 
     def find_field(self, names: Iterable[str]) -> str | None:
-        names = list(names)
-        wanted = (self.field,) if self.field else DEFAULT_FIELDS
-        loosely = {name.strip().lower(): name for name in reversed(names)}
-        exact = (field for field in wanted if field in names)
-        loose = (loosely[field.lower()] for field in wanted if field.lower() in loosely)
-        return next(exact, None) or next(loose, None)
+        return find_name(names, (self.field,) if self.field else DEFAULT_FIELDS)
 
     def missing_field(self, names: Iterable[str]) -> str:
-        wanted = self.field or "text, content or input_ids"
+        usual = "text, caption or texts" if self.images else "text, content or input_ids"
+        wanted = self.field or usual
         present = ", ".join(repr(name[:40]) for name in list(names)[:30]) or "none"
         return f"there is no field {wanted} (the fields are {present}; set training.text_field)"
 
@@ -139,6 +171,8 @@ class Window:
     # The share of the piece that has been read before and after it.
     span: tuple[float, float]
     shared: bool = False
+    # The next window's number, where that is not one more.
+    following: int | None = None
 
 
 class Reader(Protocol):

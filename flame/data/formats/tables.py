@@ -5,9 +5,12 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from flame.data.formats.decoding import NOT_UTF8, as_text, bounded_lines, is_utf8
+from flame.data.formats.fields import image_field, listed_cells, mixed_record, text_field
 from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
 from flame.data.storage import DataFile
 from flame.errors import UserError
@@ -26,6 +29,7 @@ def table_records(
     dialect, header, field = found
     delimiter = dialect["delimiter"]
     column = header.index(field)
+    has_images = context.images is not None and (image_field(context, header) or file.is_metadata)
     rows = csv.reader(lines, **dialect, strict=True)
     while True:
         lines.begin_record()
@@ -37,7 +41,15 @@ def table_records(
                 continue
             if len(header) == 1 and delimiter.join(row[1:]).strip(delimiter):
                 row = [delimiter.join(row)]  # With one column, a delimiter can only be text.
-            record = _cell(context, row[column] if column < len(row) else "", field)
+            if has_images:
+                if not is_utf8("".join(row)):
+                    raise Malformed(NOT_UTF8)
+                cells = listed_cells(dict(zip_longest(header, row[: len(header)], fillvalue="")))
+                record = mixed_record(
+                    context, cells, partial(BadRecord, file, f"line {lines.first}")
+                )
+            else:
+                record = _cell(context, row[column] if column < len(row) else "", field)
         except csv.Error as error:
             record = BadRecord(file, f"line {lines.first}", f"the quotes do not match ({error})")
         except Malformed as error:
@@ -77,7 +89,7 @@ def _find_header(
         readings = [(next(csv.reader([line], **dialect)), dialect) for dialect in dialects]
         readings.sort(key=lambda reading: -len(reading[0]))
         for header, dialect in readings:
-            if field := context.find_field(header):
+            if field := text_field(context, header):
                 return dialect, header, field
         first = first or readings[0][0]
         if lines.number >= _LINES_BEFORE_HEADER:
