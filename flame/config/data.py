@@ -12,7 +12,9 @@ PerSource = tuple[str | None, ...]
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
     dataset: tuple[str, ...] = option(
-        (), "Sources: hub ids, files, folders, globs, URLs, list:FILE, builtin or mock."
+        (),
+        "Sources: hub ids, files, folders, globs, brace ranges, URLs, pipe:COMMAND, list:FILE, "
+        "builtin or mock.",
     )
     dataset_name: PerSource = option((), "Each hub source's configuration name.")
     dataset_split: PerSource = option(("train",), "Each source's split.")

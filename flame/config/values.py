@@ -4,6 +4,7 @@ import datetime
 import json
 import math
 import operator
+import re
 from decimal import Decimal
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
@@ -13,6 +14,8 @@ import tomli
 from flame.config.keys import Key
 from flame.config.option import Rules
 
+# A comma ends an entry, but not within {a,b} or a pipe: command, which runs to the next pipe:.
+_ENTRY = re.compile(r",(\s*pipe:.*?(?=,\s*pipe:|\Z)|(?:\{[^{}]*\}|[^,])*)", re.DOTALL)
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 # TOML has no null, so a table's entry holds this word in its place.
@@ -73,9 +76,9 @@ def _entries(value: Any, rules: Rules) -> list[Any]:
     if isinstance(value, str):
         if not value.strip():
             return []
-        return (
-            [Word(part.strip()) for part in value.split(",")] if rules.split_at_commas else [value]
-        )
+        if not rules.split_at_commas:
+            return [value]
+        return [Word(part.strip()) for part in _ENTRY.findall(f",{value}")]
     if not isinstance(value, list):
         return [value]
     # A TOML array's entries stay whole, while each of a flag's words may be a list.
