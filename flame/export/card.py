@@ -90,9 +90,12 @@ def _read_job(run: Path) -> dict[str, Any]:
 
 
 def _recipe(job: dict[str, Any]) -> str:
+    has_text_rows = job.get("job", {}).get("task") != "flow_matching"
+    essential = _ESSENTIAL if has_text_rows else _ESSENTIAL - {"training.seq_len"}
+
     def is_told(name: str, value: Any) -> bool:
         is_default = name in KEYS and json.dumps(KEYS[name].default) == json.dumps(value)
-        return name in _ESSENTIAL or not is_default
+        return name in essential or not is_default
 
     sections = {
         section: {k: v for k, v in job.get(section, {}).items() if is_told(f"{section}.{k}", v)}
