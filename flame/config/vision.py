@@ -1,12 +1,13 @@
 """The keys of `[vision]`: a vision-language model's parts, and how images reach it."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from flame.config.images import ImageDataConfig
 from flame.config.option import option
 
 Part = Literal["encoder", "connector", "language"]
+PARTS: tuple[Part, ...] = get_args(Part)
 
 
 @dataclass(frozen=True, kw_only=True)

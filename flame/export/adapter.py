@@ -36,7 +36,7 @@ class AdaptedTensors(StoredTensors):
     def __init__(self, step: StoredTensors, scale: float) -> None:
         self.folder = step.folder
         self.scale = scale
-        self._merged_into: PreTrainedModel | None = None
+        self._merged_into: torch.nn.Module | None = None
         sources = [step]
         if lacks_frozen(step.shapes):
             verify(frozen := find_frozen(step.folder), Ranks(None))
@@ -49,7 +49,7 @@ class AdaptedTensors(StoredTensors):
             if name.endswith(".lora_A.weight")
         ]
 
-    def merge_for(self, model: PreTrainedModel) -> None:
+    def merge_for(self, model: torch.nn.Module) -> None:
         """From now on, an adapted weight is read with its adapter added."""
         self._merged_into = model
 

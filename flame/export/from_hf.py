@@ -3,19 +3,22 @@
 import logging
 import shutil
 from pathlib import Path
+from typing import Any
 
 from flame.checkpoint.folder import complete_steps, partial_path, step_of
 from flame.checkpoint.manifest import MODEL
 from flame.checkpoint.ranks import Ranks, explain
 from flame.checkpoint.writing import plan_writes, write_step
 from flame.config.schema import ModelConfig
+from flame.config.vision import VisionConfig
 from flame.data.tokenizer import load_tokenizer
 from flame.errors import UserError
 from flame.export.assets import ASSETS, store_assets
 from flame.export.to_hf import GENERATION_CONFIG
 from flame.families.model_config import read_model_fields
+from flame.families.vision import VISION_FAMILIES
 from flame.files import sync_path
-from flame.models.assets import write_assets
+from flame.models.assets import Saveable, write_assets
 from flame.models.build import build_on_meta, hf_config, stored_tensors
 from flame.models.pretrained import find_file, open_pretrained
 
@@ -46,9 +49,7 @@ def import_model(source: str, checkpoint: Path, trust_remote_code: bool = False)
     weights = open_pretrained(source, model, trust_remote_code)
     partial, ranks = partial_path(checkpoint.resolve()), Ranks(None)
     try:
-        tokenizer = None
-        if any(find_file(source, name) for name in _TOKENIZER_FILES):
-            tokenizer = load_tokenizer(source, trust_remote_code)
+        tokenizer = _tokenizer(source, config, trust_remote_code)
         generation = find_file(source, GENERATION_CONFIG)
         # Safetensors are mapped, not read, so this holds no more than the file being written.
         tensors = {MODEL: {name: weights[name] for name in stored_tensors(model)}}
@@ -66,3 +67,18 @@ def import_model(source: str, checkpoint: Path, trust_remote_code: bool = False)
     write_step(partial, 0, plan, plan.shards(tensors), None, ranks, commit)
     logger.info("Imported %s to %s.", source, checkpoint)
     return checkpoint
+
+
+def _tokenizer(source: str, config: Any, trusted: bool) -> Saveable | None:
+    """For a vision-language model, the whole processor."""
+    if not any(find_file(source, name) for name in _TOKENIZER_FILES):
+        return None
+    if config.model_type not in VISION_FAMILIES:
+        return load_tokenizer(source, trusted)
+    from flame.data.images.checks import require_pillow
+
+    require_pillow()
+    from flame.models.image_encoder import ProcessorEncoder
+
+    section = ModelConfig(pretrained=source, tokenizer_path=source, trust_remote_code=trusted)
+    return ProcessorEncoder(config, section, VisionConfig())

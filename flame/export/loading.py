@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from flame.config.schema import ModelConfig
 from flame.errors import UserError
 from flame.export.adapter import ADAPTER_CONFIG, BASE
 from flame.families import fla
 from flame.families.model_config import read_model_fields
-from flame.models.build import hf_config
+from flame.models.build import auto_class, hf_config
 from flame.models.libraries import without_idle_fla
 from flame.models.pretrained import read_json
 
@@ -45,7 +45,7 @@ def load_exported(folder: Path, trust_remote_code: bool = False, **options: Any)
             f"The model in {source} has code of its own. Add --trust_remote_code to run it."
         ) from None
     with without_idle_fla():
-        load: Any = AutoModelForCausalLM.from_pretrained
+        load = auto_class(config.model_type).from_pretrained
         model = load(source, config=config, trust_remote_code=trust_remote_code, **options)
     if not adapter.is_file():
         return model

@@ -24,8 +24,10 @@ _ENTRY_POINTS = (
     "model.safetensors",
     "model.safetensors.index.json",
     "adapter_model.safetensors",
+    "pytorch_lora_weights.safetensors",
     "config.json",
     "adapter_config.json",
+    "model_index.json",
 )
 _OTHER_MODELS_FILES = (
     "model-*-of-*.safetensors",
@@ -33,6 +35,8 @@ _OTHER_MODELS_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
 )
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import torch
@@ -13,7 +13,6 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from flame.checkpoint.reading import StoredTensors
 from flame.errors import UserError
-from flame.models.pretrained import WEIGHTS, WEIGHTS_INDEX
 
 SHARD_BYTES = 2 * 10**9
 _BLOCK = re.compile(r".*?\.\d+\.")
@@ -21,22 +20,30 @@ _BLOCK = re.compile(r".*?\.\d+\.")
 
 def write_shards(
     folder: Path,
-    model: PreTrainedModel,
+    model: PreTrainedModel | None,
     stored: StoredTensors,
     keys: Mapping[str, str],
     dtype: torch.dtype | None,
     shard_bytes: int = SHARD_BYTES,
+    *,
+    stem: str = "model",
+    uncast: Collection[str] = (),
 ) -> None:
-    """`keys` gives the checkpoint's key for each name. Without `dtype`, none is changed."""
-    dtypes = {
-        name: dtype if dtype and stored.dtype(key).is_floating_point else stored.dtype(key)
-        for name, key in keys.items()
-    }
+    """`keys` gives the checkpoint's key for each name. Without `dtype`, none is changed.
+
+    Neither is that of a name in `uncast`. Without `model`, the names are published as they are.
+    """
+    dtypes = {name: stored.dtype(key) for name, key in keys.items()}
+    if dtype:
+        dtypes |= {
+            n: dtype for n, own in dtypes.items() if own.is_floating_point and n not in uncast
+        }
     sizes = {n: math.prod(stored.shapes[key]) * dtypes[n].itemsize for n, key in keys.items()}
     shards = _plan_shards(sizes, shard_bytes)
     weight_map: dict[str, str] = {}
     for number, blocks in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else WEIGHTS
+        place = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        file = f"{stem}{place}.safetensors"
         tensors: dict[str, torch.Tensor] = {}
         for names in blocks:
             tensors |= _as_published(model, {n: _read(stored, keys[n], dtypes[n]) for n in names})
@@ -46,7 +53,8 @@ def write_shards(
         weight_map |= dict.fromkeys(tensors, file)
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
-        (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+        text = json.dumps(index, indent=2) + "\n"
+        (folder / f"{stem}.safetensors.index.json").write_text(text, encoding="utf-8")
 
 
 def _plan_shards(sizes: dict[str, int], limit: int) -> list[list[list[str]]]:
@@ -75,8 +83,8 @@ def _read(stored: StoredTensors, key: str, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _as_published(
-    model: PreTrainedModel, tensors: dict[str, torch.Tensor]
+    model: PreTrainedModel | None, tensors: dict[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     """As `save_pretrained` stores them: experts, say, are fused in memory and separate on disk."""
-    converted = revert_weight_conversion(model, tensors)
+    converted = tensors if model is None else revert_weight_conversion(model, tensors)
     return {name: tensor.contiguous() for name, tensor in converted.items()}

@@ -21,6 +21,7 @@ from flame.export.adapter import BASE, AdaptedTensors, is_published, write_adapt
 from flame.export.request import Request
 from flame.export.shards import write_shards
 from flame.families.model_config import read_model_fields
+from flame.families.vision import VISION_FAMILIES
 from flame.models.assets import TOKENIZER
 from flame.models.build import build_on_meta, hf_config, stored_tensors
 from flame.models.code import store_code
@@ -35,6 +36,11 @@ def writer(request: Request) -> Callable[[Path], None]:
     """Checks that the weights fit the config, and gives the function that writes the folder."""
     stored, assets, settings = request.stored, request.assets, request.source.settings
     config = _model_config(request.config, assets, request.trusted, settings.library)
+    if config.model_type in VISION_FAMILIES and (request.config or request.tokenizer):
+        raise UserError(
+            "A vision-language model is exported with the config and processor that its run has "
+            "stored, since they have to agree. Leave out --config and --tokenizer."
+        )
     model, keys = _matching_model(config, stored, request.trusted)
     cast = getattr(torch, request.dtype) if request.dtype else None
     main_dtype = cast or _main_dtype(stored, keys)

@@ -10,6 +10,7 @@ from flame.families.family import FAMILIES, FLA_FAMILIES, Family
 from flame.families.library import library_of, require_fla
 from flame.families.shape import Shape, is_described
 from flame.families.stages import split_stages
+from flame.families.vision import VISION_FAMILIES
 
 
 def context_method(shape: Shape, parallelism: ParallelismConfig) -> Literal["allgather", "ulysses"]:
@@ -20,9 +21,25 @@ def context_method(shape: Shape, parallelism: ParallelismConfig) -> Literal["all
     return "ulysses" if shape.kv_heads % ways == 0 else "allgather"
 
 
+def rotation_notice(shape: Shape | None, parallelism: ParallelismConfig) -> list[str]:
+    is_split = parallelism.context_parallel_degree > 1
+    if not is_split or parallelism.context_parallel_rotate_method != "alltoall":
+        return []
+    method = context_method(shape, parallelism) if shape else "decided by the custom model's heads"
+    return [
+        "Unlike in fla-org/flame, the rotate method alltoall means ulysses where the heads "
+        f"divide, and allgather otherwise. Here it is {method}."
+    ]
+
+
 def check_model(fields: dict[str, Any], config: JobConfig) -> None:
     """What can be told before the model's code is imported. The ranks check the rest."""
     model, model_type = config.model, fields["model_type"]
+    if model_type in VISION_FAMILIES:
+        raise UserError(
+            f"{model.config} is a {model_type} model, which also takes images. "
+            "Set job.task to vision_language."
+        )
     if is_described(fields) and model.library != "fla":
         shape = Shape.from_fields(fields)
         check_heads(shape)

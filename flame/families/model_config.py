@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from collections.abc import Iterable
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -44,15 +45,23 @@ def read_model_fields(model: ModelConfig) -> dict[str, Any]:
     checked against its config class.
     """
     fields, overrides = _read_with_own_overrides(model)
-    known = list(OTHER_FIELDS)
     if _is_translated(fields, model):
-        fields = fla.translate(fields)
-        known += fla.DEFAULTS
+        return with_overrides(fla.translate(fields), overrides, also_known=fla.DEFAULTS)
+    return with_overrides(fields, overrides)
+
+
+def with_overrides(
+    fields: dict[str, Any],
+    overrides: dict[str, Any],
+    setting: str = "model.overrides",
+    also_known: Iterable[str] = (),
+) -> dict[str, Any]:
+    fields, overrides = _with_plain_numbers(fields), _with_plain_numbers(_decoded(overrides))
     if shape.is_described(fields):
-        known += shape.DEFAULTS[fields["model_type"]]
-        for name in overrides.keys() - known:
+        known = [*OTHER_FIELDS, *also_known, *shape.DEFAULTS[fields["model_type"]]]
+        for name in overrides.keys() - {*known, "model_type"}:
             raise UserError(
-                f"model.overrides.{name}: a {fields['model_type']} config has no such field. "
+                f"{setting}.{name}: a {fields['model_type']} config has no such field. "
                 f"Did you mean {nearest(name, known)}?"
             )
     return _override(fields, overrides)

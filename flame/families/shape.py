@@ -142,15 +142,19 @@ class Shape:
         return self.vocab * self.hidden
 
     @property
+    def matrix_parameters(self) -> int:
+        """Those that each token is multiplied by."""
+        return self.layers * self.block_matrix_parameters + self.head_parameters
+
+    @property
     def parameters(self) -> int:
         ends = self.head_parameters * (1 if self.tied else 2) + self.hidden
         return self.layers * self.block_parameters + ends
 
     def flops_per_token(self, seq_len: int) -> float:
         """Of the forward and backward matmuls. Attention counts only the pairs that are seen."""
-        matrices = self.layers * self.block_matrix_parameters + self.head_parameters
         pairs = sum(visible_pairs(seq_len, window) for window in self.windows)
-        return 6 * matrices + 12 * self.query_width * pairs / seq_len
+        return 6 * self.matrix_parameters + 12 * self.query_width * pairs / seq_len
 
 
 def visible_pairs(length: int, window: int | None) -> int:

@@ -17,6 +17,8 @@ class Stage:
     blocks: dict[int, nn.Module]
     # Other parts that `module` calls, and that are large enough to be gathered on their own.
     units: list[nn.Module] = field(default_factory=list)
+    # An image encoder's layers. How many images they get changes from one call to the next.
+    image_blocks: list[nn.Module] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,8 @@ class Assembly:
     kernels: str = "the model's own"
     # The stages add to these: sums that are weighted like the loss, to be logged beside it.
     scalars: dict[str, Any] = field(default_factory=dict)
+    # Parts that are new in a pretrained model. LoRA trains them in full.
+    new_parts: list[nn.Module] = field(default_factory=list)
     # For a described family, whose stages hold a DecoderStage:
     family: Family | None = None
     context_method: Literal["allgather", "ulysses"] = "allgather"

@@ -4,14 +4,21 @@ import difflib
 import inspect
 import re
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PretrainedConfig,
+    PreTrainedModel,
+)
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -20,6 +27,7 @@ from flame.config.schema import ModelConfig
 from flame.errors import UserError
 from flame.families.family import FAMILIES
 from flame.families.library import FLA_TYPES, library_of
+from flame.families.vision import VISION_FAMILIES
 from flame.models.libraries import (
     CUSTOM_PATH,
     describe,
@@ -39,6 +47,8 @@ _PEFT_PARTS = re.compile(r"(?:\.base_layer|(?<=\.lora_[AB])\.default)(?=\.\w+$)"
 def hf_config(fields: dict[str, Any], model: ModelConfig) -> PretrainedConfig:
     model_type = fields["model_type"]
     config_class: Any = registered_config_class(model_type)
+    if model_type in VISION_FAMILIES:
+        config_class = CONFIG_MAPPING[model_type]
     is_imported = config_class is not None and is_custom(config_class)
     own_code = fields.get("auto_map", {}).get("AutoConfig")
     if own_code and model.trust_remote_code and model.config and not is_imported:
@@ -53,7 +63,7 @@ def hf_config(fields: dict[str, Any], model: ModelConfig) -> PretrainedConfig:
         config_class = fla_config_classes(model_type).get(model_type)
     if config_class is None:
         raise _unknown_type(model_type, model, bool(own_code))
-    _check_overrides(model, config_class)
+    check_overrides(model.overrides, config_class)
     try:
         return config_class(**{name: v for name, v in fields.items() if name != "model_type"})
     except Exception as error:  # Config classes validate with many exception types.
@@ -74,9 +84,11 @@ def _unknown_type(model_type: str, model: ModelConfig, has_code: bool) -> UserEr
     )
 
 
-def _check_overrides(model: ModelConfig, config_class: Any) -> None:
+def check_overrides(
+    overrides: dict[str, Any], config_class: Any, setting: str = "model.overrides"
+) -> None:
     """A config keeps any field that it is given, so a misspelt one would do nothing."""
-    if not model.overrides or config_class.model_type in FAMILIES:
+    if not overrides or config_class.model_type in FAMILIES:
         return  # The latter are checked before launch, where fla's spellings are known too.
     known = {*inspect.signature(config_class).parameters, *config_class.attribute_map}
     known |= {"model_type", "rope_theta", "rope_scaling"}
@@ -84,12 +96,16 @@ def _check_overrides(model: ModelConfig, config_class: Any) -> None:
     with suppress(TypeError):  # A custom class may have no defaults.
         defaults = config_class()
         known |= set(defaults.to_dict())
-    for name in model.overrides:
+    for name in overrides:
         if name not in known and not hasattr(defaults, name):
             raise UserError(
-                f"model.overrides.{name}: a {config_class.model_type} config has no such field. "
+                f"{setting}.{name}: a {config_class.model_type} config has no such field. "
                 f"The nearest is {nearest(name, known)}."
             )
+
+
+def auto_class(model_type: str) -> Any:
+    return AutoModelForImageTextToText if model_type in VISION_FAMILIES else AutoModelForCausalLM
 
 
 def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
@@ -101,15 +117,21 @@ def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn
     return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
 
 
+@contextmanager
+def matrices_on_meta() -> Iterator[None]:
+    """Modules that are constructed within get no storage for their large parameters."""
+    with register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
+        yield
+
+
 def build_on_meta(
     config: PretrainedConfig, trust_remote_code: bool = False, seed: int = 0, **options: Any
 ) -> PreTrainedModel:
     """The float32 model with its matrices on meta. Buffers and small parameters hold values."""
-    hook = register_module_parameter_registration_hook(_to_meta)  # type: ignore[arg-type]
     try:
-        with torch.random.fork_rng(devices=[]), without_idle_fla():
+        with matrices_on_meta(), torch.random.fork_rng(devices=[]), without_idle_fla():
             torch.default_generator.manual_seed(seed)
-            return AutoModelForCausalLM.from_config(
+            return auto_class(config.model_type).from_config(
                 config, dtype=torch.float32, trust_remote_code=trust_remote_code, **options
             )
     except (ValueError, TypeError, KeyError, AssertionError, ImportError, AttributeError) as error:
@@ -117,8 +139,6 @@ def build_on_meta(
         raise UserError(
             f"A {config.model_type} model cannot be built from this config: {cause}"
         ) from error
-    finally:
-        hook.remove()
 
 
 def unfuse_linears(model: nn.Module) -> None:

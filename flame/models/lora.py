@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,11 +20,13 @@ from flame.seeds import derive_seed
 logger = logging.getLogger(__name__)
 
 
-def add_adapters(model: nn.Module, config: LoraConfig) -> None:
-    """Wrap the targeted layers in place, and freeze everything else."""
+def add_adapters(model: nn.Module, config: LoraConfig, new_parts: Sequence[nn.Module] = ()) -> None:
+    """Wrap the targeted layers in place, and freeze everything else but `new_parts`."""
     import peft
 
-    targets = _targets(model, config.target_modules)
+    new = {parameter for part in new_parts for parameter in part.parameters()}
+    adaptable = {parameter for parameter in model.parameters() if parameter.requires_grad} - new
+    targets = _targets(model, config.target_modules, adaptable)
     alpha: Any = config.scale * config.rank  # peft says int, and takes any number.
     settings = peft.LoraConfig(r=config.rank, lora_alpha=alpha, target_modules=targets)
     unfuse_linears(model)
@@ -35,6 +37,8 @@ def add_adapters(model: nn.Module, config: LoraConfig) -> None:
             peft.inject_adapter_in_model(settings, model)
     except ValueError as error:
         raise UserError(f"lora.target_modules: peft refuses them. {error}") from error
+    for part in new_parts:
+        part.requires_grad_()
     logger.info(
         "LoRA of rank %d trains %s parameters, on %d layers: %s.",
         config.rank,
@@ -44,11 +48,14 @@ def add_adapters(model: nn.Module, config: LoraConfig) -> None:
     )
 
 
-def _targets(model: nn.Module, pattern: str | None) -> list[str]:
+def _targets(model: nn.Module, pattern: str | None, adaptable: set[nn.Parameter]) -> list[str]:
     # The fused loss reads the head's weight, and would pass an adapter by.
     head = getattr(model, "get_output_embeddings", lambda: None)()
     modules = dict(model.named_modules())
     linears = [n for n, m in modules.items() if isinstance(m, nn.Linear | Conv1D) and m is not head]
+    linears = [name for name in linears if modules[name].weight in adaptable]
+    if not linears:
+        raise UserError("Every layer that could take a LoRA adapter is frozen. Freeze less.")
     if pattern is None:
         blocks = tuple(f"{name}." for name in block_names(model))
         found = [n for n in linears if n.startswith(blocks) and not _is_read_directly(modules, n)]

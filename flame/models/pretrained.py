@@ -11,15 +11,16 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils import cached_file
+from transformers.utils import logging as transformers_logging
 
 from flame.checkpoint.matching import fits, some
 from flame.errors import UserError
 from flame.families.fla import MODEL_TYPE as FLA_TRANSFORMER
 from flame.families.fla import stock_parameter_name
-from flame.models.build import stored_names
+from flame.models.build import auto_class, stored_names
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 # Older models saved these buffers, which are now computed.
 _COMPUTED_BUFFERS = re.compile(r"\.(inv_freq|position_ids|attn\.bias|masked_bias)$")
+_UNREADABLE = (OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError)
 
 Shape = tuple[int, ...]
 
@@ -69,10 +71,24 @@ def open_pretrained(
             found = _found_in_fla_pickle(source, model)
         else:
             found = _found_by_transformers(source, model, _only_dtype(files), trust_remote_code)
-    except (OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
+    except _UNREADABLE as error:
         raise UserError(f"Could not read the weights of {source}: {error}") from error
     tied = fields.get("tie_word_embeddings", getattr(model.config, "tie_word_embeddings", False))
     return _matched(source, found, model, tied)
+
+
+def open_encoder(source: str, encoder_class: Any) -> Mapping[str, torch.Tensor]:
+    """A vision encoder's tensors, also from a model that has a text tower or a classifier."""
+    # Otherwise transformers lists every tensor of those.
+    level = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    try:
+        found = _found_by(encoder_class, source, _only_dtype(_safetensors_files(source)), False)
+    except _UNREADABLE as error:
+        raise UserError(f"Could not read the weights of {source}: {error}") from error
+    finally:
+        transformers_logging.set_verbosity(level)
+    return PretrainedWeights({name: reader for name, (_, reader) in found.items()})
 
 
 def vocabulary_names(model: PreTrainedModel) -> list[str]:
@@ -169,9 +185,12 @@ def _found_by_transformers(
     is_own_type = (read_json(source, "config.json") or {}).get(
         "model_type"
     ) == model.config.model_type
-    loader: Any = type(model) if is_own_type else AutoModelForCausalLM
-    load: Callable[..., Any] = loader.from_pretrained
-    loaded, report = load(
+    loader = type(model) if is_own_type else auto_class(model.config.model_type)
+    return _found_by(loader, source, dtype, trust_remote_code)
+
+
+def _found_by(loader: Any, source: str, dtype: torch.dtype, trust_remote_code: bool) -> Found:
+    loaded, report = loader.from_pretrained(
         Path(source).expanduser() if source.startswith("~") else source,
         dtype=dtype,
         trust_remote_code=trust_remote_code,

@@ -3,9 +3,10 @@
 Parallelism reaches it only through its two splits, which by default split nothing.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
@@ -15,6 +16,14 @@ from flame.kernels.loss import FusedLoss
 from flame.models.general import document_bounds
 
 ATTENTION_NAME = "flame"
+
+
+class Inserted(NamedTuple):
+    """Vectors that take the place of some tokens' embeddings."""
+
+    vectors: Tensor
+    # For each token of the whole rows, its vector's number counted from 1, or 0 if it has none.
+    numbers: Tensor
 
 
 class ContextSplit:
@@ -36,6 +45,10 @@ class ContextSplit:
 
 class TensorSplit:
     """How hidden states are held between blocks, and how they meet the head."""
+
+    def own(self, row_values: Tensor) -> Tensor:
+        """This rank's tokens of a [rows, tokens, ...] tensor."""
+        return row_values
 
     def enter(self, hidden: Tensor) -> Tensor:
         return hidden
@@ -101,9 +114,10 @@ class DecoderStage(nn.Module):
         input_ids: Tensor,
         labels: Tensor,
         position_ids: Tensor | None = None,
+        inserted: Inserted | None = None,
     ) -> Tensor:
         """The keyword tensors hold whole rows, on every rank and stage."""
-        hidden = self.hidden_states(hidden, input_ids, position_ids)
+        hidden = self.hidden_states(hidden, input_ids, position_ids, inserted)
         if self.norm is None:
             hidden = self.tensor_split.leave(hidden)
             return (
@@ -113,7 +127,11 @@ class DecoderStage(nn.Module):
         return self.tensor_split.loss(self.fused_loss, hidden, self.head.weight, labels)
 
     def hidden_states(
-        self, hidden: Tensor | None, input_ids: Tensor, position_ids: Tensor | None
+        self,
+        hidden: Tensor | None,
+        input_ids: Tensor,
+        position_ids: Tensor | None,
+        inserted: Inserted | None = None,
     ) -> Tensor:
         """Up to the head, or to the end of this stage."""
         if self.own_kernels and position_ids is not None:
@@ -123,12 +141,20 @@ class DecoderStage(nn.Module):
         if self.embedding is not None:
             hidden = self.embedding(self.context_split.own(input_ids))
         assert hidden is not None
+        if inserted is not None:
+            hidden = self._with_inserted(hidden, inserted)
         inputs = self._block_inputs(hidden, input_ids, position_ids)
         hidden = self.tensor_split.enter(hidden)
         for block in self.blocks:
             output = block(hidden, **inputs)
             hidden = output[0] if isinstance(output, tuple) else output
         return hidden if self.norm is None else self.norm(hidden)
+
+    def _with_inserted(self, hidden: Tensor, inserted: Inserted) -> Tensor:
+        """A lookup has shapes that the host knows, and gives an unused vector a zero gradient."""
+        numbers = self.tensor_split.own(self.context_split.own(inserted.numbers))
+        found = F.embedding(numbers, F.pad(inserted.vectors, (0, 0, 1, 0)), padding_idx=0)
+        return torch.where(numbers[..., None] > 0, found, hidden)
 
     def _block_inputs(
         self, hidden: Tensor, input_ids: Tensor, position_ids: Tensor | None

@@ -17,8 +17,9 @@ from flame.config.schema import (
 from flame.models.assembly import Assembly, Stage
 from flame.models.build import stored_names, tied_names, unfuse_linears
 from flame.models.staged import DecoderStage
+from flame.models.vision import VisionStage
 from flame.parallel import float8
-from flame.parallel.compile import make_compiler
+from flame.parallel.compile import for_any_row_count, make_compiler
 from flame.parallel.context import CONTEXT_SPLITS
 from flame.parallel.fsdp import Precision, shard_stage
 from flame.parallel.mesh import Mesh
@@ -27,6 +28,7 @@ from flame.parallel.recompute import is_per_op, offload_block, recompute_block
 from flame.parallel.sharded import ShardedModel
 from flame.parallel.storage import allocate
 from flame.parallel.tensor import split_tensors
+from flame.parallel.tiles import SharedTiles
 from flame.torch_compat import overlap_tensor_collectives
 
 logger = logging.getLogger(__name__)
@@ -52,7 +54,8 @@ def parallelize(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -
         for index, block in stage.blocks.items():
             _wrap_block(block, index, mesh, how)
         units = [*stage.units, *stage.blocks.values()]
-        shard_stage(stage.module, units, mesh, how.training, how.parallelism)
+        image_units = _split_images(stage, mesh, how)
+        shard_stage(stage.module, units, mesh, how.training, how.parallelism, image_units)
     _overlap_collectives(mesh, how.parallelism)
 
     modules = {index: stage.module for index, stage in model.stages.items()}
@@ -77,14 +80,28 @@ def _split_decoders(stage: Stage, model: Assembly, mesh: Mesh, config: Paralleli
             decoder.context_split = CONTEXT_SPLITS[model.context_method](mesh.context)
 
 
-def _wrap_block(block: nn.Module, index: int, mesh: Mesh, how: Transforms) -> None:
+def _split_images(stage: Stage, mesh: Mesh, how: Transforms) -> list[nn.Module]:
+    """Returns the units that encode images."""
+    if not isinstance(stage.module, VisionStage):
+        return []
+    # A compiler makes a graph of its own for a size of 1.
+    stage.module.tile_split = SharedTiles(mesh, least=2 if how.training.compile else 1)
+    for index, block in enumerate(stage.image_blocks):
+        _wrap_block(block, index, mesh, how, rows_vary=True)
+    return [stage.module.images, *stage.image_blocks]
+
+
+def _wrap_block(
+    block: nn.Module, index: int, mesh: Mesh, how: Transforms, rows_vary: bool = False
+) -> None:
     compiler = make_compiler(how.training)
     # Choosing among operators has to happen where the compiler sees them; a whole block is
     # recomputed from outside, so that plain and recomputed blocks share one compiled graph.
     if is_per_op(how.recompute):
         recompute_block(block, index, how.recompute)
     if compiler:
-        block.forward = compiler(block.forward)
+        compiled = compiler(block.forward)
+        block.forward = for_any_row_count(compiled) if rows_vary else compiled
     if not is_per_op(how.recompute):
         recompute_block(block, index, how.recompute)
     if how.offload.mode == "full":

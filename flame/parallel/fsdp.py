@@ -38,14 +38,16 @@ def shard_stage(
     mesh: Mesh,
     training: TrainingConfig,
     parallelism: ParallelismConfig,
+    image_units: Sequence[nn.Module] = (),
 ) -> None:
-    """Each unit is gathered on its own. What is left of the stage stays gathered for a step."""
+    """Each unit is gathered on its own. What is left of the stage stays gathered for a step.
+
+    `image_units` run first: the module that encodes images, and then the blocks within it.
+    """
     precision = Precision.of(training, mesh.device)
     is_plain = precision.compute == torch.float32 and not training.enable_cpu_offload
     if mesh.layout.world_size == 1 and is_plain:
         return
-    policy = MixedPrecisionPolicy(precision.compute, precision.reduce)
-    uncast = MixedPrecisionPolicy(precision.compute, precision.reduce, cast_forward_inputs=False)
     offload = OffloadPolicy()
     if training.enable_cpu_offload:
         offload = CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda")
@@ -53,12 +55,12 @@ def shard_stage(
     reshard = {"always": True, "never": False, "default": mesh.layout.pipeline == 1}[
         parallelism.fsdp_reshard_after_forward
     ]
-    for module in [*units, stage]:
+    meshes = dict.fromkeys(reversed(image_units), mesh.image_weights()) if image_units else {}
+    for module, weights in (meshes | dict.fromkeys([*units, stage], mesh.weights)).items():
         sharded: FSDPModule = fully_shard(
             module,
-            mesh=mesh.weights,
-            # Mamba's blocks hand on a float32 residual, and cast what they need themselves.
-            mp_policy=uncast if getattr(module, "residual_in_fp32", False) else policy,
+            mesh=weights,
+            mp_policy=_policy(module, precision),
             offload_policy=offload,
             reshard_after_forward=reshard and module is not stage,
         )
@@ -67,6 +69,15 @@ def shard_stage(
         sharded.set_force_sum_reduction_for_comms(True)
     if mesh.device.type == "cuda":
         # Starts each gather before the unit ahead of it computes, and not when the host gets there.
-        in_order: Sequence[Any] = units
+        in_order: Sequence[Any] = [*image_units, *units]
         for current, following in pairwise(in_order):
             current.set_modules_to_forward_prefetch([following])
+
+
+def _policy(module: nn.Module, precision: Precision) -> MixedPrecisionPolicy:
+    """A module asks for an exception through an attribute."""
+    if getattr(module, "stays_in_float32", False):
+        return MixedPrecisionPolicy(torch.float32, precision.reduce, cast_forward_inputs=False)
+    # Mamba's blocks hand on a float32 residual, and cast what they need themselves.
+    keeps = any(getattr(module, name, False) for name in ("residual_in_fp32", "keeps_input_dtypes"))
+    return MixedPrecisionPolicy(precision.compute, precision.reduce, cast_forward_inputs=not keeps)

@@ -35,6 +35,17 @@ class Mesh:
         self.replica = next(i for i, peers in enumerate(self.replica_ranks) if rank in peers)
         self.loader_rank = self.replica_ranks[self.replica][0]
 
+    def image_weights(self) -> DeviceMesh:
+        """Collective. Tensor ranks encode different images, so they share the encoder as shards."""
+        layout = self.layout
+        if layout.tensor == 1:
+            return self.weights
+        sizes = (layout.pipeline, layout.replicate, layout.shard * layout.context * layout.tensor)
+        names = ("pipeline", "replicate", "shard")
+        whole = init_device_mesh(self.device.type, sizes, mesh_dim_names=names)
+        self.groups += whole.get_all_groups()
+        return whole["replicate", "shard"] if layout.replicate > 1 else whole["shard"]
+
     def stage_group(self) -> dist.ProcessGroup | None:
         """Collective: a group of the ranks that share this rank's layers, if there are others."""
         size = self.layout.world_size // self.layout.pipeline

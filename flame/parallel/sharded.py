@@ -1,6 +1,7 @@
 """A model on a mesh, as the training loop sees it."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -75,22 +76,29 @@ class ShardedModel:
         self.step_scalars = dict(zip(self._scalar_sums, totals[2:], strict=True))
         return totals[0], totals[1].sqrt()
 
-    @torch.no_grad()
     def summed_loss(self, microsteps: Iterable[Microstep]) -> Tensor:
-        """The loss of all ranks' rows, with dropout off. It leaves no trace on training."""
+        """The loss of all ranks' rows."""
+        loss = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+        with self.evaluating():
+            for batch in microsteps:
+                pipeline = self._pipeline
+                loss += pipeline.run(batch, 1.0) if pipeline else self.stages[0](**batch)
+        return self._sum_over_ranks(loss)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Forward passes without dropout or gradients, which leave no trace on training."""
         modes = {module: module.training for stage in self.stages for module in stage.modules()}
         for stage in self.stages:
             stage.eval()
-        self._refresh_float8_scales()
-        loss = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
-        for batch in microsteps:
-            loss += self._pipeline.run(batch, 1.0) if self._pipeline else self.stages[0](**batch)
+        with torch.no_grad():
+            self._refresh_float8_scales()
+            yield
         for module, was_training in modes.items():
             module.training = was_training
             # It is the backward pass that frees what a forward pass has left gathered.
             if isinstance(module, FSDPModule):
                 module.reshard()
-        return self._sum_over_ranks(loss)
 
     def _sum_over_ranks(self, values: Tensor) -> Tensor:
         if self._mesh.layout.world_size > 1:

@@ -28,6 +28,9 @@ class _SequenceSplit(TensorSplit):
         self.mesh = mesh
         self.splits_vocabulary = splits_vocabulary
 
+    def own(self, row_values: Tensor) -> Tensor:
+        return row_values.chunk(self.mesh.size(), 1)[self.mesh.get_local_rank()]
+
     def enter(self, hidden: Tensor) -> Tensor:
         return DTensor.from_local(hidden, self.mesh, [BY_TOKEN], run_check=False)
 
@@ -39,8 +42,8 @@ class _SequenceSplit(TensorSplit):
             shard = VocabularyShard(_first_id(head), self.mesh.get_group())
             whole = hidden.full_tensor(grad_placements=[Partial()])
             return fused(whole, head.to_local(), labels, shard)
-        own_labels = labels.chunk(self.mesh.size(), 1)[self.mesh.get_local_rank()]
-        return fused(hidden.to_local(), head.full_tensor(grad_placements=[Partial()]), own_labels)
+        whole_head = head.full_tensor(grad_placements=[Partial()])
+        return fused(hidden.to_local(), whole_head, self.own(labels))
 
 
 def split_tensors(

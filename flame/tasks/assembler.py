@@ -133,7 +133,7 @@ class Assembler:
                 set(shape.windows),
                 seq_len,
                 is_masked=self._training.varlen or splits_queries,
-                has_dropout=getattr(root.config, "attention_dropout", 0) > 0,
+                has_dropout=getattr(root.config.get_text_config(), "attention_dropout", 0) > 0,
                 head_dim=shape.head_dim,
                 dtype=self._dtype,
                 device=self._device,

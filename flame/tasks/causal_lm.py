@@ -2,20 +2,20 @@
 
 import copy
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from flame.config.data import DataConfig
 from flame.config.schema import ModelConfig, ParallelismConfig, TrainingConfig
 from flame.data.held_out import HeldOut, read_held_out
-from flame.data.stream import Stream, open_stream
-from flame.data.tokenizer import load_tokenizer
+from flame.data.stream import open_stream
+from flame.data.tokenizer import Tokenizer, load_tokenizer
 from flame.errors import UserError
 from flame.families.family import FLA_FAMILIES
 from flame.families.linear import LinearCost
@@ -31,7 +31,7 @@ from flame.models.libraries import package_of
 from flame.models.pretrained import open_pretrained
 from flame.parallel.mesh import Mesh
 from flame.tasks.assembler import Assembler
-from flame.tasks.task import Task
+from flame.tasks.task import Stream, Task
 
 SHAPE_FIELDS = (
     "model_type",
@@ -56,16 +56,25 @@ class CausalLM(Task):
         self._training = training
         self._parallelism = parallelism
         self.row_tokens = training.seq_len
-        self.tokenizer = load_tokenizer(model.tokenizer_path or "", model.trust_remote_code)
-        fields = read_model_fields(model)
-        self.config = hf_config(fields, model)
+        self.tokenizer, self.config, fields = self._read_model()
         self._boundary_ids = vocabulary.fit_to_tokenizer(self.config, self.tokenizer)
         self._shape = None
         if is_described(fields):
-            self._shape = Shape.from_fields(fields | {"vocab_size": self.config.vocab_size})
+            vocab_size = self.config.get_text_config().vocab_size
+            self._shape = Shape.from_fields(fields | {"vocab_size": vocab_size})
+
+    def _read_model(self) -> tuple[Tokenizer, PretrainedConfig, dict[str, Any]]:
+        """The last is the language model's fields."""
+        model = self._model
+        tokenizer = load_tokenizer(model.tokenizer_path or "", model.trust_remote_code)
+        fields = read_model_fields(model)
+        return tokenizer, hf_config(fields, model), fields
 
     def build_model(self, attention: str | None = None) -> PreTrainedModel:
         """The library's own model, with no storage behind its matrices."""
+        return self._build(attention)
+
+    def _build(self, attention: str | dict[str, str] | None) -> PreTrainedModel:
         config = copy.deepcopy(self.config)
         if package_of(type(config)) == "fla" and not getattr(config, "use_l2warp", False):
             # flame's fused loss takes the place of fla's.
@@ -101,7 +110,7 @@ class CausalLM(Task):
             yield from initial_weights(self._blueprint, wanted, self._training.seed, device)
             return
         source = self._model.pretrained
-        stored = open_pretrained(source, self._blueprint, self._model.trust_remote_code)
+        stored = self._open_pretrained(source)
         shapes = {name: tensor.shape for name, tensor in self._blueprint.state_dict().items()}
         growable = self.growable()
         for name in wanted:
@@ -114,6 +123,9 @@ class CausalLM(Task):
                     f"{list(shape)} by model.config and model.overrides. Make them agree."
                 )
             yield name, tensor
+
+    def _open_pretrained(self, source: str) -> Mapping[str, torch.Tensor]:
+        return open_pretrained(source, self._blueprint, self._model.trust_remote_code)
 
     def growable(self) -> set[str]:
         return vocabulary.vocabulary_tensors(self._blueprint)

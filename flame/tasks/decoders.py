@@ -10,6 +10,7 @@ from flame.config.layout import divisors, nearest_values
 from flame.errors import UserError
 from flame.families.family import FAMILIES, FLA_FAMILIES, Family
 from flame.families.shape import Shape
+from flame.families.vision import VISION_FAMILIES
 from flame.models.assembly import Stage
 from flame.models.general import Traits
 from flame.models.libraries import package_of
@@ -22,6 +23,8 @@ HEAD_COUNTS = ("num_heads", "num_kv_heads", "num_v_heads")
 
 
 def family_of(model: PreTrainedModel) -> Family | None:
+    if vision := VISION_FAMILIES.get(model.config.model_type):
+        return vision.decoder(model.config.get_text_config().model_type)
     known = {"transformers": FAMILIES, "fla": FLA_FAMILIES}.get(package_of(type(model)))
     if known is not None:
         return known.get(model.config.model_type)

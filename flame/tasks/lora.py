@@ -34,7 +34,7 @@ class WithAdapters:
         return self._adapted(self._task.reference())
 
     def _adapted(self, model: Assembly) -> Assembly:
-        add_adapters(model.root, self._config)
+        add_adapters(model.root, self._config, model.new_parts)
         self._shapes = {n: t.shape for n, t in stored_tensors(model.root).items() if is_adapter(n)}
         return model
 

@@ -2,13 +2,16 @@
 
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from flame.config.layout import plan_batch, resolve_layout
 from flame.config.schema import JobConfig
+from flame.data.ragged import is_ragged
 from flame.engine.build import build_trainer
 from flame.engine.world import World
 from flame.models.build import stored_names
@@ -75,7 +78,7 @@ def in_one_process(config: JobConfig, world: World, task: Task) -> Outcome:
     gradients: dict[str, Tensor] = {}
     for start in range(0, plan.global_rows, plan.microstep_rows):
         rows = slice(start, start + plan.microstep_rows)
-        inputs = {name: torch.from_numpy(a[rows]).to(device) for name, a in batch.arrays.items()}
+        inputs = {name: _on_device(array[rows], device) for name, array in batch.arrays.items()}
         part = stage.module(**inputs) / batch.weight
         part.backward()
         loss += part.item()
@@ -84,3 +87,9 @@ def in_one_process(config: JobConfig, world: World, task: Task) -> Outcome:
                 gradients[name] = tensor.grad.to("cpu", torch.float32) + gradients.get(name, 0)
                 tensor.grad = None
     return Outcome(loss, norm_of(gradients), gradients)
+
+
+def _on_device(array: np.ndarray, device: torch.device) -> Any:
+    if is_ragged(array):
+        return [_on_device(row, device) for row in array]
+    return torch.from_numpy(array).to(device)

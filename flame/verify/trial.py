@@ -6,6 +6,7 @@ from typing import Any
 
 from flame.config.layout import plan_batch, resolve_layout
 from flame.config.schema import Float8Config, JobConfig, TrainingConfig
+from flame.config.sources import merge_tables
 from flame.config.validation import SOURCE_KEYS
 
 # Long enough for several of the attention kernels' blocks.
@@ -20,12 +21,16 @@ def cut_down(config: JobConfig, world_size: int, model_fields: dict[str, Any]) -
     # Each rank's share of a row stays a multiple of 16 tokens, as float8 needs.
     unit = 32 * layout.context * layout.tensor
     length = min(training.seq_len, max(unit, LONGEST_ROW // unit * unit))
+    piece = min(training.context_len or length, max(2, length * 2 // 5))
+    if "vision_config" in model_fields:
+        # An image's tokens have to fit, and their number stays as it is.
+        length, piece = training.seq_len, training.context_len or training.seq_len
 
     plan = plan_batch(training, parallelism, layout)
     microbatches = min(plan.pipeline_microbatches, 2 * layout.pipeline)
     rows = microbatches * min(2, plan.microstep_rows // plan.pipeline_microbatches)
     layers = max(2, layout.pipeline * (2 if parallelism.is_interleaved else 1))
-    overrides = config.model.overrides | _model_changes(model_fields, layers, length)
+    overrides = merge_tables(config.model.overrides, _model_changes(model_fields, layers, length))
     return replace(
         config,
         model=replace(config.model, overrides=overrides, pretrained=None),
@@ -37,7 +42,7 @@ def cut_down(config: JobConfig, world_size: int, model_fields: dict[str, Any]) -
         training=replace(
             on_mock_data(training),
             seq_len=length,
-            context_len=min(training.context_len or length, max(2, length * 2 // 5)),
+            context_len=piece,
             batch_size=rows,
             gradient_accumulation_steps=min(2, plan.accumulation),
             global_batch_size=None,
@@ -75,11 +80,25 @@ def on_mock_data(training: TrainingConfig) -> TrainingConfig:
 
 
 def _model_changes(fields: dict[str, Any], layers: int, length: int) -> dict[str, Any]:
+    if "vision_config" in fields:
+        return _vision_changes(fields, layers, length)
     changes: dict[str, Any] = {"num_hidden_layers": layers}
     if kinds := fields.get("layer_types"):
         # Every kind of layer, as far as there is room.
         changes["layer_types"] = (list(dict.fromkeys(kinds)) * layers)[:layers]
     if window := fields.get("sliding_window"):
         changes["sliding_window"] = min(window, max(1, length // 4))
+    return changes | _without_noise(fields)
+
+
+def _vision_changes(fields: dict[str, Any], layers: int, length: int) -> dict[str, Any]:
+    encoder = _without_noise(fields["vision_config"])
+    if fields.get("vision_feature_layer", -1) in (-1, -2):
+        encoder["num_hidden_layers"] = min(3, fields["vision_config"]["num_hidden_layers"])
+    text = _model_changes(fields["text_config"], layers, length)
+    return {"text_config": text, "vision_config": encoder}
+
+
+def _without_noise(fields: dict[str, Any]) -> dict[str, Any]:
     noisy = [n for n, v in fields.items() if NOISE_FIELDS.search(n) and isinstance(v, float) and v]
-    return changes | dict.fromkeys(noisy, 0.0)
+    return dict.fromkeys(noisy, 0.0)

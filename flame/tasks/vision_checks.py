@@ -1,0 +1,73 @@
+"""What can be said of a vision_language job before launch."""
+
+import os
+
+from flame.config.consistency import check_required
+from flame.config.schema import JobConfig
+from flame.config.vision import PARTS, VisionConfig
+from flame.data.checks import check_tokenizer
+from flame.data.held_out_sources import held_out_notices
+from flame.data.images.checks import check_images, image_notices
+from flame.errors import UserError
+from flame.families.checks import check_heads, check_split, rotation_notice
+from flame.families.model_config import HUB_ID, model_notices
+from flame.families.shape import Shape
+from flame.families.vision import VISION_FAMILIES
+from flame.families.vision_config import read_vision_fields
+
+
+def check(config: JobConfig) -> None:
+    check_required(config)
+    _check_settings(config)
+    check_images(config.training, config.vision, config.validation)
+    check_tokenizer(config.model.tokenizer_path or "")
+    # Last, because a hub model's config is the only thing here that needs the network.
+    fields = read_vision_fields(config.model, config.vision)
+    shape = Shape.from_fields(fields["text_config"])
+    check_heads(shape)
+    check_split(shape, config.training.seq_len, config.parallelism)
+    splits = VISION_FAMILIES[fields["model_type"]].splits_images
+    if not splits and config.vision.tiles_per_side not in (None, 1):
+        raise UserError(
+            f"vision.tiles_per_side is {config.vision.tiles_per_side}, but a llava model takes "
+            "each image whole. Unset it, or train an idefics3 model."
+        )
+
+
+def _check_settings(config: JobConfig) -> None:
+    vision = config.vision
+    if (degree := config.parallelism.pipeline_parallel_degree) > 1:
+        raise UserError(
+            f"parallelism.pipeline_parallel_degree is {degree}, but job.task vision_language has "
+            "no pipeline parallelism. Set it to 1."
+        )
+    if config.model.library == "fla":
+        raise UserError(
+            "model.library is fla, but vision-language models are transformers'. Set it to auto."
+        )
+    if set(vision.freeze) == set(PARTS):
+        raise UserError("vision.freeze names every part, which leaves nothing to train. Drop one.")
+    source = vision.processor
+    if source and not os.path.isdir(source) and not HUB_ID.fullmatch(source):
+        raise UserError(f"vision.processor: {source} is no folder. Give a hub id or a folder.")
+
+
+def notices(config: JobConfig) -> list[str]:
+    vision = config.vision
+    shape = Shape.from_fields(read_vision_fields(config.model, vision)["text_config"])
+    found = [
+        f"No effect while vision.freeze has {part}: vision.{part}_lr_scale."
+        for part in dict.fromkeys(vision.freeze)
+        if vision.lr_scale(part) != 1
+    ]
+    if not vision.encoder and vision.architecture != VisionConfig.architecture:
+        found.append("No effect while vision.encoder is unset: vision.architecture.")
+    if vision.encoder and "connector" in vision.freeze:
+        found.append("vision.freeze holds a connector that vision.encoder makes with new weights.")
+    return [
+        *found,
+        *model_notices(config.model),
+        *rotation_notice(shape, config.parallelism),
+        *image_notices(config.training, vision),
+        *held_out_notices(config.training, config.validation),
+    ]
