@@ -10,15 +10,28 @@ IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)
+class RowImage:
+    """Where an image's tokens are in its row, and the model's inputs for it."""
+
+    start: int
+    end: int
+    tiles: dict[str, np.ndarray]
+    digest: bytes
+
+
+@dataclass(frozen=True)
 class Row:
+    # With images, a row may be short until it is collated.
     tokens: np.ndarray
     piece_starts: list[int]
     source_tokens: dict[str, int]
+    images: Sequence[RowImage] = ()
 
 
 @dataclass(frozen=True)
 class Batch:
     # int64 [rows, seq_len]: input_ids, labels (already shifted), and position_ids under varlen.
+    # With images, also a ragged array of tiles for each of the model's image inputs.
     arrays: dict[str, np.ndarray]
     # The labels that carry loss.
     weight: int

@@ -11,7 +11,7 @@ from flame.config.data import DataConfig
 from flame.data.batch import IGNORED_LABEL, Row, collate
 from flame.data.formats.records import Document
 from flame.data.indexed import MockSource
-from flame.data.lanes import REFILL_CHARACTERS, tokenise
+from flame.data.lanes import REFILL_CHARACTERS, longest_piece, tokenise
 from flame.data.opening import SourceOpener, naming_source
 from flame.data.source import Source
 from flame.data.spec import source_specs
@@ -79,7 +79,7 @@ def _handfuls(source: Source) -> Iterator[list[Document]]:
 
 def _pack(documents: list[np.ndarray], config: DataConfig, filler: int) -> dict[int, Row]:
     length = config.seq_len
-    longest = (config.varlen and config.context_len) or length
+    longest = longest_piece(config)
     padding = np.full(-sum(map(len, documents)) % length, filler, dtype=np.int32)
     rows = np.concatenate([*documents, padding]).reshape(-1, length)
     starts: list[list[int]] = [[] for _ in rows]

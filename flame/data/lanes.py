@@ -3,14 +3,14 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from flame.config.data import DataConfig
-from flame.data.batch import Row
+from flame.data.batch import Row, RowImage
 from flame.data.formats.records import Document
 from flame.data.opening import naming_source
 from flame.data.source import Position, Source
@@ -47,9 +47,43 @@ class Ingredient:
     share: float
 
 
-class Feed:
-    """One lane's documents from one source, as ids."""
+def longest_piece(config: DataConfig) -> int:
+    return min((config.varlen and config.context_len) or config.seq_len, config.seq_len)
 
+
+@dataclass(slots=True)
+class Draft:
+    """A row in the making. A feed whose next part cannot be cut to fit sets its room to 0."""
+
+    length: int
+    room: int
+    longest: int
+    pieces: list[np.ndarray] = field(default_factory=list)
+    images: list[RowImage] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, config: DataConfig) -> "Draft":
+        return cls(config.seq_len, config.seq_len, longest_piece(config))
+
+    def row(self, source_tokens: dict[str, int]) -> Row:
+        starts = [0, *accumulate(map(len, self.pieces[:-1]))]
+        return Row(np.concatenate(self.pieces, dtype=np.int32), starts, source_tokens, self.images)
+
+
+class Feed(Protocol):
+    """One lane's documents from one source."""
+
+    @property
+    def cursor(self) -> Cursor: ...
+
+    @property
+    def is_inside_document(self) -> bool: ...
+
+    def fill(self, draft: Draft, one_document: bool) -> int:
+        """Add pieces until there is no room, or the one document ends. Gives their tokens."""
+
+
+class TextFeed:
     def __init__(
         self, ingredient: Ingredient, tokenizer: Tokenizer, lane: int, lanes: int, cursor: Cursor
     ) -> None:
@@ -65,8 +99,8 @@ class Feed:
     def cursor(self) -> Cursor:
         return Cursor(self._position, self._offset, self._tokens)
 
-    def fill(self, pieces: list[np.ndarray], room: int, longest: int, one_document: bool) -> int:
-        """Add pieces of at most `longest` tokens, until there is no room. Gives their tokens."""
+    def fill(self, draft: Draft, one_document: bool) -> int:
+        pieces, room, longest = draft.pieces, draft.room, draft.longest
         if self._current is None:
             self._position, self._current = next(self._ready)  # The saved one is read again.
         document, offset, left = self._current, self._offset, room
@@ -84,7 +118,7 @@ class Feed:
             pieces.append(piece)
             offset += len(piece)
             left -= len(piece)
-        self._current, self._offset = document, offset
+        self._current, self._offset, draft.room = document, offset, left
         self._tokens += room - left
         return room - left
 
@@ -114,7 +148,9 @@ class Feed:
 def tokenise(tokenizer: Tokenizer, documents: list[Document]) -> list[np.ndarray]:
     texts = [document for document in documents if isinstance(document, str)]
     encoded = iter(tokenizer.encode_documents(texts) if texts else [])
-    return [next(encoded) if isinstance(d, str) else tokenizer.frame_ids(d) for d in documents]
+    return [
+        tokenizer.frame_ids(d) if isinstance(d, np.ndarray) else next(encoded) for d in documents
+    ]
 
 
 class Lane:
@@ -133,8 +169,7 @@ class Lane:
         state: LaneState,
     ) -> None:
         self._ingredients, self._feeds, self._phase = ingredients, feeds, int(phase * 2**64)
-        self._seq_len, self._by_documents = config.seq_len, config.mix_by == "documents"
-        self._longest_piece = (config.varlen and config.context_len) or config.seq_len
+        self._config, self._by_documents = config, config.mix_by == "documents"
         shares = accumulate(ingredient.share for ingredient in ingredients[:-1])
         self._bounds = [int(share * 2**64) for share in shares]
         self._draws, self._saved_cursors = state.draws, state.cursors
@@ -149,19 +184,16 @@ class Lane:
         return LaneState(self._draws, unfinished, self._saved_cursors | cursors)
 
     def next_row(self) -> Row:
-        pieces: list[np.ndarray] = []
+        draft = Draft.of(self._config)
         source_tokens: dict[str, int] = {}
-        room = self._seq_len
-        while room:
+        while draft.room:
             if self._active is None:
                 point = (self._phase + self._draws * _GOLDEN) % 2**64
                 self._active = bisect_right(self._bounds, point)
                 self._draws += 1
             feed, name = self._feeds[self._active], self._ingredients[self._active].name
-            taken = feed.fill(pieces, room, self._longest_piece, self._by_documents)
+            taken = feed.fill(draft, self._by_documents)
             source_tokens[name] = source_tokens.get(name, 0) + taken
-            room -= taken
             if not (self._by_documents and feed.is_inside_document):
                 self._active = None
-        starts = [0, *accumulate(map(len, pieces[:-1]))]
-        return Row(np.concatenate(pieces, dtype=np.int32), starts, source_tokens)
+        return draft.row(source_tokens)

@@ -12,7 +12,7 @@ from flame.data.builtin import builtin_documents
 from flame.data.cache import Cache
 from flame.data.fingerprint import describe_files, digest_of, sample_digests
 from flame.data.formats.readers import has_plain_lines, may_seek, naming_failures, scan_file
-from flame.data.formats.records import BadRecord, Document, ReadContext, Record
+from flame.data.formats.records import BadRecord, Document, Illustrated, ReadContext, Record
 from flame.data.indexed import MemorySource, MockSource, document_digest
 from flame.data.listing import list_files
 from flame.data.retry import Retrier
@@ -158,6 +158,7 @@ class SourceOpener:
             raise bad_record_error(bad[0], budget) if bad else _no_documents(len(records))
         for count, record in enumerate(bad, 1):
             skip_bad_record(record, count, budget)
+        self._note_if_text_alone(files[0], documents)
         source = MemorySource(documents)
         source.identity.bad = len(bad)
         source.identity.empty = len(records) - len(documents) - len(bad)
@@ -186,6 +187,8 @@ class SourceOpener:
                 elif seeks[kind] and file.format == "parquet":
                     group_bytes = _group_bytes(context, file)
         first = self._first_document(context, files, list(examples.values()))
+
+        self._note_if_text_alone(files[0], [first])
 
         seekable, whole = [], []
         for file, size in zip(files, sizes, strict=True):
@@ -243,6 +246,12 @@ class SourceOpener:
         if first is None:
             raise _no_documents(seen)
         return first
+
+    def _note_if_text_alone(self, file: DataFile, documents: list[Document]) -> None:
+        if self._images and not any(isinstance(document, Illustrated) for document in documents):
+            logger.info(
+                "%s begins with text alone. If it has images, set vision.image_field.", file
+            )
 
     def _warn_if_few(self, spec: SourceSpec, count: int, units: Units) -> None:
         if units.stripes > 1:

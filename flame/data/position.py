@@ -7,7 +7,6 @@ from typing import Any
 from flame.data.fingerprint import describe_change, have_files_in_common
 from flame.data.lanes import Cursor, LaneState
 from flame.data.source import WHOLE_UNIT, Identity, Position
-from flame.data.tokenizer import Tokenizer
 from flame.errors import FlameError, UserError
 
 logger = logging.getLogger(__name__)
@@ -26,6 +25,7 @@ class SavedSource:
 class StreamPosition:
     lanes: int
     seed: int
+    # Its name and fingerprint, and under "images" the image processor's fingerprint, if any.
     tokenizer: dict[str, str]
     rows: int = 0
     # Every source that the run has had. One that leaves the mix can come back to its cursor.
@@ -76,11 +76,16 @@ class StreamPosition:
         head = (state["lanes"], state["seed"], state["tokenizer"], state["rows"])
         return cls(*head, sources, lane_states)
 
-    def check_resume(self, tokenizer: Tokenizer, global_rows: int, seed: int) -> None:
-        if tokenizer.fingerprint != self.tokenizer["fingerprint"]:
+    def check_resume(self, tokenizer: dict[str, str], global_rows: int, seed: int) -> None:
+        if tokenizer["fingerprint"] != self.tokenizer["fingerprint"]:
             raise UserError(
                 f"The tokenizer has changed: the checkpoint was made with {self.tokenizer['name']}"
-                f", and {tokenizer.name} now gives other ids. Restore it, {_WAY_FORWARD}."
+                f", and {tokenizer['name']} now gives other ids. Restore it, {_WAY_FORWARD}."
+            )
+        if tokenizer.get("images") != self.tokenizer.get("images"):
+            raise UserError(
+                "The image processor has changed since the checkpoint, and now gives other tokens "
+                f"or pixels. Restore it, {_WAY_FORWARD}."
             )
         if global_rows % self.lanes and self.lanes % global_rows:
             raise UserError(

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from flame.config.data import DataConfig
-from flame.data.batch import Batch, Row, collate
-from flame.data.lanes import Cursor, Feed, Ingredient, Lane, LaneState
+from flame.data.batch import Batch, Row
+from flame.data.lanes import Cursor, Ingredient, Lane, LaneState
 from flame.data.opening import SourceOpener
+from flame.data.packing import Packing
 from flame.data.position import SavedSource, StreamPosition, describe_progress, merge_states
 from flame.data.retry import Closed
 from flame.data.shuffle import derive_seed, shuffled
@@ -20,7 +21,14 @@ from flame.data.spec import source_specs
 from flame.data.threads import parallel_map
 from flame.data.tokenizer import Tokenizer
 
-__all__ = ["Stream", "check_bad_records", "describe_progress", "merge_states", "open_stream"]
+__all__ = [
+    "Stream",
+    "check_bad_records",
+    "describe_progress",
+    "merge_states",
+    "open_packed_stream",
+    "open_stream",
+]
 
 logger = logging.getLogger(__name__)
 
@@ -36,14 +44,20 @@ def open_stream(
     replicas: int = 1,
     state: dict[str, Any] | None = None,
 ) -> "Stream":
+    return open_packed_stream(Packing(config, tokenizer), global_rows, replica, replicas, state)
+
+
+def open_packed_stream(
+    packing: Packing, global_rows: int, replica: int, replicas: int, state: dict[str, Any] | None
+) -> "Stream":
+    config = packing.config
     specs = source_specs(config)
     if state is None:
-        described = {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint}
-        position = StreamPosition(global_rows, config.seed, described)
+        position = StreamPosition(global_rows, config.seed, packing.describe())
     else:
         position = StreamPosition.from_json(state)
-        position.check_resume(tokenizer, global_rows, config.seed)
-    opener = SourceOpener(config, tokenizer, position.lanes)
+        position.check_resume(packing.describe(), global_rows, config.seed)
+    opener = packing.opener(position.lanes)
     try:
         sources = parallel_map(
             lambda spec: opener.open(spec, position.saved_commit(spec.name)), specs, workers=8
@@ -58,7 +72,7 @@ def open_stream(
         for number, (spec, source) in zip(numbers, pairs, strict=True)
     ]
     share = _Share(global_rows, position.lanes, replica, replicas)
-    return Stream(_Loader(config, tokenizer, opener, ingredients, position, share), position)
+    return Stream(_Loader(packing, opener, ingredients, position, share), position)
 
 
 @dataclass(frozen=True)
@@ -98,18 +112,18 @@ class _Loader:
 
     def __init__(
         self,
-        config: DataConfig,
-        tokenizer: Tokenizer,
+        packing: Packing,
         opener: SourceOpener,
         ingredients: list[Ingredient],
         position: StreamPosition,
         share: _Share,
     ) -> None:
+        self._packing, config = packing, packing.config
         self.config, self.opener, self.ingredients, self.share = config, opener, ingredients, share
         self._rows, self._slots = position.rows, share.slots
         mixed = [ingredient for ingredient in ingredients if ingredient.share > 0]
         # Threads only get in each other's way when there is nothing to tokenise or wait for.
-        is_ready = all(ingredient.source.is_ready for ingredient in mixed)
+        is_ready = all(packing.is_ready(ingredient.source) for ingredient in mixed)
         self._workers = 1 if is_ready else config.num_workers
         phases = (
             shuffled(position.lanes, derive_seed(position.seed, "mix")) + 0.5
@@ -118,9 +132,7 @@ class _Loader:
         for lane in share.own_lanes():
             state = position.lane_states.get(lane, LaneState(0, None, {}))
             feeds = [
-                Feed(
-                    each, tokenizer, lane, position.lanes, state.cursors.get(each.number, Cursor())
-                )
+                packing.feed(each, lane, position.lanes, state.cursors.get(each.number, Cursor()))
                 for each in mixed
             ]
             self._lanes[lane] = Lane(config, mixed, feeds, float(phases[lane]), state)
@@ -146,7 +158,7 @@ class _Loader:
         check_bad_records(bad, self.config.max_bad_records)
         names = [ingredient.name for ingredient in self.ingredients]
         ordered = dict(sorted(rows.items()))
-        return collate(ordered, self.config.seq_len, self.config.varlen, names, bad), states
+        return self._packing.collate(ordered, names, bad), states
 
     def _make_rows(self, lane: int) -> list[Row]:
         if self.opener.closed.is_set():

@@ -51,7 +51,7 @@ class Tokenizer(ABC):
             encoded = self.encode(texts)
         except (TypeError, UnicodeEncodeError):
             # JSON can spell half of a surrogate pair, which no tokenizer takes.
-            encoded = self.encode([_without_surrogates(text) for text in texts])
+            encoded = self.encode([without_surrogates(text) for text in texts])
         return [self._framed(ids) for ids in encoded]
 
     def frame_ids(self, ids: np.ndarray) -> np.ndarray:
@@ -206,7 +206,7 @@ def _private_backend(library: Any) -> Any:
     return backend
 
 
-def _without_surrogates(text: str) -> str:
+def without_surrogates(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import zip_longest
 from typing import Any
 
+from flame.data.choosing import is_image_name
 from flame.data.formats.records import (
     BadRecord,
     Illustrated,
@@ -19,6 +20,8 @@ from flame.data.formats.records import (
 IMAGE_FIELDS = ("image", "images", "file_name", "file_names")
 # An interleaved document's texts, which go with the list of its images.
 TEXTS_FIELD = "texts"
+# What is put between two of them that have no image in between.
+PARAGRAPH = "\n\n"
 
 
 def image_field(context: ReadContext, names: Iterable[str]) -> str | None:
@@ -52,6 +55,8 @@ def mixed_record(
             f"no field names an image (the fields are {present}; set vision.image_field)"
         )
     texts, images = fields[texts_name], fields[images_name] if images_name else []
+    if images_name == "file_name" and not (origin.file.is_metadata or is_image_name(str(images))):
+        images = []  # In a corpus of code, say, it is the name of the text.
     if isinstance(texts, list) and not any(isinstance(text, int) for text in texts):
         parts = _interleaved(texts, images or [], find_image)
     elif images == []:
@@ -85,7 +90,11 @@ def _interleaved(texts: list[Any], images: Any, find_image: Callable[[str], Part
     for text, image in zip_longest(texts, images):
         if image is not None:
             parts.append(_image(image, find_image))
-        if text not in (None, ""):
+        if text in (None, ""):
+            continue
+        if parts and isinstance(parts[-1], str):
+            parts[-1] += PARAGRAPH + _text(text)
+        else:
             parts.append(_text(text))
     return parts
 

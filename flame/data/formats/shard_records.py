@@ -12,7 +12,7 @@ from typing import Any
 from flame.data.choosing import is_image_name
 from flame.data.formats import sequential
 from flame.data.formats.decoding import NOT_UTF8, UTF16_MARKS
-from flame.data.formats.fields import TEXTS_FIELD, image_field, mixed_record, text_field
+from flame.data.formats.fields import PARAGRAPH, TEXTS_FIELD, image_field, mixed_record, text_field
 from flame.data.formats.records import (
     RECORD_OVERHEAD_BYTES,
     BadRecord,
@@ -118,7 +118,7 @@ def _record(context: ReadContext, sample: ShardSample, is_among_images: bool) ->
         if (name := context.find_field(fields)) is not None:
             return context.document(fields[name], name)
         if not context.field and isinstance(texts := fields.get(TEXTS_FIELD), list):
-            return "\n\n".join(text for text in texts if text and isinstance(text, str)) or None
+            return PARAGRAPH.join(text for text in texts if text and isinstance(text, str)) or None
         raise Malformed(_lacking("text", sample, "training.text_field", fields))
     except Malformed as error:
         return bad(str(error))

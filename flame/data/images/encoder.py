@@ -30,3 +30,6 @@ class ImageEncoder(Protocol):
 
         Threads call it at the same time. Only the number of tiles may differ between images.
         """
+
+    def encode_after_image(self, text: str) -> np.ndarray:
+        """The ids of text that follows an image, where some tokenizers add no leading space."""

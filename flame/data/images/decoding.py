@@ -1,0 +1,68 @@
+"""From an image file's bytes to upright RGB pixels."""
+
+import io
+import os
+from contextlib import suppress
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from flame.data.formats.records import ImagePath, Malformed
+from flame.data.spec import is_url
+from flame.data.storage import DataFile
+from flame.errors import FlameError
+
+# Pillow knows more, and hands some of them to other programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+
+
+def decode_image(content: bytes, most_pixels: int) -> Image.Image:
+    """The format is told by the content. Transparent parts become white."""
+    too_large = f"more pixels than vision.max_image_pixels ({most_pixels:,})"
+    try:
+        image: Image.Image = Image.open(io.BytesIO(content), formats=FORMATS)
+        if image.width * image.height > most_pixels:
+            raise Malformed(f"its image of {image.width} x {image.height} has {too_large}")
+        image.load()
+        with suppress(Exception):  # Cameras write all sorts of EXIF, and the pixels are sound.
+            ImageOps.exif_transpose(image, in_place=True)
+        return _as_rgb(image)
+    except Image.DecompressionBombError:
+        raise Malformed(f"its image has {too_large}") from None
+    except UnidentifiedImageError:
+        raise Malformed(f"its image is broken, or is none of {', '.join(FORMATS)}") from None
+    except (Malformed, MemoryError):
+        raise
+    except Exception as error:  # Each of Pillow's decoders fails in its own way.
+        raise Malformed(f"its image is broken ({error})") from None
+
+
+def read_image_file(image: ImagePath, named_in: DataFile, largest: int) -> bytes:
+    name = image.path.strip()
+    if is_url(name) or named_in.remote:
+        raise Malformed(
+            f"its image {name.partition('?')[0][:100]} is not a local file (download the images, "
+            "or pack them into shards or Parquet)"
+        )
+    folder = os.path.dirname(named_in.location)
+    # A table that was made on Windows has backslashes.
+    paths = (os.path.join(folder, spelling) for spelling in (name, name.replace("\\", "/")))
+    if (path := next(filter(os.path.isfile, paths), None)) is None:
+        raise Malformed(f"its image {name[:200]} does not exist")
+    try:
+        if os.path.getsize(path) > largest:
+            raise Malformed(f"its image {name} is larger than training.max_record_mib")
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError as error:
+        # Skipping here would make the rows depend on a disk's bad moment.
+        raise FlameError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, and not scale it.
+        image = Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
