@@ -178,5 +178,5 @@ def _finish(trainer: Trainer, saver: Saver) -> int:
         disable_progress_bar()
         prompt = SAMPLE_PROMPT if config.training.dataset == ("builtin",) else ""
         logger.info("A sample from the exported model:\n%s", sample_text(run, prompt))
-    logger.info("Done. The Hugging Face model is in %s.", run)
+    logger.info("Done. The Hugging Face export is in %s.", run)
     return 0

@@ -46,13 +46,13 @@ class ProgressDisplay:
         if room := status_columns():
             values, width = self._values | {"step": step}, room - BAR_CELLS - 1
             line = progress_line(values, self._last_step, seconds_left, width)
-            show_status(f"{_bar(step / self._last_step)} {line}")
+            show_status(f"{progress_bar(step / self._last_step)} {line}")
 
     def close(self) -> None:
         show_status("")
 
 
-def _bar(share: float) -> str:
+def progress_bar(share: float) -> str:
     is_unicode = (sys.stderr.encoding or "").lower().startswith("utf")
     full, empty = "\u2588\u2591" if is_unicode else "#."
     return (full * int(share * BAR_CELLS)).ljust(BAR_CELLS, empty)
