@@ -27,7 +27,7 @@ from flame.errors import UserError
 def check_data(config: DataConfig, tokenizer_path: str) -> None:
     for spec in source_specs(config):
         check_source(spec)
-    _check_tokenizer(tokenizer_path)
+    check_tokenizer(tokenizer_path)
 
 
 def data_notices(config: DataConfig) -> list[str]:
@@ -107,7 +107,7 @@ def _require_one(location: str, key: str) -> None:
     raise UserError(f"{key}: {location} {problem}{where}. Correct the path.")
 
 
-def _check_tokenizer(path: str) -> None:
+def check_tokenizer(path: str) -> None:
     name = path.removeprefix("tiktoken:")
     pattern = r"\w+" if name != path else r"\w[\w.-]*(/\w[\w.-]*)?"
     if not re.fullmatch(pattern, name) and not os.path.exists(local_path(name)):

@@ -13,15 +13,16 @@ _SIDECAR = re.compile(r"(\.parquet|(_stats)?\.json)$")
 
 
 def data_names(
-    names: list[str], forced: str | None, is_pattern: bool, with_images: bool
+    names: list[str], forced: str | None, is_pattern: bool, with_images: bool, image: str | None
 ) -> list[str]:
+    """`image` is one of the image files that are there, if any is."""
     if forced:
         fitting = [name for name in names if file_format(name) == forced]
         unknown = [name for name in names if file_format(name) in (forced, None)]
         return (unknown if is_pattern else fitting) or names
     known = shards_or_rest([name for name in names if file_format(name)], with_images)
     is_text = all(file_format(name) == "text" for name in known)
-    if with_images and (image := next(filter(is_image_name, names), None)):
+    if with_images and image:
         if metadata := list(filter(is_metadata_name, known)):
             return metadata
         if is_text:

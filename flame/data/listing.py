@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from dataclasses import replace
 
-from flame.data.choosing import data_names
+from flame.data.choosing import data_names, is_image_name
 from flame.data.lists import listed_entries
 from flame.data.spec import (
     NO_COMMAND,
@@ -115,14 +115,15 @@ def _expand(
             )
         names = _saved_split(found, spec) or select_files(names, spec, configs, on_hub=False)
     names = [name for name in names if not is_ignored(name)]
-    chosen = data_names(names, forced, is_pattern, with_images)
+    images = {name for name in found if with_images and is_image_name(name)}
+    chosen = data_names(names, forced, is_pattern, with_images, min(images, default=None))
     if not chosen:
         seen = f" It has {', '.join(sorted(found)[:5])}." if found else ""
         raise UserError(
             f"{without_secrets(location)} has no data files (JSONL, JSON, Parquet, Arrow, CSV, "
             f"TSV, text or tar).{seen}"
         )
-    if left := sorted({name for name in found if not is_ignored(name)} - set(chosen)):
+    if left := sorted({name for name in found if not is_ignored(name)} - set(chosen) - images):
         logger.info("Not read in %s: %s.", without_secrets(location), _some(left))
     _warn_of_strays(chosen, without_secrets(location), spec.split if spec else "train")
     return [data_file(found[name][0], name, found[name][1], forced) for name in chosen]

@@ -4,21 +4,21 @@ import io
 import os
 import selectors
 import signal
-import subprocess
 import tempfile
 import threading
 from contextlib import suppress
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 from flame.errors import UserError
 from flame.redaction import redact
 
 STALL_SECONDS = 300
-_LAST_WORDS_BYTES = 160
+_LAST_WORDS_CHARACTERS = 160
 # The shell's statuses for a program that it cannot run, or cannot find.
 _CANNOT_RUN = (126, 127)
 # It waits for the end of its input, which comes even when this process is killed outright.
-_WARDEN = "trap '' HUP INT TERM USR1 USR2; read -r line; kill -s KILL 0"
+_WARDEN = "trap '' HUP INT TERM USR1 USR2; read -r line; kill -s KILL -- -{group}"
 
 
 class PipeFailed(Exception):
@@ -26,15 +26,16 @@ class PipeFailed(Exception):
 
 
 class PipeFile(io.RawIOBase):
-    """The command runs in a process group of its own, which ends when the file is closed."""
+    """The command runs in a session of its own, which ends when the file is closed."""
 
     def __init__(self, command: str) -> None:
         self._command = command
         self._guard = threading.Lock()
-        self._children: list[subprocess.Popen[bytes]] = []
+        self._children: list[Popen[bytes]] = []
+        self._is_killed = False
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        group = self._start(_WARDEN, 0, subprocess.PIPE, subprocess.DEVNULL).pid
-        self._process = self._start(command, group, subprocess.DEVNULL, subprocess.PIPE)
+        self._process = self._start(command, DEVNULL, PIPE)
+        self._start(_WARDEN.format(group=self._process.pid), PIPE, DEVNULL)
 
     def readable(self) -> bool:
         return True
@@ -52,12 +53,11 @@ class PipeFile(io.RawIOBase):
     def kill(self) -> None:
         """Safe while another thread reads, which then gets a failure."""
         with self._guard:
-            for child in self._children:
-                # Once a child is reaped, its number may be someone else's.
-                if child.returncode is None:
-                    # The warden leads the group. A command such as timeout starts another.
-                    with suppress(ProcessLookupError):
-                        os.killpg(child.pid, signal.SIGKILL)
+            if self._children and not self._is_killed:
+                self._is_killed = True  # Later, the session's number may be someone else's.
+                _end_session(self._process.pid)
+                for child in self._children:
+                    child.kill()
                     child.wait()
 
     def close(self) -> None:
@@ -68,28 +68,30 @@ class PipeFile(io.RawIOBase):
         self._errors.close()
         super().close()
 
-    def _start(self, command: str, group: int, stdin: int, stdout: int) -> subprocess.Popen[bytes]:
-        child = subprocess.Popen(
-            command,
-            shell=True,
-            bufsize=0,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=self._errors,
-            process_group=group,
-        )
-        self._children.append(child)
-        return child
+    def _start(self, command: str, stdin: int, stdout: int) -> Popen[bytes]:
+        ends: dict[str, Any] = {"stdin": stdin, "stdout": stdout, "stderr": self._errors}
+        self._children.append(Popen(command, bufsize=0, shell=True, start_new_session=True, **ends))
+        return self._children[-1]
 
     def _check_status(self) -> None:
         if not (status := self._process.wait(STALL_SECONDS)):
             return
         self._errors.seek(max(self._errors.seek(0, os.SEEK_END) - 4096, 0))
         said = redact(" ".join(self._errors.read().decode(errors="replace").split()))
-        reason = f"it ended with status {status}" + (said and f": {said[-_LAST_WORDS_BYTES:]}")
+        reason = f"it ended with status {status}" + (said and f": {said[-_LAST_WORDS_CHARACTERS:]}")
         if status in _CANNOT_RUN:
             raise UserError(
                 f"Cannot run pipe:{redact(self._command)} ({reason}). "
                 "Install the program on every node, or correct the command."
             )
         raise PipeFailed(reason)
+
+
+def _end_session(session: int) -> None:
+    with suppress(OSError):
+        os.killpg(session, signal.SIGKILL)
+    # A program such as timeout starts a group of its own, which only /proc can show.
+    for name in os.listdir("/proc") if os.path.isdir("/proc") else []:
+        with suppress(OSError):
+            if name.isdigit() and os.getsid(int(name)) == session:
+                os.killpg(os.getpgid(int(name)), signal.SIGKILL)

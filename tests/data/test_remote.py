@@ -21,17 +21,8 @@ from tests.data.corpus import (
     write,
     write_many,
 )
-from tests.data.servers import serve
 
 TEXTS = documents(200)
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
-    (tmp_path / "site").mkdir()
-    with serve(tmp_path / "site") as server:
-        yield server
 
 
 def failing_in_turn(*faults):
@@ -167,43 +158,6 @@ def test_close_ends_a_pause(server, streamed):
     while any(thread.name == "flame-data" for thread in threading.enumerate()):
         assert time.monotonic() < deadline
         time.sleep(0.01)
-
-
-@pytest.fixture
-def bucket(monkeypatch):
-    """moto on loopback, behind a switch that answers some reads with an S3 error."""
-    import boto3
-    import s3fs
-    from moto.server import DomainDispatcherApplication, create_backend_app
-    from werkzeug.serving import make_server
-
-    moto = DomainDispatcherApplication(create_backend_app)
-    faults = {"next": lambda path: None}
-
-    def application(environ, start_response):
-        if environ["REQUEST_METHOD"] == "GET" and (status := faults["next"](environ["PATH_INFO"])):
-            start_response(f"{status} Fault", [("Content-Type", "application/xml")])
-            return [b"<Error><Code>Injected</Code><Message>on purpose</Message></Error>"]
-        return moto(environ, start_response)
-
-    server = make_server("127.0.0.1", 0, application, threaded=True)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    for name, value in {
-        "AWS_ACCESS_KEY_ID": "testing",
-        "AWS_SECRET_ACCESS_KEY": "testing",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_ENDPOINT_URL": endpoint,
-        "AWS_MAX_ATTEMPTS": "1",
-    }.items():
-        monkeypatch.setenv(name, value)
-    s3fs.S3FileSystem.clear_instance_cache()
-    client = boto3.client("s3", endpoint_url=endpoint)
-    client.create_bucket(Bucket="corpus")
-    yield client, faults
-    s3fs.S3FileSystem.clear_instance_cache()
-    server.shutdown()
 
 
 @pytest.mark.slow

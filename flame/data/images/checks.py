@@ -11,9 +11,13 @@ from flame.data.spec import source_specs
 from flame.errors import UserError
 
 
-def check_images(config: DataConfig, images: ImageDataConfig, validation: ValidationConfig) -> None:
+def require_pillow() -> None:
     if find_spec("PIL") is None:
         raise UserError("Images need Pillow. Install it with pip install 'flame-pretrain[vision]'.")
+
+
+def check_images(config: DataConfig, images: ImageDataConfig, validation: ValidationConfig) -> None:
+    require_pillow()
     for spec in source_specs(config):
         check_source(spec)
     check_held_out(config, validation)

@@ -9,7 +9,7 @@ import xxhash
 from flame.config.data import DataConfig
 from flame.data.batch import IGNORED_LABEL, Batch, Row, RowImage, collate
 from flame.data.images.encoder import Tiles
-from flame.data.images.samples import Sample
+from flame.data.images.samples import ImageSpan, Sample
 from flame.data.lanes import Draft, longest_piece
 from flame.data.ragged import ragged
 from flame.data.tokenizer import Tokenizer
@@ -27,7 +27,8 @@ def place(sample: Sample, offset: int, draft: Draft, most_images: int, opening: 
         if lacks_room or len(draft.images) + len(spans) > most_images:
             draft.room = 0
     while offset < size and draft.room:
-        end, inside = min(size, offset + draft.room, offset + draft.longest), []
+        end = min(size, offset + draft.room, offset + draft.longest)
+        inside: list[ImageSpan] = []
         for span in spans:
             if offset <= span.start < end:
                 # An image goes with at least one token after it, or waits for the next piece.
