@@ -12,7 +12,7 @@ from typing import Any
 
 from flame.bench.case import CaseError
 from flame.bench.worker import serve
-from flame.launch.cluster import usable_cores
+from flame.launch.cluster import allocator_environment, usable_cores
 
 # A failure on one rank makes the others fail too. The cause is the one that comes first here.
 _CAUSES = ("out of memory", "refused", "failed")
@@ -25,7 +25,7 @@ class Spawner:
     folder: Path
     is_cold: bool = False
 
-    def start(self, ranks: int, work: str, *arguments: Any) -> "Processes":
+    def start(self, ranks: int, work: str, *arguments: Any, is_tuned: bool = False) -> "Processes":
         """Run `work`, a "module:function", with a channel and the arguments on each rank."""
         folder = self.folder / uuid.uuid4().hex
         folder.mkdir()
@@ -34,7 +34,14 @@ class Spawner:
             for environment in environments:
                 environment["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
                 environment["TRITON_CACHE_DIR"] = str(folder / "triton")
-        return Processes(self.context, environments, folder, work, arguments)
+        # A process inherits this as it starts, which is before it is handed its environment.
+        tuning = allocator_environment() if is_tuned else {}
+        os.environ.update(tuning)
+        try:
+            return Processes(self.context, environments, folder, work, arguments)
+        finally:
+            for name in tuning:
+                del os.environ[name]
 
 
 class Processes:

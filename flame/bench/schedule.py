@@ -78,8 +78,10 @@ def _ran_out_of_memory(record: Record) -> bool:
 
 
 def _start(record: Record, workload: Workload, timing: Timing, spawner: Spawner) -> Processes:
-    work = "flame.bench.baselines:train" if record.case.baseline else "flame.bench.own:train"
-    return spawner.start(record.case.ranks, work, record.case, workload, timing)
+    case = record.case
+    work = "flame.bench.baselines:train" if case.baseline else "flame.bench.own:train"
+    is_tuned = case.is_tuned or not case.baseline
+    return spawner.start(case.ranks, work, case, workload, timing, is_tuned=is_tuned)
 
 
 @contextmanager

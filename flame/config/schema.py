@@ -168,7 +168,8 @@ class RecomputeConfig:
         "none", "Recompute activations in the backward pass."
     )
     selective_ac_option: str = option(
-        "2", 'Under selective: n recomputes every nth block; "op" keeps only costly results.'
+        "2",
+        'Under selective: n recomputes the first block of every n; "op" keeps only costly results.',
     )
 
 

@@ -100,6 +100,17 @@ def describe_gpus() -> list[str]:
     return (listed or _output_of("rocm-smi", "--showproductname", "--csv")).strip().splitlines()
 
 
+def allocator_environment() -> dict[str, str]:
+    """What a rank on a CPU must start with, as glibc reads it only then.
+
+    Aligning a tensor leaves a scrap beside it. Held in a thread's cache, the scraps keep freed
+    tensors from merging, which costs a twentieth of a run's memory.
+    """
+    if "GLIBC_TUNABLES" in os.environ or visible_gpus():
+        return {}
+    return {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+
+
 def usable_cores() -> int:
     """The cores that this process may use, within its container's quota."""
     affinity = getattr(os, "sched_getaffinity", None)

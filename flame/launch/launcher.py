@@ -24,7 +24,7 @@ from flame.config.writing import to_dict
 from flame.errors import EXIT_STOPPED, FlameError, UserError
 from flame.launch.attempt import TICK_SECONDS, Attempt, Outcome, Requests, catching_signals, lost
 from flame.launch.checkouts import ROOT, import_paths, is_installed
-from flame.launch.cluster import Cluster, usable_cores
+from flame.launch.cluster import Cluster, allocator_environment, usable_cores
 from flame.launch.debug import patient_timeouts
 from flame.launch.lock import lock_run_folder
 from flame.launch.nodes import Nodes, meet
@@ -100,6 +100,7 @@ class _Launch:
         shared = {
             "OMP_NUM_THREADS": str(max(1, usable_cores() // local)),
             "PYTHONUNBUFFERED": "1",
+            **allocator_environment(),
             **os.environ,
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             "MASTER_ADDR": self.cluster.address,

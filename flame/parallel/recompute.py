@@ -29,7 +29,8 @@ def recompute_block(block: nn.Module, index: int, config: RecomputeConfig) -> No
     if is_per_op(config):
         costly = attention_and_scatter_ops() | {torch.ops.flame.tiled_attention.default}
         options["context_fn"] = partial(_keep_costly_results, costly)
-    elif config.mode == "selective" and (index + 1) % int(config.selective_ac_option):
+    elif config.mode == "selective" and index % int(config.selective_ac_option):
+        # The first of each n: the model's last block is needed again at once, so saves nothing.
         return
     forward = block.forward
 

@@ -106,8 +106,7 @@ class PlacedJob:
             return 0
         if recompute.mode == "full" or self.recomputes_per_op:
             return len(blocks)
-        every = int(recompute.selective_ac_option)
-        return blocks.stop // every - blocks.start // every
+        return sum(index % int(recompute.selective_ac_option) == 0 for index in blocks)
 
     @cached_property
     def ranks(self) -> list["PipelineRank"]:

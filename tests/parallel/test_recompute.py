@@ -32,7 +32,7 @@ def repeated_matmuls(**settings):
 def test_each_mode_recomputes_what_it_says():
     assert repeated_matmuls() == [0, 0, 0, 0]
     assert repeated_matmuls(mode="full") == [4, 4, 4, 4]
-    assert repeated_matmuls(mode="selective", selective_ac_option="3") == [0, 0, 4, 0]
+    assert repeated_matmuls(mode="selective", selective_ac_option="3") == [4, 0, 0, 4]
     assert repeated_matmuls(mode="selective", selective_ac_option="op") == [2, 2, 2, 2]
 
 
