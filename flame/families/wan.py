@@ -15,8 +15,8 @@ BUILTIN_PIPELINE = "builtin:wan"
 BUILTIN_TRANSFORMER: dict[str, Any] = {
     "num_attention_heads": 4,
     "attention_head_dim": 24,
-    "in_channels": 8,
-    "out_channels": 8,
+    "in_channels": 3,
+    "out_channels": 3,
     "text_dim": 32,
     "freq_dim": 32,
     "ffn_dim": 192,

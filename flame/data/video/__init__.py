@@ -1,0 +1,1 @@
+"""Captioned clips: finding, decoding and caching them, and the rows that they become."""

@@ -1,0 +1,78 @@
+"""A video or image with its caption, as a source lists it."""
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from flame.data.formats.decoding import NOT_UTF8, as_text, is_utf8
+from flame.errors import UserError
+
+VIDEO_SUFFIXES = ("mp4", "mov", "m4v", "mkv", "webm", "avi", "gif", "mpg", "mpeg")
+IMAGE_SUFFIXES = ("jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "avif")
+_NAMED_FAULTS = 10
+
+
+class BadClip(Exception):
+    """Its message continues a sentence that begins with the clip's name."""
+
+
+@dataclass(frozen=True)
+class Clip:
+    # Within its source, so that it stays the same when the source is moved.
+    name: str
+    # For messages.
+    place: str
+    is_image: bool
+    caption: str
+    read: Callable[[], bytes]
+    # What is known to be wrong with it before it is read.
+    fault: str | None = None
+
+
+def suffix_of(name: str) -> str:
+    return name.rpartition(".")[2].lower()
+
+
+def is_media(name: str) -> bool:
+    return suffix_of(name) in (*VIDEO_SUFFIXES, *IMAGE_SUFFIXES)
+
+
+def file_clip(path: Path, name: str, caption: str, lack: str) -> Clip:
+    """`lack` says where the caption should have been."""
+    fault = None
+    if not path.is_file():
+        fault = "does not exist"
+    elif not caption.strip():
+        fault = f"has no caption: {lack}"
+    return Clip(name, str(path), suffix_of(name) in IMAGE_SUFFIXES, caption, path.read_bytes, fault)
+
+
+def decode_text(content: bytes, place: object) -> str:
+    try:
+        text = as_text(io.BufferedReader(io.BytesIO(content))).read()
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text or not is_utf8(text):
+        raise UserError(f"{place}: {NOT_UTF8}.")
+    # Files that were joined keep each one's mark, and DOS ends a file with Ctrl-Z.
+    return text.replace("\ufeff", "").removesuffix("\x1a")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes(), path)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def refuse_faults(faults: Sequence[str], budget: int) -> None:
+    """All at once, so that a dataset can be repaired in one go."""
+    if len(faults) <= budget:
+        return
+    lines = [f"  {fault}." for fault in faults[:_NAMED_FAULTS]]
+    if len(faults) > _NAMED_FAULTS:
+        lines.append(f"  And {len(faults) - _NAMED_FAULTS} more.")
+    count = "A clip" if len(faults) == 1 else f"{len(faults)} clips"
+    cure = f"Repair or remove such clips, or skip them with training.max_bad_records ({budget})."
+    raise UserError("\n".join([f"{count} cannot be trained on:", *lines, cure]))

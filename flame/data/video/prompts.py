@@ -1,0 +1,44 @@
+"""The videos to sample at each validation."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from flame.config.video import Bucket, VideoConfig, parse_buckets
+from flame.data.video.sources import checked_entries
+from flame.errors import UserError
+
+_KINDS: dict[str, type] = {"caption": str} | dict.fromkeys(
+    ("num_inference_steps", "num_frames", "height", "width", "frame_rate"), int
+)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    size: Bucket
+    steps: int
+    fps: int
+    # Where the size is set, for messages.
+    size_key: str
+
+
+def read_prompts(video: VideoConfig, first_bucket: Bucket) -> list[Prompt]:
+    """They are taken as they are written: an id token is not put before them."""
+    key = "video.sample_size"
+    (size,) = parse_buckets(video.sample_size, key) or (first_bucket,)
+    prompts = [
+        Prompt(text, size, video.sample_steps, video.sample_fps, key) for text in video.prompts
+    ]
+    if not video.prompts_file:
+        return prompts
+    path = Path(os.path.expanduser(video.prompts_file))
+    for place, entry in checked_entries(path, "video.prompts_file", "data", _KINDS):
+        if "caption" not in entry:
+            raise UserError(f"{place} has no caption. Give it one.")
+        sides = zip(("num_frames", "height", "width"), size, strict=True)
+        own_size = Bucket(*(entry.get(name, default) for name, default in sides))
+        steps = entry.get("num_inference_steps", video.sample_steps)
+        fps = entry.get("frame_rate", video.sample_fps)
+        prompts.append(Prompt(entry["caption"], own_size, steps, fps, place))
+    return prompts

@@ -1,0 +1,181 @@
+import shutil
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from flame.data.video.store import Store
+from flame.errors import UserError
+from flame.models.wan_encoders import Vae
+from tests.data.video.clips import lossless, pixels, shard, write
+from tests.support.jobs import curve
+from tests.tasks.video_support import (
+    home,  # noqa: F401
+    in_ranks,
+    plain_pipeline,
+    train,
+    video_job,
+)
+
+# ruff: noqa: F811
+
+CLIPS, CAPTIONS = {"vae loads": 1, "clips": 5}, {"text encoder loads": 1, "captions": 5}
+ONE_CLIP, ONE_CAPTION = CLIPS | {"clips": 1}, CAPTIONS | {"captions": 1}
+
+
+def change_weights(folder):
+    path = sorted(folder.glob("*.safetensors"))[0]
+    save_file({n: t * 1.01 for n, t in load_file(path).items()}, path, {"format": "pt"})
+
+
+def cut_an_entry(folder):
+    path = min((folder / "cache/version-1/latents").iterdir())
+    path.write_bytes(path.read_bytes()[:-1])
+
+
+def train_until_killed(argv):
+    writes, real = iter(range(100)), Store.write
+
+    def write_two_clips(store, key, arrays):
+        if key.startswith("latents") and next(writes) == 2:
+            raise UserError("Killed.")
+        real(store, key, arrays)
+
+    with patch.object(Store, "write", write_two_clips):
+        return train(argv)
+
+
+def history(folder):
+    """What happens to one cache, in order."""
+    clips, found = folder / "clips", {}
+
+    def start(name, run=None, how=train, **settings):
+        found[name] = how(video_job(folder, run or name, **{"training__steps": 2} | settings))
+
+    start("first")
+    start("second")
+    moved = shutil.copytree(clips, folder / "elsewhere")
+    start(
+        "moved",
+        training__dataset=moved,
+        model__pretrained=shutil.copytree(folder / "wan", folder / "w"),
+    )
+    write(folder, {"0.tar": shard({p.name: p.read_bytes() for p in sorted(clips.iterdir())})})
+    start("as a shard", training__dataset=folder / "0.tar")
+    cut_an_entry(folder)
+    start("damaged")
+    write(clips, {"1.mp4": lossless(pixels(9, 5, 16, 32))})
+    start("changed clip")
+    start("resumed after a change", run="first", training__steps=3)
+    write(clips, {"3.txt": "another caption"})
+    start("changed caption")
+    start("id token", video__id_token="TOK")
+    start("reshape mode", video__reshape_mode="resize_crop")
+    start("tiling", video__vae_tiling=True)
+    start("batches", video__vae_slicing=False)
+    change_weights(folder / "wan/text_encoder")
+    start("text encoder")
+    change_weights(folder / "wan/vae")
+    start("killed", how=train_until_killed)
+    start("after the kill")
+    start("mock", training__dataset="mock", video__cache_folder=folder / "unused")
+    start("from a shard", training__dataset=folder / "0.tar", video__cache_folder=folder / "new")
+
+    write(clips, {"5.mp4": "no video", "5.txt": "x", "6.mp4": lossless(pixels(0, 3)), "6.txt": "x"})
+    bad = {"video__buckets": "5x16x32", "video__cache_folder": folder / "empty"}
+    start("bad clips", **bad)
+    start("skipped", **bad, training__max_bad_records=3)
+    return found
+
+
+@pytest.fixture(scope="module")
+def folder(home, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    for name in ("wan", "clips"):
+        shutil.copytree(home / name, folder / name)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def starts(folder):
+    return in_ranks(1, {"all": (history, folder)})["all"][0]
+
+
+@pytest.mark.parametrize(
+    ("start", "work"),
+    [
+        ("first", CLIPS | CAPTIONS),
+        ("second", {}),
+        ("moved", {}),
+        ("as a shard", {}),
+        ("damaged", ONE_CLIP),
+        ("changed clip", ONE_CLIP),
+        ("changed caption", ONE_CAPTION),
+        ("id token", CAPTIONS),
+        ("reshape mode", CLIPS),
+        ("tiling", CLIPS),
+        ("batches", CLIPS | {"clips": 3}),
+        ("text encoder", CAPTIONS),
+        ("after the kill", CLIPS | {"clips": 3}),
+        ("mock", {}),
+        ("from a shard", CLIPS | CAPTIONS),
+        ("skipped", CLIPS | CAPTIONS | {"clips": 4, "captions": 4}),
+    ],
+)
+def test_a_start_encodes_only_what_is_new_and_keeps_no_encoder(start, work, starts):
+    assert starts[start] == (0, work)
+
+
+@pytest.mark.parametrize("start", ["second", "moved", "as a shard", "damaged"])
+def test_a_run_from_the_cache_equals_the_first(start, folder, starts):
+    assert curve(folder / start) == curve(folder / "first")
+
+
+def test_a_resume_names_the_clip_that_has_changed(starts):
+    error, _ = starts["resumed after a change"]
+    assert isinstance(error, UserError)
+    assert "1.mp4" in str(error)
+
+
+def test_every_bad_clip_is_named_before_an_encoder_is_loaded(starts):
+    error, work = starts["bad clips"]
+    assert (type(error), work) == (UserError, {})
+    for fault in ("2.png has 1 frame,", "5.mp4 cannot be decoded", "6.mp4 has 3 frames"):
+        assert fault in str(error)
+
+
+@pytest.mark.slow
+def test_ranks_share_the_encoding_and_the_errors(home, tmp_path):
+    job = {"video__cache_folder": tmp_path / "cache", "training__steps": 1}
+    broken = write(shutil.copytree(home / "clips", tmp_path / "clips"), {"1.mp4": "no video"})
+    actions = {
+        "shared": (train, video_job(home, tmp_path / "a", **job)),
+        "broken": (train, video_job(home, tmp_path / "b", **job, training__dataset=broken)),
+        "apart": (train_with_own_cache, home, tmp_path),
+    }
+    found = in_ranks(2, actions)
+    assert [(w["clips"], w["captions"]) for _, w in found["shared"]] == [(3, 3), (2, 2)]
+    assert all("1.mp4 cannot be decoded" in str(error) for error, _ in found["broken"])
+    assert all("a folder that all nodes share" in str(error) for error, _ in found["apart"])
+
+
+def train_with_own_cache(home, folder):
+    cache = folder / f"node-{torch.distributed.get_rank()}"
+    return train(video_job(home, folder / "c", video__cache_folder=cache))
+
+
+@pytest.mark.parametrize("tiles", [False, True])
+def test_the_posterior_is_that_of_diffusers_normalised(tiles, home):
+    frames, vae = pixels(0, 1, 16, 272), plain_pipeline(home / "wan").vae
+    if tiles:
+        vae.enable_tiling()
+    with torch.no_grad():
+        expected = vae.encode(
+            torch.tensor(frames).permute(3, 0, 1, 2)[None] / 127.5 - 1
+        ).latent_dist
+    (found,) = Vae(home / "wan", torch.device("cpu"), tiles).encode(frames[None])
+    mean, std = (np.reshape(vae.config[f"latents_{n}"], (-1, 1, 1, 1)) for n in ("mean", "std"))
+    np.testing.assert_allclose(found["mean"] * std + mean, expected.mean[0], atol=1e-6)
+    np.testing.assert_allclose(found["std"] * std, expected.std[0], rtol=1e-5)

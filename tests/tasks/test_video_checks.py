@@ -1,0 +1,134 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from flame.config.loading import load_config
+from flame.config.video import parse_buckets
+from flame.config.writing import to_toml
+from flame.engine.preflight import preflight
+from flame.errors import UserError
+from flame.families.wan import describe_wan
+from flame.tasks import video_checks
+from tests.data.video.clips import write
+from tests.tasks.video_support import home, video_job  # noqa: F401
+
+# ruff: noqa: F811
+
+
+def check(home, ranks=1, **settings):
+    preflight(config := load_config(video_job(home, "unused", **settings)), ranks)
+    return video_checks.notices(config)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"video__buckets": "48x32x32"},
+            r"video.buckets.*cannot take \[48, 32, 32\].*\[49, 32, 32\]",
+        ),
+        ({"video__buckets": "5x40x32"}, "height a multiple of 16"),
+        ({"video__buckets": "5x32x1024"}, r"nearest is \[5, 32, 512\]"),
+        ({"video__buckets": "32x32"}, "'32x32' is not a size"),
+        ({"video__buckets": "[[0, 32, 32]]"}, "is not a size"),
+        ({"video__prompts": "a", "video__sample_size": "4x16x16"}, "video.sample_size: the VAE"),
+        ({"video__prompts_file": "none.json"}, "video.prompts_file: none.json does not exist"),
+        ({"parallelism__tensor_parallel_degree": 2}, "cannot use parallelism.tensor_parallel_deg"),
+        ({"parallelism__context_parallel_degree": 2}, "cannot use parallelism.context_parallel_d"),
+        ({"parallelism__pipeline_parallel_degree": 2}, "cannot use parallelism.pipeline_parallel"),
+        ({"model__converters": "float8"}, "it has no float8"),
+        ({"training__z_loss": 0.1}, "cannot use training.z_loss"),
+        ({"model__attention": "flash"}, "cannot use model.attention"),
+        ({"model__overrides__num_layers": 1}, "cannot use model.overrides"),
+        ({"model__tokenizer_path": "bytes"}, "Unset model.tokenizer_path"),
+        ({"training__dataset": None}, "needs training.dataset"),
+        ({"training__dataset": "./nowhere"}, "training.dataset: nowhere does not exist"),
+        ({"validation__dataset": "./nowhere"}, "validation.dataset: nowhere does not exist"),
+        ({"training__dataset": "./nowhere.tar"}, "nowhere.tar does not exist"),
+        ({"training__dataset": "s3://bucket/clips"}, "only WebDataset shards"),
+        ({"training__dataset_split": "test"}, "has no folder test"),
+        ({"training__data_files": "0.mp4"}, "training.data_files can choose among WebDataset"),
+        ({"training__data_probs": "1,2"}, "training.data_probs has 2 entries"),
+    ],
+)
+def test_a_mistake_is_named_before_launch(settings, message, home):
+    with pytest.raises(UserError, match=message):
+        check(home, ranks=2, **settings)
+
+
+def test_missing_captions_are_named_before_launch(home, tmp_path):
+    write(tmp_path, {"a.mp4": "", "b.mp4": "", "c.mp4": "", "c.txt": "c"})
+    with pytest.raises(UserError, match=r"(?s)2 clips.*a.mp4 has no caption.*b.mp4 has no caption"):
+        check(home, training__dataset=tmp_path)
+    check(home, training__dataset=tmp_path, training__max_bad_records=2)
+
+
+def test_prompts_given_as_clips_are_pointed_to_their_key(home, tmp_path):
+    write(tmp_path, {"validation.json": json.dumps({"data": [{"caption": "a cat"}]})})
+    with pytest.raises(UserError, match=r"Give it as video\.prompts_file"):
+        check(home, validation__dataset=tmp_path / "validation.json")
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("model_index.json", {"_class_name": "WanImageToVideoPipeline"}, "WanPipeline only"),
+        ("model_index.json", {"boundary_ratio": 0.875}, "two transformers"),
+        ("model_index.json", None, "end in -Diffusers"),
+        ("scheduler/scheduler_config.json", {"use_flow_sigmas": False}, "not flow matching"),
+        ("scheduler/scheduler_config.json", {"use_dynamic_shifting": True}, "a fixed shift"),
+    ],
+)
+def test_another_kind_of_pipeline_is_refused(file, change, message, home, tmp_path):
+    path = shutil.copytree(home / "wan", tmp_path / "wan") / file
+    if change:
+        path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    else:
+        path.unlink()
+    with pytest.raises(UserError, match=message):
+        check(home, model__pretrained=tmp_path / "wan")
+
+
+def test_the_shift_is_that_of_either_scheduler(home, tmp_path):
+    from diffusers import FlowMatchEulerDiscreteScheduler
+
+    folder = shutil.copytree(home / "wan", tmp_path / "wan")
+    unipc = describe_wan(str(folder))
+    euler = FlowMatchEulerDiscreteScheduler.from_config(unipc.scheduler, shift=7.0)
+    euler.save_pretrained(folder / "scheduler")
+    assert (unipc.shift, describe_wan(str(folder)).shift) == (3.0, 7.0)
+
+
+def test_a_missing_extra_says_what_to_install(home, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(UserError, match=r"needs av\. Install the video extra.*\[video\]"):
+        check(home)
+
+
+def test_settings_without_effect_get_a_notice(home):
+    assert check(home, training__batch_size=1) == []
+    idle = {"training__seq_len": 64, "video__sample_steps": 3, "video__logit_std": 2}
+    idle |= {"video__timestep_sampling": "uniform", "validation__dataset": home / "clips"}
+    text = "\n".join(check(home, **idle))
+    for part in ("training.seq_len", "video.sample_steps", "video.logit_std", "is not held out"):
+        assert part in text
+
+
+@pytest.mark.parametrize("spelling", ["[[5, 16, 32]]", "5x16x32", "5,16,32", "[5, 16, 32]"])
+def test_buckets_have_several_spellings_and_survive_job_toml(spelling, home, tmp_path):
+    config = load_config(video_job(home, video__buckets=spelling))
+    assert parse_buckets(config.video.buckets, "") == ((5, 16, 32),)
+    (tmp_path / "job.toml").write_text(to_toml(config))
+    assert load_config(["--job.config_file", str(tmp_path / "job.toml")]).video == config.video
+
+
+def test_the_checks_import_no_torch(home):
+    script = (
+        "import sys; from flame.config.loading import load_config;"
+        "from flame.engine.preflight import preflight; preflight(load_config(sys.argv[1:]), 1);"
+        "assert not {'torch', 'diffusers', 'transformers'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, *video_job(home)], check=True)

@@ -1,0 +1,79 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from flame.config.loading import load_config
+from flame.data.video.builtin import moving_square
+from flame.engine.build import build_task
+from flame.engine.preflight import preflight
+from flame.models.wan_builtin import save_builtin_pipeline
+from flame.models.wan_encoders import Vae
+from flame.optim.schedule import lr_factor
+from tests.data.video.clips import decoded, write
+from tests.support.jobs import read_metrics
+from tests.tasks.video_support import plain_pipeline
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+# The sizes of Wan2.1-T2V-1.3B. The rest are diffusers' defaults.
+WAN_1_3B = {
+    "model_index.json": {"_class_name": "WanPipeline"},
+    "transformer/config.json": {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30},
+    "vae/config.json": {},
+    "scheduler/scheduler_config.json": {"use_flow_sigmas": True, "flow_shift": 3.0},
+}
+
+
+def test_the_wan_recipe_builds_the_real_architecture(tmp_path):
+    write(tmp_path, {name: json.dumps(fields) for name, fields in WAN_1_3B.items()})
+    recipe = ["--job.config_file", str(CONFIGS / "wan_lora.toml")]
+    assert load_config(recipe).model.pretrained == "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+    config = load_config([*recipe, "--model.pretrained", str(tmp_path)])
+    preflight(config, 8)
+    task = build_task(config)
+    (stage,) = task.reference().stages.values()
+    sizes = {True: 0, False: 0}
+    for parameter in stage.module.parameters():
+        sizes[parameter.requires_grad] += parameter.numel()
+    assert sizes == {False: 1_418_996_800, True: 30 * 8 * 2 * 32 * 1536}
+    assert task.row_tokens == 13 * 30 * 52
+    with torch.device("meta"):
+        latents, ones = [torch.empty(16, 13, 60, 104)], torch.ones(1)
+        stage.module.to("meta")(latents, [torch.empty(40, 4096)], latents, ones, ones).backward()
+    factors = [lr_factor(config.lr_scheduler, step, 3000) for step in (500, 1000, 3000)]
+    assert factors == [0.5, 1, 1]
+
+
+def test_the_builtin_vae_keeps_a_thumbnail(tmp_path):
+    save_builtin_pipeline(tmp_path, [])
+    vae, frames = Vae(tmp_path, torch.device("cpu"), tiles=False), moving_square("red", "up", 12)
+    (posterior,) = vae.encode(frames[None])
+    found = vae.decode(torch.tensor(posterior["mean"]))[::4, ::8, ::8]
+    expected = frames[::4].reshape(5, 8, 8, 8, 8, 3).mean(axis=(2, 4))
+    assert np.abs(found - expected).max() < 2
+
+
+@pytest.mark.slow
+def test_the_quickstart_learns_offline_and_its_lora_works_in_plain_diffusers(tmp_path):
+    command = [sys.executable, "-m", "flame", "train", "--job.config_file"]
+    command += [str(CONFIGS / "quickstart_video.toml"), "--job.dump_folder", str(tmp_path / "run")]
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run(command, env=os.environ | offline | {"NGPU": "1"}, check=True)
+    first, *_, last = [m["val_loss"] for m in read_metrics(tmp_path / "run") if "val_loss" in m]
+    assert last <= 0.8 * first
+
+    pipeline = plain_pipeline(tmp_path / "run/base")
+    pipeline.load_lora_weights(tmp_path / "run", weight_name="pytorch_lora_weights.safetensors")
+    size = {"num_frames": 17, "height": 64, "width": 64, "max_sequence_length": 8}
+    steps = {"num_inference_steps": 20, "guidance_scale": 1.0}
+    generator = torch.Generator().manual_seed(42)
+    (frames,) = pipeline("a red square moves right", generator=generator, **size, **steps).frames
+    saved = decoded(tmp_path / "run/samples/step-1000/1.mp4")
+    assert np.abs(frames * 255 - saved).mean() < 4
+    red, green, blue = saved.mean(axis=(0, 1, 2))
+    assert red > max(green, blue) + 10
