@@ -21,6 +21,8 @@ CONSTRAINTS = ROOT / "constraints.txt"
 LOCK = ROOT / ".venv.lock"
 # Exists from before an install begins until it has succeeded.
 UNFINISHED = ROOT / ".venv.unfinished"
+# Small beside torch, and with them every shipped recipe but fla's runs from one command.
+LIGHT_EXTRAS = ("s3", "lora", "vision", "video")
 
 
 def say(message: str) -> None:
@@ -86,7 +88,7 @@ def install(extras: list[str], lock: int) -> None:
     # torch first and by its exact version, so that no other package's range picks the build.
     pins = CONSTRAINTS.read_text(encoding="utf-8").split()
     run(*pip, next(pin for pin in pins if pin.startswith("torch==")))
-    run(*pip, "--editable", f".[{','.join(extras)}]" if extras else ".")
+    run(*pip, "--editable", f".[{','.join([*LIGHT_EXTRAS, *extras])}]")
     UNFINISHED.unlink()
 
 

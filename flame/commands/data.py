@@ -6,21 +6,25 @@ import logging
 import os
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from flame.checkpoint.folder import complete_steps, step_path
 from flame.checkpoint.manifest import read_state
+from flame.config.consistency import require_text_task
 from flame.config.layout import plan_batch, resolve_layout
 from flame.config.loading import load_command
 from flame.config.schema import JobConfig
 from flame.config.writing import to_dict
 from flame.data.batch import Batch
 from flame.data.checks import check_data
-from flame.data.stream import open_stream
+from flame.data.ragged import is_ragged
+from flame.data.stream import Stream, open_stream
 from flame.data.tokenizer import Tokenizer, load_tokenizer
+from flame.engine.tasks import checks_of
 from flame.errors import UserError
 from flame.launch.launcher import world_size
 
@@ -55,13 +59,16 @@ def show(argv: list[str]) -> int:
     last = first if arguments.last is None else arguments.last
     if not 1 <= first <= last:
         raise UserError(f"--from {first} --to {last}: steps count from 1, and --to is the later.")
-    tokenizer = _checked_tokenizer(config)
+    tokenizer, open_rows = _rows_of(config)
     try:
-        for step, batch in replay(config, tokenizer, first, last):
+        for step, batch in replay(config, open_rows, first, last):
             for row, ids in enumerate(batch.arrays["input_ids"].tolist()):
                 line = {"step": step, "row": row, "input_ids": ids, "text": tokenizer.decode(ids)}
                 if "position_ids" in batch.arrays:
                     line["position_ids"] = batch.arrays["position_ids"][row].tolist()
+                for name, array in batch.arrays.items():
+                    if is_ragged(array):
+                        line[f"{name}_shape"] = array[row].shape
                 print(json.dumps(line))
         sys.stdout.flush()
     except BrokenPipeError:
@@ -71,7 +78,7 @@ def show(argv: list[str]) -> int:
 
 
 def replay(
-    config: JobConfig, tokenizer: Tokenizer, first: int, last: int
+    config: JobConfig, open_rows: Callable[..., Stream], first: int, last: int
 ) -> Iterator[tuple[int, Batch]]:
     """The global batches of steps. Each stretch between checkpoints goes on from the earlier."""
     saved = _checkpoints(config)
@@ -89,8 +96,7 @@ def replay(
             global_rows, until = plan.global_rows, last
         if position and _starts_afresh(config, done, position, after):
             position = None
-        stream = open_stream(config.training, tokenizer, global_rows=global_rows, state=position)
-        with closing(stream):
+        with closing(open_rows(global_rows=global_rows, state=position)) as stream:
             for step in range(done + 1, until + 1):
                 batch = next(stream)
                 if step >= first:
@@ -109,6 +115,7 @@ def tokenize(argv: list[str]) -> int:
     )
     parser.add_argument("--output", type=Path, required=True, help="a new folder for the shards")
     arguments, config = load_command(argv, parser)
+    require_text_task(config.job.task, "flame data tokenize")
     tokenizer = _checked_tokenizer(config)
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -129,6 +136,21 @@ def tokenize(argv: list[str]) -> int:
         )
     print(f"Train on them with --training.dataset {shlex.quote(','.join(map(str, folders)))}")
     return 0
+
+
+def _rows_of(config: JobConfig) -> tuple[Tokenizer, Callable[..., Stream]]:
+    """What spells the job's ids, and what opens its stream."""
+    if config.job.task == "causal_lm":
+        tokenizer = _checked_tokenizer(config)
+        return tokenizer, partial(open_stream, config.training, tokenizer)
+    if config.job.task != "vision_language":
+        raise UserError(f"flame data show prints tokens, and job.task {config.job.task} has none.")
+    checks_of(config).check(config)
+    from flame.data.images.stream import open_image_stream
+    from flame.tasks.vision_language import load_encoder
+
+    _, encoder = load_encoder(config.model, config.vision)
+    return encoder.tokenizer, partial(open_image_stream, config.training, config.vision, encoder)
 
 
 def _checked_tokenizer(config: JobConfig) -> Tokenizer:

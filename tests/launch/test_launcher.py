@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from flame.launch.cluster import usable_cores
+from flame.launch.cluster import usable_cores, visible_gpus
 from tests.launch.support import assert_no_process_is_left, began
 
 RESTARTS = ["--job.max_restarts", 2]
@@ -29,6 +29,7 @@ def test_ranks_get_torchruns_variables_and_only_log_rank_is_shown(launch, run):
         assert environment["RANK"] == environment["LOCAL_RANK"] == str(rank)
         assert environment["WORLD_SIZE"] == environment["LOCAL_WORLD_SIZE"] == "2"
         assert environment["OMP_NUM_THREADS"] == str(max(1, usable_cores() // 2))
+        assert ("tcache_count=0" in environment.get("GLIBC_TUNABLES", "")) != bool(visible_gpus())
         assert environment["WANDB_NAME"] == "a b"
     assert first["MASTER_PORT"] == second["MASTER_PORT"] != "0"
     assert output.count("[training]") == 1
