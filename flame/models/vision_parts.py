@@ -1,7 +1,7 @@
-"""Building a vision-language model: its config, its blocks, and an assembled one's weights."""
+"""A vision-language model's config, its encoder's blocks, and an assembled model's weights."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from transformers import CONFIG_MAPPING, MODEL_MAPPING, PretrainedConfig
 from flame.checkpoint.matching import some
 from flame.config.schema import ModelConfig
 from flame.errors import UserError
-from flame.families.vision import VISION_FAMILIES
+from flame.families.vision import VISION_FAMILIES, encoder_of
 from flame.families.vision_config import TWO_TOWERS
 from flame.models.build import build_on_meta, check_overrides, hf_config
 from flame.models.pretrained import PretrainedWeights, open_encoder, open_pretrained
@@ -92,6 +92,26 @@ def freeze_unused(model: Any) -> None:
     modules = list(encoder.modules())
     for module in modules[modules.index(blocks[depth]) :]:
         module.requires_grad_(False)
+
+
+def tile_flops(model: Any, patches: int, tokens: int, frozen: Collection[str]) -> int:
+    """A matmul runs forward, and as needed for its input's gradient and for its weight's."""
+
+    def matrices(module: nn.Module) -> list[int]:
+        return [parameter.numel() for parameter in module.parameters() if parameter.ndim == 2]
+
+    config, blocks = model.config.vision_config, encoder_blocks(model)
+    trains_encoder, trains_connector = ("encoder" not in frozen, "connector" not in frozen)
+    embedding = patches * 3 * config.patch_size**2 * config.hidden_size * (1 + trains_encoder)
+    length = patches + encoder_of(config.model_type).class_tokens
+    block = length * (sum(matrices(blocks[0])) + 2 * length * config.hidden_size)
+    passes = len(blocks) + 2 * used_depth(model.config) * trains_encoder
+    first, *later = matrices(
+        model.get_submodule(VISION_FAMILIES[model.config.model_type].connector)
+    )
+    connector = first * (1 + trains_encoder + trains_connector)
+    connector += sum(later) * (1 + (trains_encoder or trains_connector) + trains_connector)
+    return 2 * (embedding + block * passes + connector * tokens)
 
 
 def encoder_weights(source: str, model: Any) -> Mapping[str, Tensor]:

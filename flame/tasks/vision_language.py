@@ -17,7 +17,7 @@ from flame.data.held_out import HeldOut
 from flame.data.images.held_out import read_held_out_images
 from flame.data.images.stream import open_image_stream, weightless_image_rows
 from flame.data.tokenizer import Tokenizer
-from flame.families.vision import VISION_FAMILIES, encoder_of
+from flame.families.vision import VISION_FAMILIES
 from flame.families.vision_config import read_vision_fields
 from flame.models import vision_parts
 from flame.models.assembly import Assembly, Stage
@@ -126,6 +126,8 @@ class VisionLanguage(CausalLM):
             {f"text_config.{name}": value for name, value in super().shape().items()}
             | {f"vision_config.{name}": getattr(encoder, name) for name in ENCODER_FIELDS}
             | {name: getattr(self.config, name, None) for name in CONNECTOR_FIELDS}
+            # It decides which parameters have optimizer state, and which have adapters.
+            | {"vision.freeze": sorted(set(self._vision.freeze))}
         )
 
     def open_stream(
@@ -156,22 +158,8 @@ class VisionLanguage(CausalLM):
 
     @cached_property
     def _tile_flops(self) -> int:
-        """A matmul is run forward, for its input's gradient, and for its weight's."""
-        model, encoder, frozen = self._blueprint, self.config.vision_config, self._vision.freeze
-        patches = self.encoder.tile_patches
-        tokens = patches + encoder_of(encoder.model_type).class_tokens
-        blocks, depth = vision_parts.encoder_blocks(model), vision_parts.used_depth(self.config)
-        trains = "encoder" not in frozen
-        block = tokens * (_matrix_parameters(blocks[0]) + 2 * tokens * encoder.hidden_size)
-        embedding = patches * 3 * encoder.patch_size**2 * encoder.hidden_size
-        connector = _matrix_parameters(model.get_submodule(self._family.connector))
-        connector *= self.encoder.tile_tokens * (1 + trains + ("connector" not in frozen))
-        passes = len(blocks) + 2 * depth * trains
-        return 2 * (block * passes + embedding * (1 + trains) + connector)
+        sizes = (self.encoder.tile_patches, self.encoder.tile_tokens)
+        return vision_parts.tile_flops(self._blueprint, *sizes, self._vision.freeze)
 
     def store_assets(self, folder: Path) -> None:
         write_assets(folder, self.config, self.encoder)
-
-
-def _matrix_parameters(module: torch.nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters() if parameter.ndim == 2)
