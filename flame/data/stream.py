@@ -2,20 +2,20 @@
 
 import logging
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from flame.config.data import DataConfig
-from flame.data.batch import Batch, Row
-from flame.data.lanes import Cursor, Ingredient, Lane, LaneState
-from flame.data.opening import SourceOpener
+from flame.data.batch import Batch
+from flame.data.lanes import Ingredient, LaneState
+from flame.data.loader import Loader, Share
 from flame.data.packing import Packing
 from flame.data.position import SavedSource, StreamPosition, describe_progress, merge_states
-from flame.data.retry import Closed
-from flame.data.shuffle import derive_seed, shuffled
+from flame.data.shuffle import derive_seed
 from flame.data.source import check_bad_records
 from flame.data.spec import source_specs
 from flame.data.threads import parallel_map
@@ -71,105 +71,14 @@ def open_packed_stream(
         Ingredient(number, spec.name, source, derive_seed(position.seed, number), spec.share)
         for number, (spec, source) in zip(numbers, pairs, strict=True)
     ]
-    share = _Share(global_rows, position.lanes, replica, replicas)
-    return Stream(_Loader(packing, opener, ingredients, position, share), position)
-
-
-@dataclass(frozen=True)
-class _Share:
-    """Which rows of a step a replica takes.
-
-    A step's rows are sorted by lane and cut into one run a replica, so a replica keeps to the
-    same few lanes. Two replicas read the same lane only where a cut falls within its rows.
-    """
-
-    global_rows: int
-    lanes: int
-    replica: int
-    replicas: int
-
-    @property
-    def slots(self) -> range:
-        low, high = (
-            self.global_rows * n // self.replicas for n in (self.replica, self.replica + 1)
-        )
-        return range(low, high)
-
-    @property
-    def rows_a_lane(self) -> int:
-        return max(self.global_rows // self.lanes, 1)
-
-    def own_lanes(self) -> list[int]:
-        slots = {slot // self.rows_a_lane for slot in self.slots}
-        return [lane for lane in range(self.lanes) if lane % self.global_rows in slots]
-
-    def takes(self, lane: int, turn: int) -> bool:
-        return lane % self.global_rows * self.rows_a_lane + turn in self.slots
-
-
-class _Loader:
-    """Makes batches, each with the lanes' states after it."""
-
-    def __init__(
-        self,
-        packing: Packing,
-        opener: SourceOpener,
-        ingredients: list[Ingredient],
-        position: StreamPosition,
-        share: _Share,
-    ) -> None:
-        self._packing, config = packing, packing.config
-        self.config, self.opener, self.ingredients, self.share = config, opener, ingredients, share
-        self._rows, self._slots = position.rows, share.slots
-        mixed = [ingredient for ingredient in ingredients if ingredient.share > 0]
-        # Threads only get in each other's way when there is nothing to tokenise or wait for.
-        is_ready = all(packing.is_ready(ingredient.source) for ingredient in mixed)
-        self._workers = 1 if is_ready else config.num_workers
-        phases = (
-            shuffled(position.lanes, derive_seed(position.seed, "mix")) + 0.5
-        ) / position.lanes
-        self._lanes: dict[int, Lane] = {}
-        for lane in share.own_lanes():
-            state = position.lane_states.get(lane, LaneState(0, None, {}))
-            feeds = [
-                packing.feed(each, lane, position.lanes, state.cursors.get(each.number, Cursor()))
-                for each in mixed
-            ]
-            self._lanes[lane] = Lane(config, mixed, feeds, float(phases[lane]), state)
-        self.first_states = {number: lane.state() for number, lane in self._lanes.items()}
-        self._bad = {lane: _bad_records(state) for lane, state in self.first_states.items()}
-        self._bad_at_start = sum(source.identity.bad for source in position.sources)
-
-    def load(self) -> tuple[Batch, dict[int, LaneState]]:
-        share = self.share
-        firsts = {lane: (lane - self._rows) % share.lanes for lane in self._lanes}
-        due = [lane for lane, first in firsts.items() if first < share.global_rows]
-        rows: dict[int, Row] = {}
-        for lane, made in zip(due, parallel_map(self._make_rows, due, self._workers), strict=True):
-            for turn, row in enumerate(made):
-                if share.takes(lane, turn):
-                    rows[firsts[lane] + turn * share.lanes] = row
-        self._rows += share.global_rows
-        states = {lane: self._lanes[lane].state() for lane in due}
-        self._bad |= {lane: _bad_records(state) for lane, state in states.items()}
-        # A lane that two replicas read is counted by the first.
-        bad = sum(count for lane, count in self._bad.items() if count and share.takes(lane, 0))
-        bad += self._bad_at_start if share.replica == 0 else 0
-        check_bad_records(bad, self.config.max_bad_records)
-        names = [ingredient.name for ingredient in self.ingredients]
-        ordered = dict(sorted(rows.items()))
-        return self._packing.collate(ordered, names, bad), states
-
-    def _make_rows(self, lane: int) -> list[Row]:
-        if self.opener.closed.is_set():
-            raise Closed
-        return [self._lanes[lane].next_row() for _ in range(self.share.rows_a_lane)]
+    share = Share(global_rows, position.lanes, replica, replicas)
+    return Stream(Loader(packing, opener, ingredients, position, share), position)
 
 
 class _Prefetcher:
     """Runs the loader in a thread, a few steps ahead. With no workers, it loads when asked."""
 
-    def __init__(self, loader: _Loader) -> None:
+    def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._ready: deque[tuple[Batch, dict[int, LaneState]] | Exception] = deque()
         self._changed = threading.Condition()
@@ -199,13 +108,14 @@ class _Prefetcher:
         return item
 
     def close(self) -> None:
-        self._loader.opener.close()
+        deadline = time.monotonic() + _CLOSE_WAIT_SECONDS
+        self._loader.close(_CLOSE_WAIT_SECONDS)
         with self._changed:
             self._ready.clear()
             self._ready.append(ValueError("The stream is closed."))
             self._changed.notify_all()
         if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join(_CLOSE_WAIT_SECONDS)
+            self._thread.join(max(deadline - time.monotonic(), 0))
 
     def _start(self, work: Callable[[], object]) -> None:
         self._thread = threading.Thread(target=work, name="flame-data", daemon=True)
@@ -232,7 +142,7 @@ class _Prefetcher:
 class Stream:
     """One replica's batches. Its state is that of the last batch taken, not the last loaded."""
 
-    def __init__(self, loader: _Loader, position: StreamPosition) -> None:
+    def __init__(self, loader: Loader, position: StreamPosition) -> None:
         self.source_names = [ingredient.name for ingredient in loader.ingredients]
         self._ingredients, self._global_rows = loader.ingredients, loader.share.global_rows
         self._position = replace(position, lane_states=dict(loader.first_states))
@@ -274,7 +184,3 @@ class Stream:
             if (cursor := state.cursors.get(number)) and cursor.tokens
         )
         return max(places, default=0) // ingredient.source.identity.units + 1
-
-
-def _bad_records(state: LaneState) -> int:
-    return sum(cursor.position.bad for cursor in state.cursors.values())

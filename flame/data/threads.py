@@ -1,9 +1,12 @@
 """Daemon threads, because the standard pools keep a process alive until a stuck read returns."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -11,15 +14,54 @@ Result = TypeVar("Result")
 
 def in_background(function: Callable[[], Result]) -> Future[Result]:
     future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="flame-data", daemon=True).start()
+    _start(partial(_fulfil, future, function))
     return future
+
+
+class Pool:
+    """Threads that begin calls in the order in which they were given."""
+
+    def __init__(self, workers: int) -> None:
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._threads = [_start(self._work) for _ in range(workers)]
+        self._guard, self._is_closed = threading.Lock(), False
+
+    def submit(self, function: Callable[[], Result]) -> Future[Result]:
+        future: Future[Result] = Future()
+        with self._guard:
+            if self._is_closed:
+                future.cancel()
+            else:
+                self._calls.put(partial(_fulfil, future, function))
+        return future
+
+    def close(self, timeout: float) -> None:
+        with self._guard:
+            self._is_closed = True
+            for _ in self._threads:
+                self._calls.put(None)
+        deadline = time.monotonic() + timeout
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))
+
+    def _work(self) -> None:
+        while call := self._calls.get():
+            call()
+            del call  # An idle thread must not keep its last result alive.
+
+
+def _fulfil(future: Future[Any], function: Callable[[], Any]) -> None:
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+def _start(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, name="flame-data", daemon=True)
+    thread.start()
+    return thread
 
 
 def parallel_map(

@@ -81,7 +81,7 @@ class SampleEncoder:
         return self.tokenizer.encode_documents([text])[0][len(self._opening) : -1]
 
     def _checked(self, ids: np.ndarray) -> np.ndarray:
-        if self._encoder.image_token_id in ids:
+        if (ids == self._encoder.image_token_id).any():
             raise Malformed(f"its text holds the image token, {self._encoder.image_token_id}")
         return ids
 
