@@ -2,7 +2,8 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -102,12 +103,10 @@ def _naming_damage(folder: Path) -> Iterator[None]:
 @contextmanager
 def without_progress_bars() -> Iterator[None]:
     """Every rank would draw its own."""
-    from transformers.utils import logging
-
-    were_on = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
+    libraries = [import_module(f"{name}.utils.logging") for name in ("diffusers", "transformers")]
+    with ExitStack() as restoring:
+        for library in libraries:
+            if library.is_progress_bar_enabled():
+                library.disable_progress_bar()
+                restoring.callback(library.enable_progress_bar)
         yield
-    finally:
-        if were_on:
-            logging.enable_progress_bar()

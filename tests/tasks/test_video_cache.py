@@ -21,7 +21,7 @@ from tests.tasks.video_support import (
 
 # ruff: noqa: F811
 
-CLIPS, CAPTIONS = {"vae loads": 1, "clips": 5}, {"text encoder loads": 1, "captions": 5}
+CLIPS, CAPTIONS = {"vae loads": 1, "clips": 6}, {"text encoder loads": 1, "captions": 6}
 ONE_CLIP, ONE_CAPTION = CLIPS | {"clips": 1}, CAPTIONS | {"captions": 1}
 
 
@@ -47,30 +47,37 @@ def train_until_killed(argv):
         return train(argv)
 
 
-def history(folder):
-    """What happens to one cache, in order."""
-    clips, found = folder / "clips", {}
-
+def starter(folder, found):
     def start(name, run=None, how=train, **settings):
-        found[name] = how(video_job(folder, run or name, **{"training__steps": 2} | settings))
+        found[name] = how(video_job(folder, run or name, **{"training__steps": 1} | settings))
 
+    return start
+
+
+def changing_clips(folder):
+    """What happens to one cache, in order."""
+    clips, start = folder / "clips", starter(folder, found := {})
     start("first")
     start("second")
-    moved = shutil.copytree(clips, folder / "elsewhere")
-    start(
-        "moved",
-        training__dataset=moved,
-        model__pretrained=shutil.copytree(folder / "wan", folder / "w"),
-    )
-    write(folder, {"0.tar": shard({p.name: p.read_bytes() for p in sorted(clips.iterdir())})})
-    start("as a shard", training__dataset=folder / "0.tar")
     cut_an_entry(folder)
     start("damaged")
     write(clips, {"1.mp4": lossless(pixels(9, 5, 16, 32))})
     start("changed clip")
-    start("resumed after a change", run="first", training__steps=3)
+    start("resumed after a change", run="first", training__steps=2)
     write(clips, {"3.txt": "another caption"})
     start("changed caption")
+    write(clips, {"6.mp4": "no video", "6.txt": "x", "7.mp4": lossless(pixels(0, 3)), "7.txt": "x"})
+    start("bad clips", video__buckets="5x16x32")
+    start("skipped", training__max_bad_records=1)
+    return found
+
+
+def changing_settings(folder):
+    clips, start = folder / "clips", starter(folder, found := {})
+    write(folder, {"0.tar": shard({p.name: p.read_bytes() for p in sorted(clips.iterdir())})})
+    start("shard", training__dataset=folder / "0.tar")
+    moved = shutil.copytree(folder / "wan", folder / "elsewhere")
+    start("folder and moved pipeline", model__pretrained=moved)
     start("id token", video__id_token="TOK")
     start("reshape mode", video__reshape_mode="resize_crop")
     start("tiling", video__vae_tiling=True)
@@ -81,26 +88,23 @@ def history(folder):
     start("killed", how=train_until_killed)
     start("after the kill")
     start("mock", training__dataset="mock", video__cache_folder=folder / "unused")
-    start("from a shard", training__dataset=folder / "0.tar", video__cache_folder=folder / "new")
-
-    write(clips, {"5.mp4": "no video", "5.txt": "x", "6.mp4": lossless(pixels(0, 3)), "6.txt": "x"})
-    bad = {"video__buckets": "5x16x32", "video__cache_folder": folder / "empty"}
-    start("bad clips", **bad)
-    start("skipped", **bad, training__max_bad_records=3)
     return found
 
 
-@pytest.fixture(scope="module")
-def folder(home, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cache")
+def live_through(history, home, folder):
     for name in ("wan", "clips"):
         shutil.copytree(home / name, folder / name)
-    return folder
+    return in_ranks(1, {"all": (history, folder)})["all"][0]
 
 
 @pytest.fixture(scope="module")
-def starts(folder):
-    return in_ranks(1, {"all": (history, folder)})["all"][0]
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="module")
+def starts(home, folder):
+    return live_through(changing_clips, home, folder)
 
 
 @pytest.mark.parametrize(
@@ -108,27 +112,18 @@ def starts(folder):
     [
         ("first", CLIPS | CAPTIONS),
         ("second", {}),
-        ("moved", {}),
-        ("as a shard", {}),
         ("damaged", ONE_CLIP),
         ("changed clip", ONE_CLIP),
         ("changed caption", ONE_CAPTION),
-        ("id token", CAPTIONS),
-        ("reshape mode", CLIPS),
-        ("tiling", CLIPS),
-        ("batches", CLIPS | {"clips": 3}),
-        ("text encoder", CAPTIONS),
-        ("after the kill", CLIPS | {"clips": 3}),
-        ("mock", {}),
-        ("from a shard", CLIPS | CAPTIONS),
-        ("skipped", CLIPS | CAPTIONS | {"clips": 4, "captions": 4}),
+        # The clip of three frames fits the images' bucket, and only the other is skipped.
+        ("skipped", ONE_CLIP | ONE_CAPTION),
     ],
 )
 def test_a_start_encodes_only_what_is_new_and_keeps_no_encoder(start, work, starts):
     assert starts[start] == (0, work)
 
 
-@pytest.mark.parametrize("start", ["second", "moved", "as a shard", "damaged"])
+@pytest.mark.parametrize("start", ["second", "damaged"])
 def test_a_run_from_the_cache_equals_the_first(start, folder, starts):
     assert curve(folder / start) == curve(folder / "first")
 
@@ -142,8 +137,27 @@ def test_a_resume_names_the_clip_that_has_changed(starts):
 def test_every_bad_clip_is_named_before_an_encoder_is_loaded(starts):
     error, work = starts["bad clips"]
     assert (type(error), work) == (UserError, {})
-    for fault in ("2.png has 1 frame,", "5.mp4 cannot be decoded", "6.mp4 has 3 frames"):
+    for fault in ("2.png has 1 frame,", "6.mp4 cannot be decoded", "7.mp4 has 3 frames"):
         assert fault in str(error)
+
+
+@pytest.mark.slow
+def test_a_setting_encodes_again_what_it_changes(home, tmp_path):
+    found = live_through(changing_settings, home, tmp_path)
+    del found["killed"]
+    assert {status for status, _ in found.values()} == {0}
+    assert {name: work for name, (_, work) in found.items()} == {
+        "shard": CLIPS | CAPTIONS,
+        "folder and moved pipeline": {},
+        "id token": CAPTIONS,
+        "reshape mode": CLIPS,
+        "tiling": CLIPS,
+        "batches": CLIPS | {"clips": 3},
+        "text encoder": CAPTIONS,
+        "after the kill": CLIPS | {"clips": 4},
+        "mock": {},
+    }
+    assert curve(tmp_path / "shard") == curve(tmp_path / "folder and moved pipeline")
 
 
 @pytest.mark.slow
@@ -156,7 +170,7 @@ def test_ranks_share_the_encoding_and_the_errors(home, tmp_path):
         "apart": (train_with_own_cache, home, tmp_path),
     }
     found = in_ranks(2, actions)
-    assert [(w["clips"], w["captions"]) for _, w in found["shared"]] == [(3, 3), (2, 2)]
+    assert [(w["clips"], w["captions"]) for _, w in found["shared"]] == [(3, 3), (3, 3)]
     assert all("1.mp4 cannot be decoded" in str(error) for error, _ in found["broken"])
     assert all("a folder that all nodes share" in str(error) for error, _ in found["apart"])
 

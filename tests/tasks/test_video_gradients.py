@@ -22,18 +22,16 @@ from tests.tasks.video_support import (
 ONE_BUCKET = {"training__dataset": "mock", "video__buckets": "5x32x32"}
 RECIPES = {"full": {}, "lora": LORA, "one bucket": ONE_BUCKET}
 RECOMPUTED = {"activation_checkpoint__mode": "full"}
+REPLICATED = {"parallelism__data_parallel_replicate_degree": 2}
+ACCUMULATED = {"training__batch_size": 1}
 LAYOUTS = {
     "sharded": {},
-    "replicated and accumulated": {
-        "parallelism__data_parallel_replicate_degree": 2,
-        "training__batch_size": 2,
-    },
-    "recomputed": RECOMPUTED,
+    "replicated, accumulated, recomputed": REPLICATED | ACCUMULATED | RECOMPUTED,
 }
 
 
-def traces(home, ranks, layouts, recipes=RECIPES):
-    jobs = {(r, name): RECIPES[r] | layout for r in recipes for name, layout in layouts.items()}
+def traces(home, ranks, layouts):
+    jobs = {(r, name): RECIPES[r] | layout for r in RECIPES for name, layout in layouts.items()}
     return in_ranks(ranks, {key: (trace, video_job(home, **job)) for key, job in jobs.items()})
 
 
@@ -86,12 +84,14 @@ def test_two_ranks_equal_one(recipe, layout, alone, in_two):
 
 
 @pytest.mark.slow
-def test_hsdp_and_offload_equal_one_rank(home, alone):
-    hybrid = {"parallelism__data_parallel_replicate_degree": 2} | RECOMPUTED
+def test_hsdp_and_offload_equal_one_rank(home):
     offloaded = {"training__enable_cpu_offload": True, "activation_offload__mode": "full"}
-    layouts = {"hsdp": hybrid, "accumulated": hybrid | {"training__batch_size": 1}, "o": offloaded}
-    for (recipe, _), found in traces(home, 4, layouts).items():
-        assert_same(found, alone[recipe])
+    layouts = {"recomputed": RECOMPUTED, "offloaded": offloaded, "accumulated": ACCUMULATED}
+    rows = {"training__global_batch_size": 8, "training__batch_size": 8}
+    hybrid = {name: rows | REPLICATED | layout for name, layout in layouts.items()}
+    expected = traces(home, 1, {"alone": rows})
+    for (recipe, _), found in traces(home, 4, hybrid).items():
+        assert_same(found, *expected[recipe, "alone"])
 
 
 @pytest.mark.slow
@@ -99,8 +99,9 @@ def test_compiled_blocks_equal_one_rank(home, alone):
     compiled = {"training__compile": True, "training__compile_backend": "aot_eager"}
     per_op = {"activation_checkpoint__mode": "selective"}
     per_op |= {"activation_checkpoint__selective_ac_option": "op"}
-    for recipe, layout in (("lora", RECOMPUTED), ("full", per_op)):
-        (found,) = traces(home, 2, {"compiled": compiled | layout}, [recipe]).values()
+    layouts = {"lora": RECOMPUTED, "one bucket": per_op}
+    jobs = {r: (trace, video_job(home, **RECIPES[r] | compiled | layouts[r])) for r in layouts}
+    for recipe, found in in_ranks(2, jobs).items():
         assert_same(found, alone[recipe])
 
 
@@ -111,7 +112,7 @@ def in_bfloat16(argv):
     inputs = {"latents": rows["noise"][:1], "text": rows["text"][:1]}
     with trainer.model.evaluating():
         flow = trainer.model.stages[0](**inputs, timestep=torch.tensor([987.3]))
-    loss, norm = trainer.model.compute_gradients([rows], 1 / 5)
+    loss, norm = trainer.model.compute_gradients([rows], 1 / 6)
     trainer.feed.close()
     return rows, flow, loss.item(), norm.item()
 

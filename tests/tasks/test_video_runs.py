@@ -36,7 +36,7 @@ LORA_FILE = "pytorch_lora_weights.safetensors"
 def job(home, run, **settings):
     validated = {
         "validation__dataset": home / "clips",
-        "validation__interval": 2,
+        "validation__interval": 3,
         "validation__steps": 1,
         "video__prompts_file": home / "validation.json",
         "video__negative_prompt": "blur",
@@ -62,12 +62,15 @@ def samples(home):
     """Makes the runs that the tests look at."""
     write(home, {"validation.json": json.dumps({"data": PROMPTS})})
     unvalidated = dict.fromkeys(["validation__dataset", "video__prompts_file"])
-    stop = {"training__stop_at_step": 3}
+    stop = {"training__stop_at_step": 2}
+    # Two ranks cannot share three rows evenly, so one of them fills up with a weightless row.
+    odd = {"training__global_batch_size": 3, "video__prompts_file": None}
     alone = {
         "whole": (train_and_keep_samples, job(home, "whole")),
         "stop": (train, job(home, "resumed", **stop)),
         "resume": (train, job(home, "resumed")),
-        "move": (train, job(home, "moved", **stop)),
+        "odd": (train, job(home, "odd", **odd)),
+        "move": (train, job(home, "moved", **odd, training__stop_at_step=1)),
         "full": (train_and_keep_samples, job(home, "full", **dict.fromkeys(LORA))),
         "shifted": (
             train_and_keep_samples,
@@ -79,7 +82,7 @@ def samples(home):
         "unvalidated": (train, job(home, "unvalidated", **unvalidated)),
         "stop in two": (train, job(home, "resumed in two", **stop)),
         "resume in two": (train, job(home, "resumed in two")),
-        "moved": (train, job(home, "moved")),
+        "moved": (train, job(home, "moved", **dict.fromkeys(odd))),
     }
     results = in_ranks(1, alone) | in_ranks(2, in_two)
     kept = ("whole", "full", "shifted", "two")
@@ -118,11 +121,13 @@ def test_a_resumed_run_equals_an_unbroken_one_to_the_bit(run, unbroken, home, sa
     assert_same_adapters(home / run, home / unbroken)
 
 
-@pytest.mark.parametrize("run", ["two", "moved"])
-def test_two_ranks_have_the_curve_of_one(run, home, samples):
-    found, expected = (lines(home / name, "step") for name in (run, "whole"))
-    assert [line["step"] for line in found if "val_loss" in line] == [2, 4]
-    assert found == [pytest.approx(line, rel=1e-4) for line in expected]
+@pytest.mark.parametrize(("run", "alone"), [("two", "whole"), ("moved", "odd")])
+def test_two_ranks_have_the_curve_of_one(run, alone, home, samples):
+    found, expected = (lines(home / name, "step") for name in (run, alone))
+    assert [line["step"] for line in found if "val_loss" in line] == [3, 4]
+    for line, reference in zip(found, expected, strict=True):
+        assert line.pop("data_hash", None) == reference.pop("data_hash", None)
+        assert line == pytest.approx(reference, rel=1e-4)
 
 
 def test_the_cache_is_the_same_whichever_rank_encoded(home, samples):
@@ -151,7 +156,7 @@ def test_plain_diffusers_reproduces_the_samples_from_the_lora_file(run, home, sa
 
 def test_samples_are_saved_at_each_validation(home, samples):
     folder = home / "two/samples"
-    names = [f"step-{s}/{n}.{kind}" for s in (2, 4) for n in (1, 2, 3) for kind in ("mp4", "txt")]
+    names = [f"step-{s}/{n}.{kind}" for s in (3, 4) for n in (1, 2, 3) for kind in ("mp4", "txt")]
     assert sorted(str(path.relative_to(folder)) for path in folder.glob("*/*")) == names
     frames = decoded(folder / "step-4/3.mp4")
     assert np.array_equal(frames, decoded(io.BytesIO(to_mp4(samples["two"][9, 16, 32, 3], 16))))

@@ -25,6 +25,7 @@ CLIPS = {
     "an image": pixels(2, 1, 32, 32),
     "upright": pixels(3, 5, 32, 16),
     "a caption that goes on for longer than the rest": pixels(4, 5, 16, 32),
+    "another image": pixels(5, 1, 32, 32),
 }
 LORA = {"lora__rank": 4, "lora__alpha": 12, "lora__target_modules": "blocks.*(to_q|to_v|to_out.0)"}
 
@@ -84,8 +85,8 @@ def video_job(home, run="run", **settings):
         "video__caption_tokens": TOKENS,
         "video__cache_folder": home / "cache",
         "training__dataset": home / "clips",
-        "training__global_batch_size": 5,
-        "training__batch_size": 5,
+        "training__global_batch_size": 6,
+        "training__batch_size": 6,
         "training__steps": 4,
         "optimizer__lr": 1e-2,
         "lr_scheduler__warmup_steps": 1,

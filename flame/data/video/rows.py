@@ -72,9 +72,10 @@ class RowMaker:
         if video.timestep_sampling == "logit_normal":
             logit = NormalDist(video.logit_mean, video.logit_std).inv_cdf(quantile)
             draw = (1 + math.tanh(logit / 2)) / 2
-        level = 1 - min(int(draw * count), count - 1) / count
+        # In float32, which gives the table's own values.
+        level = np.array([max(count - int(draw * count), 1)], np.float32) / count
         shift = video.shift or self.wan.shift
-        return shift * level / (1 + (shift - 1) * level)
+        return (shift * level / (1 + (shift - 1) * level)).item()
 
     def row(self, example: Example, seed: int, quantile: float | None = None) -> Row:
         if quantile is None:

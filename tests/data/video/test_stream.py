@@ -105,7 +105,7 @@ def test_noise_levels_are_those_that_diffusers_trainers_draw(scheme, shift):
     expected = np.quantile(table[(draws * 1000).long()], 1 - quantiles)
     found = [maker.sigma(quantile) for quantile in quantiles]
     assert found == pytest.approx(expected, abs=6e-3)
-    assert all((table - sigma).abs().min() < 1e-6 for sigma in found)
+    assert set(found) <= set(table.tolist())
 
 
 def test_a_row_draws_its_latents_from_the_posterior_and_its_level_evenly():
