@@ -14,6 +14,11 @@ def let_length_vary(vector: Tensor) -> Tensor:
     return vector
 
 
+def compile_recomputed_side_effects() -> None:
+    """transformers' attention sets and resets a global, which would leave its block uncompiled."""
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
 @contextmanager
 def with_parameters(module: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
     """Let tensors that are part of a graph stand in for parameters, which setattr refuses."""

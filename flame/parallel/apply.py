@@ -17,6 +17,7 @@ from flame.config.schema import (
 from flame.models.assembly import Assembly, Stage
 from flame.models.build import stored_names, tied_names, unfuse_linears
 from flame.models.staged import DecoderStage
+from flame.models.torch_private import compile_recomputed_side_effects
 from flame.models.vision import VisionStage
 from flame.parallel import float8
 from flame.parallel.compile import for_any_row_count, make_compiler
@@ -99,6 +100,8 @@ def _wrap_block(
     # recomputed from outside, so that plain and recomputed blocks share one compiled graph.
     if is_per_op(how.recompute):
         recompute_block(block, index, how.recompute)
+        if compiler:
+            compile_recomputed_side_effects()
     if compiler:
         compiled = compiler(block.forward)
         block.forward = for_any_row_count(compiled) if rows_vary else compiled
