@@ -37,7 +37,7 @@ QUICK = {
 }
 SLOW = {
     "idefics3 alone": ("idefics3", mesh()),
-    "idefics3 on 3 shards": ("idefics3", mesh(shard=3) | FULL_RECOMPUTE),
+    "idefics3 on 4 shards": ("idefics3", mesh(shard=4) | FULL_RECOMPUTE),
     "smolvlm on 2 shards": ("smolvlm", mesh(shard=2) | OFFLOAD),
     "llava under tensor": ("llava", mesh(tensor=2) | PER_OP),
     "two feature layers": ("llava-siglip", mesh(shard=2) | FULL_RECOMPUTE),

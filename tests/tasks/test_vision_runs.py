@@ -1,7 +1,6 @@
 """Whole vision-language runs: resuming, remote shards, and what the export computes."""
 
 import os
-import shlex
 import subprocess
 from pathlib import Path
 
@@ -41,10 +40,15 @@ def assert_export_equals_trainer(folder, run):
     assert found == pytest.approx(validation_loss(run), abs=1e-5)
 
 
+def piped_job(folder, home):
+    """A command's shard is streamed however small it is, so every step ends within one."""
+    return vision_job(folder, training__dataset=f"pipe:cat {home}/shards/{{0..2}}.tar")
+
+
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    assert run_tiny(vision_job(folder)) == 0
+    assert run_tiny(piped_job(folder, folder)) == 0
     return folder
 
 
@@ -65,7 +69,7 @@ def test_the_export_computes_the_validation_loss(tmp_path, model, ranks, setting
 
 
 def test_a_resume_within_a_shard_is_bitwise(tmp_path, unbroken):
-    argv = vision_job(tmp_path)
+    argv = piped_job(tmp_path, unbroken)
     assert run_tiny(argv + flags(training__stop_at_step=1)) == 0
     assert run_tiny(argv) == 0
     assert curve(tmp_path / "run") == curve(unbroken / "run")
@@ -74,7 +78,7 @@ def test_a_resume_within_a_shard_is_bitwise(tmp_path, unbroken):
 
 
 def test_a_resume_on_other_ranks_sees_the_same_rows(tmp_path, unbroken):
-    argv = vision_job(tmp_path)
+    argv = piped_job(tmp_path, unbroken)
     assert run_tiny(argv + flags(training__stop_at_step=1, **TENSOR), 2) == 0
     assert run_tiny(argv + flags(training__stop_at_step=3), 2) == 0
     assert run_tiny(argv) == 0
@@ -90,22 +94,15 @@ def test_a_resume_with_other_parts_frozen_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_shards_in_s3_or_from_commands_give_the_same_run(tmp_path, unbroken, bucket):  # noqa: F811
-    shards = sorted((unbroken / "shards").iterdir())
-    for shard in shards:
+def test_a_list_of_shards_in_s3_trains_as_the_local_files_do(tmp_path, bucket):  # noqa: F811
+    assert run_tiny(vision_job(tmp_path / "local"), 2) == 0
+    for shard in (tmp_path / "local/shards").iterdir():
         bucket[0].upload_file(str(shard), "corpus", f"pictures/{shard.name}")
-    places = {
-        "local": map(str, shards),
-        "s3": (f"s3://corpus/pictures/{shard.name}" for shard in shards),
-        "pipe": (f"pipe:cat {shlex.quote(str(shard))}" for shard in shards),
-    }
-    for name, lines in places.items():
-        (tmp_path / f"{name}.txt").write_text("\n".join(lines))
-        argv = vision_job(tmp_path / name, training__dataset=f"list:{tmp_path}/{name}.txt")
-        if name != "local":
-            assert run_tiny(argv + flags(training__stop_at_step=2), 2) == 0
-        assert run_tiny(argv, 2) == 0
-        assert curve(tmp_path / name / "run") == curve(tmp_path / "local/run")
+    (tmp_path / "shards.txt").write_text("s3://corpus/pictures/{0..2}.tar\n")
+    argv = vision_job(tmp_path, training__dataset=f"list:{tmp_path}/shards.txt")
+    assert run_tiny(argv + flags(training__stop_at_step=2), 2) == 0
+    assert run_tiny(argv, 2) == 0
+    assert curve(tmp_path / "run") == curve(tmp_path / "local/run")
 
 
 @pytest.mark.slow
