@@ -1,6 +1,6 @@
 """The image loader's samples/s, beside the webdataset package doing the same work.
 
-python benchmarks/images.py [--workers 0 2] [--rounds 5] [--samples 2000]
+python benchmarks/images.py [--workers 0 2] [--rounds 7] [--samples 768]
 
 Both sides decode with one function, resize to 224 x 224, tokenise the caption, shuffle, and stack
 64 images a batch. webdataset runs in a DataLoader, as it is meant to. Shards are in the page cache.
@@ -25,7 +25,7 @@ from flame.data.images.decoding import decode_image
 from flame.data.images.stream import open_image_stream
 from flame.data.tokenizer import load_tokenizer
 
-SHARDS, ROWS, IMAGES_A_ROW = 16, 8, 8
+SHARDS, SAMPLES_A_SHARD, ROWS, IMAGES_A_ROW = 16, 250, 8, 8
 BATCH = ROWS * IMAGES_A_ROW
 IMAGES = ImageDataConfig(max_images_per_row=IMAGES_A_ROW)
 SIZES = {"256 x 256": (256, 256), "640 x 480": (640, 480)}
@@ -45,7 +45,7 @@ class Encoder:
 ENCODER = Encoder()
 
 
-def write_shards(folder, size, samples):
+def write_shards(folder, size):
     """JPEGs that compress about as photographs do, with the members that img2dataset writes."""
     chance, images = np.random.default_rng(0), []
     for _ in range(32):
@@ -56,7 +56,7 @@ def write_shards(folder, size, samples):
         images.append(content.getvalue())
     for shard in range(SHARDS):
         with webdataset.TarWriter(str(folder / f"{shard:02}.tar")) as writer:
-            for n in range(samples // SHARDS):
+            for n in range(SAMPLES_A_SHARD):
                 caption = f"a photograph of thing {n} in a place, as a web page describes it"
                 members = {"jpg": images[n % 32], "txt": caption, "json": {"width": size[0]}}
                 writer.write({"__key__": f"{shard:02}{n:05}", **members})
@@ -101,12 +101,12 @@ def rate(batches, samples):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, nargs="+", default=[0, 2])
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--samples", type=int, default=2000)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--samples", type=int, default=768)
     args = parser.parse_args()
     for name, size in SIZES.items():
         with tempfile.TemporaryDirectory() as folder:
-            shards, mean_bytes = write_shards(Path(folder), size, args.samples)
+            shards, mean_bytes = write_shards(Path(folder), size)
             for workers in args.workers:
                 rounds = [
                     [

@@ -20,5 +20,5 @@ class ImageDataConfig:
     image_field: str | None = option(
         None,
         "The field, column or shard member with a sample's image. "
-        "Unset: image, else images, else file_name; in a shard, its one image.",
+        "Unset or absent: image, images or file_name; in a shard, its one image.",
     )

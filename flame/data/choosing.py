@@ -6,7 +6,11 @@ import re
 from flame.data.spec import SHARD_FORMAT, file_format
 from flame.errors import UserError
 
-IMAGE_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff")
+IMAGE_EXTENSIONS = {
+    *("jpg", "jpeg", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff"),
+    # Not decoded, but known, so that their captions are not taken for text alone.
+    *("avif", "heic", "jxl", "ppm", "svg"),
+}
 _METADATA = re.compile(r"metadata\.(jsonl|json|csv|tsv|parquet)(\.\w+)?", re.IGNORECASE)
 # What img2dataset and its like write beside each shard.
 _SIDECAR = re.compile(r"(\.parquet|(_stats)?\.json)$")

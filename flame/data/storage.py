@@ -14,7 +14,7 @@ import xxhash
 from flame.data.choosing import is_metadata_name
 from flame.data.pipes import PipeFile
 from flame.data.retry import Closed, Retrier
-from flame.data.spec import is_url, without_secrets
+from flame.data.spec import SHARD_FORMAT, is_url, without_secrets
 from flame.errors import FlameError, UserError
 
 if TYPE_CHECKING:
@@ -95,7 +95,8 @@ class Storage:
             return io.BufferedReader(self._run(file.command), 1 << 16)
         self.size(file)
         raw = RangeFile(self, file) if file.has_ranges else self.web.open_whole(file.location)
-        return io.BufferedReader(raw, 1 << 20 if is_url(file.location) else 1 << 16)
+        is_bulky = is_url(file.location) or file.format == SHARD_FORMAT
+        return io.BufferedReader(raw, 1 << 20 if is_bulky else 1 << 16)
 
     def download(self, file: DataFile) -> None:
         """Copy a remote file into the cache, once for all ranks that share the disk."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from flame.data.formats.readers import naming_failures, open_reader, scan_file
-from flame.data.formats.records import BadRecord, Document, ReadContext, Record, Window
+from flame.data.formats.records import BadRecord, Document, Illustrated, ReadContext, Record, Window
 from flame.data.retry import Closed
 from flame.data.shuffle import derive_seed, shuffled
 from flame.data.source import WHOLE_UNIT, Identity, Position, Source, skip_bad_record
@@ -120,7 +120,14 @@ class StreamedSource(Source):
                 block, size = window.load(), 0
                 while taken < len(order) and size < _HANDFUL:
                     handful.append(record := block[window.indices[order[taken]]])
-                    size += 16 if record is None or isinstance(record, BadRecord) else len(record)
+                    size += _weight(record)
                     taken += 1
             del block  # While the lane waits, only the cache may keep it alive.
             yield from handful
+
+
+def _weight(record: Record) -> int:
+    if isinstance(record, Illustrated):
+        # Parsing one record between two images is slow, since each image empties the CPU's caches.
+        return len(record) // 64 + 256
+    return 16 if record is None or isinstance(record, BadRecord) else len(record)

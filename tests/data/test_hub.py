@@ -17,6 +17,7 @@ from flame.data.spec import source_specs
 from flame.data.storage import Storage
 from flame.errors import FlameError, UserError
 from tests.data.corpus import config_for, documents, rows_of, run, write, write_many
+from tests.data.pictures import text_samples, write_tar
 from tests.data.servers import HubHandler, serve
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -216,3 +217,11 @@ def test_a_listing_of_version_1_is_read_and_a_newer_one_refused(hub):
     path.write_text(json.dumps(json.loads(content) | {"version": 2}))
     with pytest.raises(FlameError, match="newer flame"):
         files_of(f"kept@{OLD}")
+
+
+def test_a_hub_dataset_of_shards(hub):
+    folder = hub.root / "lab/shards" / OLD
+    for n in range(2):
+        write_tar(folder / f"{n}.tar", text_samples(TEXTS[n::2]))
+        write(folder / f"{n}.parquet", ["about the shard"])
+    assert rows_of(config_for("lab/shards")) == rows_of(config_for(folder / "*.tar"))

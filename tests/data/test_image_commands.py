@@ -28,7 +28,7 @@ def test_show_prints_rows_with_the_shape_of_their_tiles(job, capsys):
     assert [line["step"] for line in lines] == [2, 3]
     for line in lines:
         assert line["text"].count("<image>p3...") == 2
-        assert line["pixel_values_shape"][:2] == [2, 3]
+        assert line["tiles_shape"][:2] == [2, 3]
 
 
 def test_tokenize_refuses_images(job, tmp_path):

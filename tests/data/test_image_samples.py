@@ -164,12 +164,15 @@ def test_parquet_and_arrow_as_the_datasets_library_writes_them(tmp_path, either_
         assert set(seen) == set(expected)
 
 
-def test_parquet_with_bytes_and_with_interleaved_lists(tmp_path):
-    pq.write_table(pa.table({"jpg": [picture(1)], "txt": [b"a"]}), tmp_path / "a.parquet")
-    assert everything(tmp_path / "a.parquet", {"image_field": "jpg"}) == "<1>a|"
+def test_parquet_with_bytes_and_with_interleaved_lists(tmp_path, caplog):
+    pq.write_table(pa.table({"shot": [picture(1)], "txt": [b"a"]}), tmp_path / "a.parquet")
+    assert everything(tmp_path / "a.parquet", {"image_field": "shot"}) == "<1>a|"
+    with caplog.at_level("INFO"):
+        assert everything(tmp_path / "a.parquet") == "a|"
+    assert "begins with text alone. If it has images, set vision.image_field" in caplog.text
     columns = {"images": [[None, picture(1)], [None]], "texts": [["a", "b"], ["c"]]}
     pq.write_table(pa.table(columns), tmp_path / "b.parquet")
-    assert everything(tmp_path / "b.parquet") == "a<1>b|c|"
+    assert everything(tmp_path / "b.parquet", {"image_field": "shot"}) == "a<1>b|c|"
 
 
 def test_text_sources_are_text_alone(tmp_path):
@@ -197,6 +200,8 @@ BROKEN = {
         "json": {"texts": ["x", "y"], "images": ["png"]},
     },
     "of 64 x 65 has more pixels": {"png": saved(Image.new("L", (64, 65))), "txt": "x"},
+    "of 1 x 201 is only a strip": {"png": saved(Image.new("L", (1, 201))), "txt": "x"},
+    "broken, or is none": {"heic": b"ftypheic", "txt": "x"},
     "processor refuses its image of 1 x 1": {"png": saved(Image.new("L", (1, 1))), "txt": "x"},
     r"takes 32 tokens.*training.seq_len \(32\)": {"png": picture(1, tiles=10), "txt": "x"},
 }
@@ -213,11 +218,11 @@ def test_broken_samples_are_skipped_and_counted_once(tmp_path, either_path):
     samples = {}
     for n, members in enumerate(BROKEN.values()):
         samples |= pairs(range(3 * n, 3 * n + 3)) | {f"odd{n}": members}
-    path, count = write_tar(tmp_path / "a.tar", samples | pairs([33])), len(BROKEN)
+    path, count = write_tar(tmp_path / "a.tar", samples | pairs([99])), len(BROKEN)
     config, limit = config_for(path, max_bad_records=count), {"max_image_pixels": 4096}
     whole, state = run_images(config, 12, **limit)
     seen = "".join(spell(row) for rows, *_ in whole for row in rows).split("|")[:-1]
-    assert set(seen) == {f"<{n}>p{n}" + "." * (n % 7) for n in range(34)}
+    assert set(seen) == {f"<{n}>p{n}" + "." * (n % 7) for n in (*range(3 * count), 99)}
     assert whole[-1][3] == count
     assert f"{count} malformed" in describe_progress(state)[0]
     early = run_images(config, 2, **limit)[1]

@@ -172,6 +172,13 @@ def test_a_malformed_sample_is_named_or_skipped(tmp_path, either_path, members, 
     assert sorted(found) == sorted(TEXTS[:5] * 3)
 
 
+def test_text_among_images_comes_before_the_shard_is_read_whole(server, streamed):
+    samples = {f"{n}": {"jpg": bytes(100_000), "txt": "x" * 31} for n in range(6)}
+    # The cut lies beyond the first window, but within a window's worth of text.
+    (server.root / "a.tar").write_bytes(tar_bytes(samples)[:500_000])
+    assert one_pass(config_for(f"{server.url}/a.tar"), 1) == ["x" * 31]
+
+
 def test_braces_expand_as_in_bash():
     assert expand_braces("{a,b}/{08..10}") == ["a/08", "a/09", "a/10", "b/08", "b/09", "b/10"]
     assert expand_braces("{9..10}{1..0}") == ["91", "90", "101", "100"]

@@ -17,7 +17,7 @@ from flame.data.formats.records import (
     find_name,
 )
 
-IMAGE_FIELDS = ("image", "images", "file_name", "file_names")
+IMAGE_FIELDS = ("image", "images", "file_name", "file_names", "jpg", "png", "webp")
 # An interleaved document's texts, which go with the list of its images.
 TEXTS_FIELD = "texts"
 # What is put between two of them that have no image in between.
@@ -27,8 +27,9 @@ PARAGRAPH = "\n\n"
 def image_field(context: ReadContext, names: Iterable[str]) -> str | None:
     if context.images is None:
         return None
-    asked = context.images.image_field
-    return find_name(names, (asked,) if asked else IMAGE_FIELDS)
+    # The key is one for all sources, so those that lack its field go by the usual names.
+    names, asked = list(names), context.images.image_field
+    return (asked and find_name(names, (asked,))) or find_name(names, IMAGE_FIELDS)
 
 
 def text_field(context: ReadContext, names: Iterable[str]) -> str | None:

@@ -24,12 +24,14 @@ from flame.data.formats.records import (
     Window,
     find_name,
 )
-from flame.data.formats.text import text_record
+from flame.data.formats.text import tidy_text
 from flame.data.formats.webdataset import END, Samples, ShardSample, shard_samples
 from flame.data.shuffle import derive_seed
 from flame.data.storage import DataFile
 
 TEXT_MEMBERS = ("txt", "text", "caption")
+# A window also ends after this many times its size in images that are dropped, to come in time.
+_PASSED_PER_KEPT = 8
 
 
 @dataclass
@@ -90,13 +92,14 @@ def scan_shard(
 
 
 def _next_block(context: ReadContext, file: DataFile, samples: Samples, start: int) -> _ShardBlock:
-    taken, size, following = [], 0, END
+    taken, size, passed, following = [], 0, 0, END
     for sample in samples:
         if context.images is None:  # The text task keeps no images in memory.
             sample.members = {n: b"" if is_image_name(n) else c for n, c in sample.members.items()}
         taken.append(sample)
         size += sum(map(len, sample.members.values())) + 2 * RECORD_OVERHEAD_BYTES
-        if size >= sequential.BLOCK_BYTES:
+        passed += sample.size
+        if max(size, passed // _PASSED_PER_KEPT) >= sequential.BLOCK_BYTES:
             following = sample.following
             break
     has_images = any(is_image_name(name) for sample in taken for name in sample.members)
@@ -170,9 +173,7 @@ def _text_fields(
             raise Malformed(f"its .json holds a {type(fields).__name__}, not an object")
     if name is None:
         return fields
-    bad = partial(BadRecord, sample.file, "")
-    text = text_record(_decode(members[name]).encode(), True, lambda problem, _: bad(problem))
-    return fields | {context.field or "text": text}
+    return fields | {context.field or "text": tidy_text(_decode(members[name]), ends_file=True)}
 
 
 def _decode(content: bytes) -> str:

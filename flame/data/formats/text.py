@@ -48,6 +48,10 @@ def text_record(content: bytes, ends_file: bool, bad: Callable[[str, int], BadRe
         text = content.decode()
     except UnicodeDecodeError as error:
         return bad(NOT_UTF8, content.count(b"\n", 0, error.start))
+    return tidy_text(text, ends_file)
+
+
+def tidy_text(text: str, ends_file: bool) -> str | None:
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     if not text or text.isspace():

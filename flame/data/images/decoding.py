@@ -14,6 +14,8 @@ from flame.errors import FlameError
 
 # Pillow knows more, and hands some of them to other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+# Processors enlarge the short side, which turns a web page's spacer into gigabytes.
+MOST_ELONGATION = 200
 
 
 def decode_image(content: bytes, most_pixels: int) -> Image.Image:
@@ -23,6 +25,8 @@ def decode_image(content: bytes, most_pixels: int) -> Image.Image:
         image: Image.Image = Image.open(io.BytesIO(content), formats=FORMATS)
         if image.width * image.height > most_pixels:
             raise Malformed(f"its image of {image.width} x {image.height} has {too_large}")
+        if max(image.size) > MOST_ELONGATION * min(image.size):
+            raise Malformed(f"its image of {image.width} x {image.height} is only a strip")
         image.load()
         with suppress(Exception):  # Cameras write all sorts of EXIF, and the pixels are sound.
             ImageOps.exif_transpose(image, in_place=True)
