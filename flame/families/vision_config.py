@@ -83,7 +83,8 @@ def _assembled(text: Fields, encoder: Fields, vision: VisionConfig) -> Fields:
             f"vision.encoder: {vision.encoder} is a {kind} model, but vision.architecture "
             f"{vision.architecture} takes {', '.join(offered)}. Choose another of either."
         )
-    fields = {"model_type": vision.architecture, "text_config": text, "vision_config": encoder}
+    fields: Fields = {"text_config": text, "vision_config": encoder}
+    fields["model_type"] = vision.architecture
     if vision.architecture == "llava":
         drops_first = LLAVA_ENCODERS[kind].class_tokens > 0
         fields["vision_feature_select_strategy"] = "default" if drops_first else "full"

@@ -42,9 +42,9 @@ def build_processor(config: Any, model: ModelConfig, vision: VisionConfig) -> An
         tokens = (encoder.image_size // encoder.patch_size // config.scale_factor) ** 2
         return Idefics3Processor(images, tokenizer, image_seq_len=tokens, chat_template=template)
     side = encoder.image_size
-    default = {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
+    crop = {"height": side, "width": side}
     return LlavaProcessor(
-        images or transformers.CLIPImageProcessorPil(**default),
+        images or transformers.CLIPImageProcessorPil(size={"shortest_edge": side}, crop_size=crop),
         tokenizer,
         patch_size=encoder.patch_size,
         vision_feature_select_strategy=config.vision_feature_select_strategy,

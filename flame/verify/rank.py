@@ -32,6 +32,7 @@ def verify_job(config: JobConfig) -> list[Check]:
     if fields.get("attn"):
         logger.warning("This hybrid's attention layers are not checked: they have no float32 form.")
     task = world.together(lambda: build_task(plain))
+    task.prepare(world)
 
     def on_first(work: Callable[[], Outcome]) -> Outcome | None:
         return world.together(lambda: work() if world.rank == 0 else None)

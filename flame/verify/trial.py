@@ -7,7 +7,7 @@ from typing import Any
 from flame.config.layout import plan_batch, resolve_layout
 from flame.config.schema import Float8Config, JobConfig, TrainingConfig
 from flame.config.sources import merge_tables
-from flame.config.validation import SOURCE_KEYS
+from flame.config.validation import SOURCE_KEYS, ValidationConfig
 
 # Long enough for several of the attention kernels' blocks.
 LONGEST_ROW = 512
@@ -30,10 +30,15 @@ def cut_down(config: JobConfig, world_size: int, model_fields: dict[str, Any]) -
     microbatches = min(plan.pipeline_microbatches, 2 * layout.pipeline)
     rows = microbatches * min(2, plan.microstep_rows // plan.pipeline_microbatches)
     layers = max(2, layout.pipeline * (2 if parallelism.is_interleaved else 1))
-    overrides = merge_tables(config.model.overrides, _model_changes(model_fields, layers, length))
+    model = config.model
+    # Only transformers' models can be built smaller. Any other is checked whole.
+    if "model_type" in model_fields:
+        changes = _model_changes(model_fields, layers, length)
+        model = replace(model, overrides=merge_tables(model.overrides, changes), pretrained=None)
     return replace(
         config,
-        model=replace(config.model, overrides=overrides, pretrained=None),
+        model=model,
+        validation=ValidationConfig(),
         parallelism=replace(
             parallelism,
             pipeline_parallel_split_points=(),

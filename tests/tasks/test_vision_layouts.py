@@ -30,6 +30,7 @@ from tests.tasks.vision_support import (
     write_shard,
 )
 
+FLOAT8 = {"model__converters": "float8", "float8__emulate": True}
 QUICK = {
     "llava alone": ("llava", mesh()),
     "llava on 2 shards": ("llava", mesh(shard=2) | rows(1)),
@@ -153,6 +154,7 @@ def _checks(argv):
     [
         ("llava", {"training__mixed_precision_param": "bfloat16"}),
         ("idefics3", {"parallelism__tensor_parallel_degree": 2, "vision__freeze": "encoder"}),
+        ("llava", FLOAT8 | {"training__enable_cpu_offload": True}),
     ],
 )
 def test_verify_passes_a_right_layout(tmp_path, model, settings):

@@ -12,6 +12,7 @@ from flame.errors import UserError
 from flame.export.from_hf import import_model
 from flame.export.loading import load_exported
 from flame.export.run import export_run
+from flame.export.sample import sample_text
 from tests.data.conftest import bucket  # noqa: F401
 from tests.support.jobs import (
     assert_same_curve,
@@ -135,6 +136,10 @@ def test_lora_exports_an_adapter_and_a_merged_model(tmp_path, unbroken, ranks, s
         found = loss_from_the_processor(model, AutoProcessor.from_pretrained(run), HELD_OUT)
         assert found == pytest.approx(validation_loss(run), abs=1e-5)
     assert_export_equals_trainer(export_run(run, lora="merged", output=tmp_path / "merged"), run)
+
+
+def test_the_export_continues_a_text_without_an_image(unbroken):
+    assert len(sample_text(unbroken / "run", "the", new_tokens=8).removeprefix("the")) > 0
 
 
 def test_an_imported_model_comes_back_with_its_processor(tmp_path, unbroken):

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from flame.parallel.sharded import ShardedModel
 from flame.shards import local
 from flame.verify.rank import verify_job
 from flame.verify.verdict import render
-from tests.support.jobs import TINY, tiny_job
+from tests.support.jobs import TINY, flags, tiny_job
 from tests.support.ranks import run_ranks
 
 TARGET = "model.layers.1.self_attn.k_proj.weight"
@@ -71,6 +72,13 @@ def test_a_right_layout_passes(tmp_path, model, ranks, settings):
     if isinstance(model, dict):
         model = {name: value for name, value in model.items() if name != "num_key_value_heads"}
     assert failures(tiny_job(tmp_path, model, **settings), ranks) == set()
+
+
+@pytest.mark.slow
+def test_a_model_that_cannot_be_built_smaller_is_checked_whole(tmp_path):
+    recipe = Path(__file__).parents[2] / "configs/quickstart_video.toml"
+    argv = flags(job__config_file=recipe, video__cache_folder=tmp_path)
+    assert failures(argv, 2) == set()
 
 
 @pytest.mark.slow
