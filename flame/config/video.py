@@ -69,7 +69,7 @@ class VideoConfig:
 
 def parse_buckets(entries: Sequence[Any], key: str) -> tuple[Bucket, ...]:
     """A list of sizes, or one size's three numbers."""
-    if entries and all(isinstance(entry, int) for entry in entries):
+    if entries and all(isinstance(entry, int | float) for entry in entries):
         entries = [list(entries)]
     return tuple(dict.fromkeys(_bucket(entry, key) for entry in entries))
 
@@ -79,9 +79,13 @@ def _bucket(entry: Any, key: str) -> Bucket:
     if isinstance(entry, str) and re.fullmatch(r"[0-9]+([xX][0-9]+)*", entry.strip()):
         sizes = [int(size) for size in entry.lower().split("x")]
     is_triple = isinstance(sizes, list | tuple) and len(sizes) == 3
-    if not is_triple or not all(type(size) is int and size > 0 for size in sizes):
+    if not is_triple or not all(map(_is_count, sizes)):
         raise UserError(
             f"{key}: {entry!r} is not a size. Write three whole numbers above 0, as "
             "[frames, height, width] or as 49x480x832."
         )
-    return Bucket(*sizes)
+    return Bucket(*map(int, sizes))
+
+
+def _is_count(size: Any) -> bool:
+    return type(size) in (int, float) and size > 0 and size % 1 == 0

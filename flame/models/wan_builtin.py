@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 from flame.families.wan import BUILTIN_SCHEDULER, BUILTIN_TRANSFORMER
-from flame.models.wan_encoders import without_progress_bars
 
 # Part of its folder's name. Raise it when the pipeline changes.
 BUILTIN_VERSION = 1
@@ -35,15 +35,22 @@ def save_builtin_pipeline(folder: Path, words: Iterable[str]) -> None:
     pieces += sorted({f"\u2581{word}" for word in words})
     sizes: dict[str, Any] = {"d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 4}
     config = UMT5Config(vocab_size=len(pieces), d_model=BUILTIN_TRANSFORMER["text_dim"], **sizes)
-    with torch.random.fork_rng(devices=[]), without_progress_bars():
+    with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        library.WanPipeline(
+        pipeline = library.WanPipeline(
             tokenizer=T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0),
             text_encoder=UMT5EncoderModel(config),
             transformer=library.WanTransformer3DModel(**BUILTIN_TRANSFORMER),
             vae=_thumbnail_vae(library.AutoencoderKLWan),
             scheduler=library.UniPCMultistepScheduler(**BUILTIN_SCHEDULER),
-        ).save_pretrained(folder)
+        )
+    pipeline.save_config(folder)
+    for name in ("scheduler", "tokenizer", "transformer", "vae"):
+        getattr(pipeline, name).save_pretrained(folder / name)
+    # transformers' save_pretrained writes nothing on ranks other than 0.
+    config.save_pretrained(folder / "text_encoder")
+    weights = {name: p.detach() for name, p in pipeline.text_encoder.named_parameters()}
+    save_file(weights, folder / "text_encoder/model.safetensors", metadata={"format": "pt"})
     for path in folder.rglob("*.safetensors"):
         path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private.
 

@@ -83,7 +83,7 @@ def briefly(kind: type, *arguments: Any) -> Iterator[Any]:
 
 
 def _load(kind: Any, folder: Path, **options: Any) -> Any:
-    with _naming_damage(folder), without_progress_bars(), torch.random.fork_rng(devices=[]):
+    with _naming_damage(folder), _without_progress_bars(), torch.random.fork_rng(devices=[]):
         model, report = kind.from_pretrained(str(folder), output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):  # They would hold random values.
         raise UserError(f"{folder} lacks tensors of its model: {some(missing)}.")
@@ -101,7 +101,7 @@ def _naming_damage(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def without_progress_bars() -> Iterator[None]:
+def _without_progress_bars() -> Iterator[None]:
     """Every rank would draw its own."""
     libraries = [import_module(f"{name}.utils.logging") for name in ("diffusers", "transformers")]
     with ExitStack() as restoring:

@@ -56,7 +56,7 @@ class FlowMatching(Task):
         self._sources = clip_sources(training, video)
         with naming_validation_keys():
             self._held_out = {
-                each.config: held_out_clip_sources(each.config, video, validation)
+                each.config: held_out_clip_sources(each.config, training, video, validation)
                 for each in held_out_sources(training, validation)
             }
         self._prompts = read_prompts(video, self._sources[0].buckets[0])

@@ -11,7 +11,7 @@ from flame.data.held_out_sources import held_out_sources, naming_validation_keys
 from flame.data.samples import names_shards
 from flame.data.spec import local_path
 from flame.data.video.clip import read_text, refuse_faults
-from flame.data.video.listing import local_clips
+from flame.data.video.listing import listing_notices, local_clips
 from flame.data.video.prompts import read_prompts
 from flame.data.video.sources import ClipSource, clip_sources, held_out_clip_sources
 from flame.errors import UserError
@@ -71,13 +71,15 @@ def notices(config: JobConfig) -> list[str]:
     if all(source.spec.kind == "mock" for source in every):
         idle["on mock"] = (
             "video.reshape_mode video.id_token video.remove_common_llm_caption_prefixes "
-            "video.vae_slicing training.text_field training.data_dir training.dataset_split"
+            "video.vae_slicing"
         )
     lines = [
         f"No effect {reason}: {', '.join(changed)}."
         for reason, keys in idle.items()
         if (changed := _changed(config, keys))
     ]
+    for source in dict.fromkeys(every):
+        lines += listing_notices(source)
     if len(sources) > 1:
         shares = ", ".join(f"{source.spec.name} {source.spec.share:.1%}" for source in sources)
         lines.append(f"The sources' shares of the clips: {shares}.")
@@ -127,7 +129,9 @@ def _held_out(config: JobConfig) -> list[ClipSource]:
         return [
             source
             for each in held_out_sources(config.training, config.validation)
-            for source in held_out_clip_sources(each.config, config.video, config.validation)
+            for source in held_out_clip_sources(
+                each.config, config.training, config.video, config.validation
+            )
         ]
 
 

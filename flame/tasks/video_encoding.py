@@ -56,8 +56,8 @@ class Encoding:
         self._pipeline, self._store, self._crew = pipeline, store, crew
         self._video, self._training, self._dtype = video, training, dtype
         self._batch = 1 if video.vae_slicing else training.batch_size
-        own = crew.together(lambda: self._digests() if crew.rank == 0 else None)
-        self._vae, *self._text = crew.share(own)[0] or ()
+        own = crew.together(lambda: self._digests() if crew.rank == 0 else [])
+        self._vae, *self._text = crew.share(own)[0]
         self.fingerprint = key_of("encoders", self._vae, self._text)
 
     def _digests(self) -> list[str]:

@@ -1,3 +1,4 @@
+import re
 import shutil
 from unittest.mock import patch
 
@@ -57,7 +58,9 @@ def starter(folder, found):
 def changing_clips(folder):
     """What happens to one cache, in order."""
     clips, start = folder / "clips", starter(folder, found := {})
-    start("first")
+    with patch("flame.tasks.video_encoding.show_status") as status:
+        start("first")
+    found["bars"] = [call.args[0] for call in status.call_args_list]
     start("second")
     cut_an_entry(folder)
     start("damaged")
@@ -126,6 +129,12 @@ def test_a_start_encodes_only_what_is_new_and_keeps_no_encoder(start, work, star
 @pytest.mark.parametrize("start", ["second", "damaged"])
 def test_a_run_from_the_cache_equals_the_first(start, folder, starts):
     assert curve(folder / start) == curve(folder / "first")
+
+
+def test_encoding_shows_its_progress(starts):
+    counts = [re.search(r"\w+: \d/6|^$", bar)[0] for bar in starts["bars"]]
+    expected = [[*(f"{what}: {n}/6" for n in range(1, 6)), ""] for what in ("captions", "clips")]
+    assert counts == [*expected[0], *expected[1]]
 
 
 def test_a_resume_names_the_clip_that_has_changed(starts):

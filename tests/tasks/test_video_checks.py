@@ -51,6 +51,7 @@ def check(home, ranks=1, **settings):
         ({"training__dataset": "s3://bucket/clips"}, "only WebDataset shards"),
         ({"training__dataset_split": "test"}, "has no folder test"),
         ({"training__data_files": "0.mp4"}, "training.data_files can choose among WebDataset"),
+        ({"validation__dataset": "same", "validation__data_dir": "x"}, "data_dir cannot choose"),
         ({"training__data_probs": "1,2"}, "training.data_probs has 2 entries"),
     ],
 )
@@ -64,6 +65,12 @@ def test_missing_captions_are_named_before_launch(home, tmp_path):
     with pytest.raises(UserError, match=r"(?s)2 clips.*a.mp4 has no caption.*b.mp4 has no caption"):
         check(home, training__dataset=tmp_path)
     check(home, training__dataset=tmp_path, training__max_bad_records=2)
+
+
+def test_a_caption_without_a_clip_gets_a_notice(home, tmp_path):
+    write(tmp_path, {"a.mp4": "", "a.txt": "a", "b.wmv": "", "b.txt": "b", "README.txt": "hello"})
+    (notice,) = check(home, training__dataset=tmp_path, training__batch_size=1)
+    assert notice.endswith("as no clip has that name: b.txt.")
 
 
 def test_prompts_given_as_clips_are_pointed_to_their_key(home, tmp_path):
@@ -117,7 +124,9 @@ def test_settings_without_effect_get_a_notice(home):
         assert part in text
 
 
-@pytest.mark.parametrize("spelling", ["[[5, 16, 32]]", "5x16x32", "5,16,32", "[5, 16, 32]"])
+@pytest.mark.parametrize(
+    "spelling", ["[[5, 16, 32]]", "5x16x32", "5,16,32", "[[5.0, 16, 32]]", "[5, 16, 32]"]
+)
 def test_buckets_have_several_spellings_and_survive_job_toml(spelling, home, tmp_path):
     config = load_config(video_job(home, video__buckets=spelling))
     assert parse_buckets(config.video.buckets, "") == ((5, 16, 32),)

@@ -86,8 +86,8 @@ def test_two_ranks_equal_one(recipe, layout, alone, in_two):
 @pytest.mark.slow
 def test_hsdp_and_offload_equal_one_rank(home):
     offloaded = {"training__enable_cpu_offload": True, "activation_offload__mode": "full"}
-    layouts = {"recomputed": RECOMPUTED, "offloaded": offloaded, "accumulated": ACCUMULATED}
-    rows = {"training__global_batch_size": 8, "training__batch_size": 8}
+    layouts = {"recomputed": RECOMPUTED, "offloaded": offloaded | ACCUMULATED}
+    rows = {"training__global_batch_size": 8, "training__batch_size": 8, "training__steps": 2}
     hybrid = {name: rows | REPLICATED | layout for name, layout in layouts.items()}
     expected = traces(home, 1, {"alone": rows})
     for (recipe, _), found in traces(home, 4, hybrid).items():
@@ -103,6 +103,14 @@ def test_compiled_blocks_equal_one_rank(home, alone):
     jobs = {r: (trace, video_job(home, **RECIPES[r] | compiled | layouts[r])) for r in layouts}
     for recipe, found in in_ranks(2, jobs).items():
         assert_same(found, alone[recipe])
+
+
+@pytest.mark.slow
+def test_sharded_lora_in_bfloat16_stays_near_float32(home, alone):
+    job = video_job(home, **LORA, **RECOMPUTED, training__mixed_precision_param="bfloat16")
+    for found in in_ranks(2, {"job": (trace, job)})["job"]:
+        assert_gradients_match(found.gradients, alone["lora"].gradients, tolerance=0.1)
+        assert found.losses == pytest.approx(alone["lora"].losses, rel=1e-2)
 
 
 def in_bfloat16(argv):

@@ -17,6 +17,7 @@ from flame.models.wan_encoders import Vae
 from flame.optim.schedule import lr_factor
 from tests.data.video.clips import decoded, write
 from tests.support.jobs import read_metrics
+from tests.support.ranks import run_ranks
 from tests.tasks.video_support import plain_pipeline
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -56,6 +57,19 @@ def test_the_builtin_vae_keeps_a_thumbnail(tmp_path):
     found = vae.decode(torch.tensor(posterior["mean"]))[::4, ::8, ::8]
     expected = frames[::4].reshape(5, 8, 8, 8, 8, 3).mean(axis=(2, 4))
     assert np.abs(found - expected).max() < 2
+
+
+def builtin_files(folder):
+    folder /= str(torch.distributed.get_rank())
+    save_builtin_pipeline(folder, [])
+    plain_pipeline(folder)
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.glob("*/*")}
+
+
+@pytest.mark.slow
+def test_every_rank_makes_the_same_builtin_pipeline(tmp_path):
+    first, second = run_ranks(2, builtin_files, tmp_path)
+    assert first == second
 
 
 @pytest.mark.slow

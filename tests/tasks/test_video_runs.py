@@ -11,6 +11,8 @@ from safetensors.torch import load_file
 from flame.data.video.frames import to_mp4
 from flame.errors import UserError
 from flame.export.run import export_run
+from flame.families.wan import WanFiles
+from flame.tasks.video_pipeline import ORIGIN, stored_origin
 from tests.data.video.clips import decoded, write
 from tests.support.jobs import read_metrics
 from tests.tasks.video_support import (
@@ -35,7 +37,7 @@ LORA_FILE = "pytorch_lora_weights.safetensors"
 
 def job(home, run, **settings):
     validated = {
-        "validation__dataset": home / "clips",
+        "validation__dataset": "same",
         "validation__interval": 3,
         "validation__steps": 1,
         "video__prompts_file": home / "validation.json",
@@ -161,6 +163,13 @@ def test_samples_are_saved_at_each_validation(home, samples):
     frames = decoded(folder / "step-4/3.mp4")
     assert np.array_equal(frames, decoded(io.BytesIO(to_mp4(samples["two"][9, 16, 32, 3], 16))))
     assert (folder / "step-4/3.txt").read_text() == "rain\n"
+
+
+def test_an_origin_of_version_1_is_read_and_a_later_one_refused(tmp_path):
+    stored = '{"format_version": 1, "source": "someone/wan", "commit": "abc"}'
+    assert stored_origin(write(tmp_path, {ORIGIN: stored})) == WanFiles("someone/wan", "abc")
+    with pytest.raises(UserError, match="newer flame"):
+        stored_origin(write(tmp_path, {ORIGIN: stored.replace("1", "2")}))
 
 
 def test_full_training_exports_a_whole_pipeline(home, samples):

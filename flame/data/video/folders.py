@@ -68,6 +68,12 @@ def paired_clips(root: Path, names: Sequence[str]) -> list[Clip]:
     return clips
 
 
+def unpaired_texts(names: Sequence[str]) -> list[str]:
+    taken = {form(name) for name in filter(is_media, names) for form in (_stem, _key)}
+    texts = [name for name in names if suffix_of(name) == "txt" and not is_ignored(name)]
+    return [name for name in texts if _stem(name) not in taken]
+
+
 def _listed_clips(files: Path, captions: Path) -> list[Clip]:
     names, texts = (read_text(path).rstrip().split("\n") for path in (files, captions))
     if len(names) != len(texts):

@@ -9,11 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from flame.config.data import DataConfig
+from flame.data.checks import unused_keys
 from flame.data.samples import ShardSample, names_shards, read_shard_samples
 from flame.data.spec import HUB_PREFIX, SHARD_FORMAT, SourceSpec, file_format, is_url, local_path
 from flame.data.video.builtin import builtin_clips
 from flame.data.video.clip import IMAGE_SUFFIXES, Clip, decode_text, is_media, suffix_of
-from flame.data.video.folders import indexed_clips, paired_clips, table_clips, walk
+from flame.data.video.folders import indexed_clips, paired_clips, table_clips, unpaired_texts, walk
 from flame.data.video.metadata import CAPTION_FIELDS, TABLE_SUFFIXES, text_of
 from flame.data.video.sources import ClipSource
 from flame.errors import UserError
@@ -47,10 +48,27 @@ def local_clips(source: ClipSource) -> list[Clip]:
     return [clip for clip in clips if source.only in (None, "image" if clip.is_image else "video")]
 
 
-def _find(source: ClipSource) -> list[Clip] | list[SourceSpec]:
+def listing_notices(source: ClipSource) -> list[str]:
     spec = source.spec
-    if spec.kind == "builtin":
-        return builtin_clips(spec.split)
+    if names_shards(spec) or spec.kind in ("builtin", "mock"):
+        return unused_keys(replace(spec, split="train") if source.may_lack_split else spec)
+    if spec.kind != "path" or not (root := _root(source)).is_dir():
+        return []
+    names = walk(root)
+    if not any(map(is_media, names)) or indexed_clips(root, names, spec.text_field) is not None:
+        return []
+    notices = [f"text_field has no effect on the pairs in {root}."] if spec.text_field else []
+    # A clip that is missing, or is in a format that is not read, leaves its caption behind.
+    if left := unpaired_texts(names) + [n for n in names if file_format(n) == SHARD_FORMAT]:
+        more = f" and {len(left) - 3} more" if left[3:] else ""
+        notices.append(
+            f"Not read in {root}, as no clip has that name: {', '.join(left[:3])}{more}."
+        )
+    return notices
+
+
+def _root(source: ClipSource) -> Path:
+    spec = source.spec
     if is_url(spec.dataset) and spec.kind != "hub":
         raise UserError(
             f"training.dataset: {spec.name} is remote, and only WebDataset shards are read from a "
@@ -67,7 +85,14 @@ def _find(source: ClipSource) -> list[Clip] | list[SourceSpec]:
         raise UserError(
             f"{spec.name} has no folder {spec.split}. Unset training.dataset_split to read it all."
         )
-    if not root.is_dir():
+    return root
+
+
+def _find(source: ClipSource) -> list[Clip] | list[SourceSpec]:
+    spec = source.spec
+    if spec.kind == "builtin":
+        return builtin_clips(spec.split)
+    if not (root := _root(source)).is_dir():
         if suffix_of(root.name) not in TABLE_SUFFIXES:
             raise UserError(f"training.dataset: {root} is a file. Give the folder. {_LAYOUTS}")
         return table_clips(root, spec.text_field)

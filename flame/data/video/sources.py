@@ -14,6 +14,9 @@ from flame.data.spec import SourceSpec, local_path, source_specs, without_secret
 from flame.data.video.clip import read_text
 from flame.errors import UserError
 
+# The value of validation.dataset that stands for the clips that are trained on.
+TRAINING_CLIPS = "same"
+_CHOOSING_KEYS = ("dataset_name", "dataset_split", "data_dir", "data_files", "text_field")
 _KINDS: dict[str, type] = {
     "data_root": str,
     "dataset_file": str,
@@ -68,9 +71,17 @@ def clip_sources(
 
 
 def held_out_clip_sources(
-    source: DataConfig, video: VideoConfig, validation: ValidationConfig
+    source: DataConfig, training: DataConfig, video: VideoConfig, validation: ValidationConfig
 ) -> list[ClipSource]:
     """`source` is one of `held_out_sources`, whose split may be no more than a guess."""
+    if source.dataset == (TRAINING_CLIPS,) and not os.path.exists(TRAINING_CLIPS):
+        given = [key for key in _CHOOSING_KEYS if any(getattr(validation, key))]
+        if given and len(validation.dataset) == 1:
+            raise UserError(
+                f"validation.{given[0]} cannot choose among the clips that are trained on. Unset "
+                "it, or name the source itself in validation.dataset."
+            )
+        return [each for each in clip_sources(training, video) if each.spec.share]
     is_asked = source.dataset_split[0] in validation.dataset_split
     return clip_sources(source, video, may_lack_split=not is_asked)
 
@@ -113,6 +124,8 @@ def _listed_sources(path: Path, base: ClipSource) -> list[ClipSource]:
     entries, sources = checked_entries(path, "training.dataset", "datasets", _KINDS), []
     for place, entry in entries:
         for name, choices in _CHOICES.items():
+            if name in entry:
+                entry[name] = entry[name].strip().lower()
             if entry.get(name, choices[0]) not in choices:
                 raise UserError(f"{place}: {name} must be one of {', '.join(choices)}.")
         if ("data_root" in entry) == ("dataset_file" in entry):
