@@ -17,8 +17,6 @@ from flame.families.vision import VISION_FAMILIES, encoder_of
 from flame.models.processor import build_processor, for_loading
 from flame.models.vision import PixelScale
 
-# Processors enlarge the shorter side, so a strip one pixel wide would fill the memory.
-LONGEST_ASPECT = 200
 PROBE_SIZES = ((97, 41), (53, 59))
 
 
@@ -50,8 +48,6 @@ class ProcessorEncoder:
             config.image_seq_length = self.tile_tokens
 
     def encode_image(self, image: Image.Image) -> tuple[np.ndarray, Tiles]:
-        if max(image.size) > LONGEST_ASPECT * min(image.size):
-            raise ValueError(f"one side is more than {LONGEST_ASPECT} times the other")
         options = {"return_row_col_info": True, "do_pad": False} if self._splits else {}
         made = self._processor.image_processor(
             [image], do_rescale=False, do_normalize=False, **options

@@ -7,7 +7,6 @@ import sys
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoProcessor, PreTrainedTokenizerFast
@@ -48,8 +47,6 @@ def test_ids_and_pixels_are_the_processors_to_the_bit(tmp_path, model):
         assert ids.tolist() == expected["input_ids"][0].tolist()
         values = Pixels(task.encoder.pixel_scale)(torch.from_numpy(made["tiles"]), torch.float32)
         assert torch.equal(values, expected["pixel_values"].view(-1, 3, 16, 16))
-    with pytest.raises(ValueError, match="200 times"):
-        task.encoder.encode_image(Image.new("RGB", (1, 20_000)))
 
 
 def test_text_after_an_image_is_tokenised_as_the_processor_does(tmp_path):
