@@ -148,6 +148,8 @@ def test_a_plain_job_hears_only_of_the_differences_that_apply(notices):
         ("--profiling.profile_freq 3", 1, "profiling.profile_freq"),
         ("--optimizer.momentum 0.5", 1, "optimizer.momentum"),
         ("--lora.alpha 2", 1, "lora.alpha"),
+        ("--vision.freeze encoder", 1, "job.task is not vision_language: vision.freeze"),
+        ("--video.sample_steps 3", 1, "job.task is not flow_matching: video.sample_steps"),
         ("--validation.interval 3", 1, "validation.interval"),
         ("--metrics.rank_0_only false", 1, "metrics.save_for_all_ranks"),
         ("--training.context_len 8", 1, "training.context_len"),
