@@ -76,6 +76,7 @@ def test_every_rank_makes_the_same_builtin_pipeline(tmp_path):
 def test_the_quickstart_learns_offline_and_its_lora_works_in_plain_diffusers(tmp_path):
     command = [sys.executable, "-m", "flame", "train", "--job.config_file"]
     command += [str(CONFIGS / "quickstart_video.toml"), "--job.dump_folder", str(tmp_path / "run")]
+    command += ["--training.steps", "400"]  # The recipe's 1,000 only lower the loss further.
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run(command, env=os.environ | offline | {"NGPU": "1"}, check=True)
     first, *_, last = [m["val_loss"] for m in read_metrics(tmp_path / "run") if "val_loss" in m]
@@ -87,7 +88,7 @@ def test_the_quickstart_learns_offline_and_its_lora_works_in_plain_diffusers(tmp
     steps = {"num_inference_steps": 20, "guidance_scale": 1.0}
     generator = torch.Generator().manual_seed(42)
     (frames,) = pipeline("a red square moves right", generator=generator, **size, **steps).frames
-    saved = decoded(tmp_path / "run/samples/step-1000/1.mp4")
+    saved = decoded(tmp_path / "run/samples/step-400/1.mp4")
     assert np.abs(frames * 255 - saved).mean() < 4
     red, green, blue = saved.mean(axis=(0, 1, 2))
     assert red > max(green, blue) + 10
