@@ -27,12 +27,12 @@ def listed_entries(path: str, storage: Storage) -> Iterator[str]:
         line = line.strip()
         if not line or line.startswith("#"):
             continue
-        if is_remote and is_pipe(line):
-            raise UserError(
-                f"{shown}, line {number}: a pipe: command runs only from the config or from a "
-                "local list. If you trust this list, copy it to a local file."
-            )
         for entry in entry_names(line):
+            if is_remote and is_pipe(entry):  # Not the line, whose braces can spell the prefix.
+                raise UserError(
+                    f"{shown}, line {number}: a pipe: command runs only from the config or from a "
+                    "local list. If you trust this list, copy it to a local file."
+                )
             if is_pipe(entry) or is_url(entry):
                 yield entry
             elif is_remote:

@@ -106,11 +106,16 @@ def test_secrets_in_a_command_stay_out_of_the_position_and_errors(shard):
     assert "hunter22" not in str(failure.value)
 
 
-def test_a_corpus_cannot_run_a_command(shard, server):
-    command = "pipe:touch ran; cat a.tar"
-    (server.root / "list").write_text(command)
+@pytest.mark.parametrize("prefix", ["pipe:", "{pipe,pipe}:", "{,}pipe:"])
+def test_a_list_at_a_url_cannot_run_a_command(shard, server, prefix):
+    (server.root / "list").write_text(f"{prefix}touch ran; cat *.tar")
     with pytest.raises(UserError, match="line 1: a pipe: command runs only from"):
         rows_of(config_for(f"list:{server.url}/list"))
+    assert not (shard.parent / "ran").exists()
+
+
+def test_a_corpus_cannot_run_a_command(shard):
+    command = "pipe:touch ran; cat a.tar"
     shard.rename(command)
     (shard.parent / "list").write_text("*.tar")
     for source in (".", "*.tar", "list:list"):
