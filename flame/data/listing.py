@@ -51,7 +51,8 @@ def list_files(spec: SourceSpec, storage: Storage, with_images: bool = False) ->
         assert base is not None
         entries, whole = entry_names(base), replace(spec, data_dir=None)
 
-    is_one_of_many = spec.kind == "list" or len(entries) > 1
+    # Lists and ranges are too long to ask of each URL whether it is a folder.
+    is_one_of_many = spec.kind == "list" or len(entries) > max(len(spec.data_files), 1)
     files = []
     for entry in entries:
         if is_pipe(entry):

@@ -64,7 +64,10 @@ class Storage:
             size, file.has_ranges = self.web.inspect(file.location)
             file.size = size or 0
         elif is_url(file.location):
-            file.size = self.call(file.location, "size")
+            details = self.call(file.location, "info")
+            if details["type"] == "directory":  # Its size of 0 would pass for an empty file.
+                raise UserError(f"{file} is a folder. Write it with a / at its end.")
+            file.size = details.get("size")
         else:
             file.size = os.stat(file.location).st_size
 

@@ -161,6 +161,20 @@ def test_close_ends_a_pause(server, streamed):
 
 
 @pytest.mark.slow
+def test_an_s3_folder_that_is_named_like_a_file(bucket, tmp_path):
+    """As Spark writes them."""
+    for name, text in {"a.jsonl/part-0.jsonl": "in a folder", "b.jsonl": "in a file"}.items():
+        bucket[0].put_object(Bucket="corpus", Key=name, Body=f'{{"text": "{text}"}}'.encode())
+    config = config_for("json", data_files=("s3://corpus/a.jsonl", "s3://corpus/b.jsonl"))
+    assert sorted(one_pass(config, 2)) == ["in a file", "in a folder"]
+    (tmp_path / "list").write_text("\n".join(config.data_files))
+    with pytest.raises(UserError, match=r"a\.jsonl is a folder"):
+        one_pass(config_for(f"list:{tmp_path}/list"), 2)
+    (tmp_path / "list").write_text("/\n".join(config.data_files))
+    assert sorted(one_pass(config_for(f"list:{tmp_path}/list"), 2)) == ["in a file", "in a folder"]
+
+
+@pytest.mark.slow
 def test_s3_with_faults(bucket, tmp_path, streamed, caplog):
     client, faults = bucket
     for kind in ("jsonl", "parquet"):
