@@ -30,14 +30,14 @@ def check_data(config: DataConfig, tokenizer_path: str) -> None:
     check_tokenizer(tokenizer_path)
 
 
-def data_notices(config: DataConfig) -> list[str]:
+def data_notices(config: DataConfig, shares_of: str = "tokens") -> list[str]:
     specs = source_specs(config)
     notices = [notice for spec in specs for notice in unused_keys(spec)]
     if len(specs) > 1 and not config.data_probs:
         notices.append("training.data_probs is unset, so the sources get equal shares.")
     if len(specs) > 1 and config.mix_by == "tokens":
         notices.append(
-            "training.data_probs are shares of tokens; "
+            f"training.data_probs are shares of {shares_of}; "
             'training.mix_by = "documents" makes them shares of documents.'
         )
     if config.streaming is False and any(spec.kind == "pipe" for spec in specs):

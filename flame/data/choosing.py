@@ -49,7 +49,8 @@ def shards_or_rest(names: list[str], with_images: bool) -> list[str]:
     if with_images and not has_metadata:
         return shards if len(shards) >= len(unrelated) else rest
     # A lone x.tar.gz beside x.json has been unpacked.
-    return shards if len(shards) > len(unrelated if shards[1:] else rest) else rest
+    is_set = len(shards) > 1 or any(f"{stem}_stats.json" in rest for stem in stems)
+    return shards if len(shards) > len(unrelated if is_set else rest) else rest
 
 
 def is_metadata_name(name: str) -> bool:

@@ -1,7 +1,9 @@
 """From shards, folders and tables to samples, and what is done with the broken ones."""
 
+import errno
 import io
 import json
+import os
 import struct
 import zlib
 
@@ -17,7 +19,7 @@ from flame.data.images.decoding import decode_image
 from flame.data.images.held_out import read_held_out_images
 from flame.data.images.shapes import COLOURS, SHAPES, draw_shapes
 from flame.data.stream import describe_progress
-from flame.errors import UserError
+from flame.errors import FlameError, UserError
 from tests.data.corpus import config_for
 from tests.data.pictures import (
     Encoder,
@@ -109,6 +111,15 @@ def test_the_layouts_of_a_shard(tmp_path, either_path):
         everything(path)
 
 
+@pytest.mark.parametrize(("asked", "other"), [("jpg", {"seg.png": picture(9)}), ("shot", {})])
+def test_nothing_stands_in_for_the_image_that_was_asked_for(tmp_path, asked, other):
+    samples = {"a": {asked: picture(1), "txt": "a"} | other, "b": {"txt": "b"} | other}
+    path, images = write_tar(tmp_path / "a.tar", samples), {"image_field": asked}
+    with pytest.raises(UserError, match="sample b: it has no image"):
+        everything(path, images)
+    assert everything(path, images, max_bad_records=1) == "<1>a|"
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -134,6 +145,10 @@ def test_a_folder_with_a_metadata_file(tmp_path, either_path, name, content):
     [
         ({"file_name": "gone.png", "text": "a"}, "its image gone.png does not exist"),
         ({"file_name": "https://far/1.png?s=1", "text": "a"}, "https://far/1.png is not a local"),
+        ({"file_name": "1.png/a", "text": "a"}, "does not exist"),
+        ({"file_name": "a\0", "text": "a"}, "does not exist"),
+        ({"file_name": "a" * 300, "text": "a"}, "does not exist"),
+        ({"file_name": ".", "text": "a"}, "does not exist"),
         ({"file_name": None, "text": "a"}, "its image is missing"),
         ({"picture": "1.png", "text": "a"}, "no field names an image.*vision.image_field"),
         ({"file_name": "1.png", "text": ""}, "an image but no text"),
@@ -146,6 +161,20 @@ def test_a_bad_line_of_metadata_is_named(tmp_path, record, problem):
     with pytest.raises(UserError, match=rf"metadata\.jsonl, line 2: .*{problem}"):
         everything(tmp_path)
     assert everything(tmp_path, max_bad_records=1) == "<1>a|"
+
+
+def test_a_failing_disk_is_not_taken_for_a_missing_image(tmp_path, monkeypatch):
+    (tmp_path / "1.png").write_bytes(picture(1))
+    (tmp_path / "metadata.csv").write_text("file_name,text\n1.png,a\n")
+
+    def stat(path, real=os.stat, **options):
+        if str(path).endswith("1.png"):
+            raise OSError(errno.EIO, "Input/output error")
+        return real(path, **options)
+
+    monkeypatch.setattr(os, "stat", stat)
+    with pytest.raises(FlameError, match=r"Cannot read .*1\.png: Input/output error"):
+        everything(tmp_path / "metadata.csv", max_bad_records=5)
 
 
 def test_parquet_and_arrow_as_the_datasets_library_writes_them(tmp_path, either_path):
@@ -182,6 +211,20 @@ def test_text_sources_are_text_alone(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"input_ids": [Encoder.image_token_id]}))
     with pytest.raises(UserError, match="its text holds the image token"):
         everything(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet", "tar"])
+def test_a_caption_is_the_text_only_beside_an_image(tmp_path, suffix):
+    fields, path = {"caption": "photo", "content": "article"}, tmp_path / f"a.{suffix}"
+    if suffix == "parquet":
+        pq.write_table(pa.Table.from_pylist([fields]), path)
+    elif suffix == "tar":
+        write_tar(path, {"a": {"json": fields}})
+    else:
+        path.write_text("caption,content\nphoto,article" if suffix == "csv" else json.dumps(fields))
+    assert everything(path) == "article|"
+    write_tar(tmp_path / "b.tar", {"a": {"png": picture(1), "json": fields}})
+    assert everything(tmp_path / "b.tar") == "<1>photo|"
 
 
 BROKEN = {

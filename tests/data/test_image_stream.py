@@ -9,8 +9,12 @@ import numpy as np
 import pytest
 
 from flame.config.images import ImageDataConfig
+from flame.data.formats.records import BadRecord, Illustrated
+from flame.data.images.checks import image_notices
 from flame.data.images.held_out import read_held_out_images
+from flame.data.images.samples import SampleEncoder
 from flame.data.images.stream import weightless_image_rows
+from flame.data.storage import DataFile
 from flame.errors import UserError
 from tests.data.corpus import config_for, documents, write
 from tests.data.pictures import (
@@ -134,6 +138,17 @@ def test_sources_get_their_shares_of_the_rows(mix):
     rows = [spell(row) for rows, *_ in run_images(mix, 20, rows=8)[0] for row in rows]
     assert sum(">p" in row for row in rows) == 80
     assert sum(bool(set("abcd") & set(row)) for row in rows) == 40
+
+
+def test_the_notice_of_shares_speaks_of_rows(mix):
+    assert "data_probs are shares of rows" in image_notices(mix, ImageDataConfig())[0]
+
+
+def test_a_waiting_sample_holds_only_the_tiles_of_one_row():
+    encoder = SampleEncoder(config_for("mock"), ImageDataConfig(), Encoder())
+    origin = BadRecord(DataFile("a", "a", "text"), "", "")
+    sample = encoder.encode(Illustrated((*[picture(1, tiles=6)] * 8, "text"), origin))
+    assert [span.start for span in sample.images if span.held] == [0, 20]
 
 
 def test_the_hash_covers_the_images(tmp_path):

@@ -64,16 +64,33 @@ def test_samples_are_those_of_the_webdataset_package(tmp_path, kind):
 def test_what_tar_programs_add_is_passed_over(tmp_path):
     clean = {"a": {"jpg": b"1", "txt": b"2"}, "b": {"txt": b"3"}}
     names = ["./README.md", "./._a.jpg", "./a.jpg", "./._a.txt", "./.DS_Store", "./a.txt"]
+    litter = ["Thumbs.db", "in/desktop.ini", "./.ipynb_checkpoints/a-checkpoint.txt"]
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w", pax_headers={"comment": "global"}) as tar:
         tar.add(tmp_path, ".", recursive=False)
-        for name in [*names, "__MACOSX/a.txt", "LICENSE"]:
+        for name in [*names, "__MACOSX/a.txt", "LICENSE", *litter]:
             member = tarfile.TarInfo(name)
             member.size, member.mtime = 1, 0.5
             tar.addfile(member, io.BytesIO(clean["a"].get(name[4:], b"?")))
     # Archives joined with cat.
     (tmp_path / "a.tar").write_bytes(archive.getvalue() + tar_bytes({"b": clean["b"]}))
     assert samples_of(tmp_path / "a.tar") == list(clean.items())
+
+
+def test_keys_that_are_not_utf8_stay_apart(tmp_path):
+    texts = {"caf\u00e9": b"1", "caf\u00e8": b"2"}
+    with tarfile.open(tmp_path / "a.tar", "w", format=tarfile.GNU_FORMAT, encoding="cp1252") as tar:
+        for key, text in texts.items():
+            member = tarfile.TarInfo(f"{key}.txt")
+            member.size = 1
+            tar.addfile(member, io.BytesIO(text))
+    assert [members["txt"] for _, members in samples_of(tmp_path / "a.tar")] == [b"1", b"2"]
+
+
+def test_a_large_blocking_factor_is_not_damage(tmp_path):
+    content = tar_bytes(text_samples(TEXTS))
+    (tmp_path / "a.tar").write_bytes(content.ljust(1 << 20, b"\0"))
+    assert len(samples_of(tmp_path / "a.tar")) == len(TEXTS)
 
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)
@@ -111,6 +128,9 @@ def test_no_cut_is_taken_for_the_end(tmp_path):
         lambda tar: tar[: 40 * 1024],
         lambda tar: tar[: 40 * 1024] + b"X" + tar[40 * 1024 + 1 :],
         lambda tar: tar[: 40 * 1024] + bytes(5 << 20),
+        # Downloads that were given their full size first, and stopped or left a hole.
+        lambda tar: tar[: 40 * 1024].ljust(30 * tarfile.RECORDSIZE, b"\0"),
+        lambda tar: tar[: 20 * 1024] + bytes(1 << 18) + tar[40 * 1024 :],
         lambda tar: gzip.compress(tar)[:-4],
         lambda tar: gzip.compress(tar[: 40 * 1024]),
         lambda tar: zstandard.compress(tar)[:-40],
@@ -146,9 +166,10 @@ def test_text_comes_from_a_member_or_from_the_json(tmp_path):
         "c": {"json": {"text": "four"}},
         "d": {"json": {"texts": ["five", None, "six"], "images": [None, "0.png", None]}},
         "e": {"json": {"input_ids": [65, 66]}},
+        "f": {"jpg": picture(1), "json": {"url": "https://far/1.jpg", "caption": "seven"}},
     }
-    found = one_pass(config_for(write_tar(tmp_path / "a.tar", samples)), 5)
-    assert sorted(found) == ["AB", "five\n\nsix", "four", "one\ntwo", "three"]
+    found = one_pass(config_for(write_tar(tmp_path / "a.tar", samples)), 6)
+    assert sorted(found) == ["AB", "five\n\nsix", "four", "one\ntwo", "seven", "three"]
     path = write_tar(tmp_path / "b.tar", {"a": {"txt": "no", "md": "x", "json": {"body": "y"}}})
     for field, text in {"md": "x", "body": "y"}.items():
         assert one_pass(config_for(path, text_field=(field,)), 1) == [text]
@@ -160,6 +181,7 @@ def test_text_comes_from_a_member_or_from_the_json(tmp_path):
         ({"jpg": b"x"}, r"no text \(there is \.jpg; set training\.text_field"),
         ({"txt": b"caf\xe9"}, "not valid UTF-8"),
         ({"json": b"{"}, "not JSON"),
+        ({"json": {"texts": ["a", {"user": "b"}]}}, "its text is dict, not a string"),
         ({"txt": "a", "TXT": "b"}, r"two members that end in \.txt"),
         ({"txt": "a" * 2000}, "larger than training.max_record_mib"),
     ],
@@ -215,6 +237,13 @@ def test_an_archive_beside_a_corpus_is_not_a_shard(tmp_path):
     (tmp_path / "corpus.json").write_text(json.dumps({"text": "unpacked"}))
     write_tar(tmp_path / "corpus.tar", text_samples(["packed"]))
     assert one_pass(config_for(tmp_path), 2) == ["unpacked"] * 2
+
+
+def test_one_shard_from_img2dataset_is_a_shard(tmp_path):
+    write_tar(tmp_path / "00000.tar", text_samples(["packed"]))
+    (tmp_path / "00000_stats.json").write_text("{}")
+    (tmp_path / "00000.parquet").write_text("about the shard")
+    assert one_pass(config_for(tmp_path), 2) == ["packed"] * 2
 
 
 def test_a_shard_listed_three_times_is_seen_three_times(tmp_path, either_path):

@@ -7,6 +7,7 @@ from typing import Any
 
 from flame.data.choosing import is_image_name
 from flame.data.formats.records import (
+    DEFAULT_FIELDS,
     BadRecord,
     Illustrated,
     ImagePath,
@@ -20,7 +21,10 @@ from flame.data.formats.records import (
 IMAGE_FIELDS = ("image", "images", "file_name", "file_names", "jpg", "png", "webp")
 # An interleaved document's texts, which go with the list of its images.
 TEXTS_FIELD = "texts"
-# What is put between two of them that have no image in between.
+CAPTION_FIELDS = ("caption", "txt")
+# With no image, a record's text is that which the text task reads in any format.
+TEXT_ALONE_FIELDS = (*DEFAULT_FIELDS, TEXTS_FIELD, *CAPTION_FIELDS)
+# What is put between two texts that have no image in between.
 PARAGRAPH = "\n\n"
 
 
@@ -32,11 +36,19 @@ def image_field(context: ReadContext, names: Iterable[str]) -> str | None:
     return (asked and find_name(names, (asked,))) or find_name(names, IMAGE_FIELDS)
 
 
-def text_field(context: ReadContext, names: Iterable[str]) -> str | None:
+def text_field(context: ReadContext, names: Iterable[str], has_image: bool = False) -> str | None:
     names = list(names)
     if context.images is None or context.field:
         return context.find_field(names)
-    return find_name(names, (TEXTS_FIELD, "text", "caption", "txt")) or context.find_field(names)
+    if has_image or image_field(context, names):
+        return find_name(names, (TEXTS_FIELD, "text", *CAPTION_FIELDS, *DEFAULT_FIELDS))
+    return find_name(names, TEXT_ALONE_FIELDS)
+
+
+def text_alone(context: ReadContext, value: Any, field: str) -> Record:
+    if field != TEXTS_FIELD or not isinstance(value, list):
+        return context.document(value, field)
+    return PARAGRAPH.join(_text(text) for text in value if text not in (None, "")) or None
 
 
 def mixed_record(

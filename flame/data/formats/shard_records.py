@@ -12,7 +12,13 @@ from typing import Any
 from flame.data.choosing import is_image_name
 from flame.data.formats import sequential
 from flame.data.formats.decoding import NOT_UTF8, UTF16_MARKS
-from flame.data.formats.fields import PARAGRAPH, TEXTS_FIELD, image_field, mixed_record, text_field
+from flame.data.formats.fields import (
+    TEXT_ALONE_FIELDS,
+    image_field,
+    mixed_record,
+    text_alone,
+    text_field,
+)
 from flame.data.formats.records import (
     RECORD_OVERHEAD_BYTES,
     BadRecord,
@@ -102,36 +108,33 @@ def _next_block(context: ReadContext, file: DataFile, samples: Samples, start: i
         if max(size, passed // _PASSED_PER_KEPT) >= sequential.BLOCK_BYTES:
             following = sample.following
             break
-    has_images = any(is_image_name(name) for sample in taken for name in sample.members)
-    block = _ShardBlock([partial(_record, context, s, has_images) for s in taken], size)
+    nearby = {name for sample in taken for name in sample.members}
+    block = _ShardBlock([partial(_record, context, s, nearby) for s in taken], size)
     stored = 0 if file.compression else file.size
     before, after = (min(at / stored, 1) if stored else 0 for at in (start, following))
     block.span, block.following = (before, 1 if following == END else after), following
     return block
 
 
-def _record(context: ReadContext, sample: ShardSample, is_among_images: bool) -> Record:
+def _record(context: ReadContext, sample: ShardSample, nearby: set[str]) -> Record:
+    """`nearby` has the extensions in its window, which tell a missing image from text alone."""
     bad = partial(BadRecord, sample.file, f"sample {sample.key}")
     if sample.problem:
         return bad(sample.problem)
     try:
         if context.images is not None:
-            return _with_images(context, sample, is_among_images, bad)
+            return _with_images(context, sample, nearby, bad)
         fields = _text_fields(context, sample)
-        if (name := context.find_field(fields)) is not None:
-            return context.document(fields[name], name)
-        if not context.field and isinstance(texts := fields.get(TEXTS_FIELD), list):
-            return PARAGRAPH.join(text for text in texts if text and isinstance(text, str)) or None
-        raise Malformed(_lacking("text", sample, "training.text_field", fields))
+        wanted = (context.field,) if context.field else TEXT_ALONE_FIELDS
+        if (name := find_name(fields, wanted)) is None:
+            raise Malformed(_lacking("text", sample, "training.text_field", fields))
+        return text_alone(context, fields[name], name)
     except Malformed as error:
         return bad(str(error))
 
 
 def _with_images(
-    context: ReadContext,
-    sample: ShardSample,
-    is_among_images: bool,
-    bad: Callable[[str], BadRecord],
+    context: ReadContext, sample: ShardSample, nearby: set[str], bad: Callable[[str], BadRecord]
 ) -> Record:
     assert context.images is not None
     images = [name for name in sample.members if is_image_name(name)]
@@ -139,9 +142,12 @@ def _with_images(
     if asked in sample.members:
         images = [asked]
     fields = _text_fields(context, sample, wants_layout=len(images) != 1)
-    if (name := text_field(context, fields)) is None:
+    if (name := text_field(context, fields, has_image=bool(images))) is None:
         raise Malformed(_lacking("text", sample, "training.text_field", fields))
-    if not isinstance(fields[name], list) and len(images) == 1:
+    is_pair = not isinstance(fields[name], list)
+    if is_pair and asked in nearby and asked not in sample.members:
+        raise Malformed(_lacking("image", sample, "vision.image_field", {}))
+    if is_pair and len(images) == 1:
         # Beside one image, a JSON's image field is only where that came from.
         fields = {name: fields[name], context.images.image_field or "image": images[0]}
     elif image_field(context, fields) is None:
@@ -150,7 +156,7 @@ def _with_images(
                 f"nothing says where its images go ({', '.join(images[:5])}): list them in its "
                 "JSON, or choose one with vision.image_field"
             )
-        if is_among_images and not isinstance(fields[name], list):
+        if is_pair and any(map(is_image_name, nearby)):
             raise Malformed(_lacking("image", sample, "vision.image_field", {}))
     return mixed_record(context, fields, bad, partial(_member, sample))
 

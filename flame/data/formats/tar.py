@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 BLOCK = 512
 _ZEROS = bytes(BLOCK)
-# More than any tar program pads with. A download that was given its full size first ends so.
-_MOST_PADDING = 4 << 20
+# A download that was given its full size first has zeros where it stopped. Padding is shorter,
+# unless a large blocking factor rounds the archive up to a multiple of a power of two.
+_USUAL_PADDING, _MOST_PADDING = 64 << 10, 4 << 20
 _LONGEST_EXTENSION = 1 << 20
 _FILES = b"07\0"
 # Hard and symbolic links, and sparse files.
@@ -51,8 +52,10 @@ def tar_members(stream: io.BufferedReader, offset: int, largest: int) -> Iterato
         if header == _ZEROS:
             start, padding = offset, padding + BLOCK
             if padding > _MOST_PADDING:
-                raise ValueError(f"it holds only zeros from byte {offset - padding}")
+                break
             continue
+        if padding > _USUAL_PADDING:
+            raise ValueError(f"it has a hole of zeros from byte {start - padding}")
         if not is_tar_header(header):
             raise ValueError(f"there is no tar header at byte {offset - BLOCK}")
         kind, size, padding = header[156:157], _number(header[124:136]), 0
@@ -69,9 +72,12 @@ def tar_members(stream: io.BufferedReader, offset: int, largest: int) -> Iterato
         content = _content(stream, size, largest)
         offset += size + -size % BLOCK
         if kind in _FILES or kind in _WITHOUT_CONTENT:
-            name = (extended.get(b"path") or _name(header)).decode(errors="replace")
+            name = (extended.get(b"path") or _name(header)).decode(errors="backslashreplace")
             yield Member(name, start, size, content if kind in _FILES else None)
         start, extended = offset, {}
+    roundest = min(offset & -offset, _MOST_PADDING // 2)
+    if padding > max(_USUAL_PADDING, roundest + 2 * BLOCK):
+        raise ValueError(f"it holds only zeros from byte {offset - padding}")
     if not padding or extended or any(header):
         raise EOFError(f"it stops at byte {offset + len(header)}, without a tar's end mark")
 

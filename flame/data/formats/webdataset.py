@@ -2,6 +2,7 @@
 
 import io
 import lzma
+import re
 import zlib
 from collections.abc import Generator
 from contextlib import closing
@@ -18,6 +19,7 @@ END = -1
 # Storage has already retried each failed request, so a stored file seldom heals.
 _RETRIES_OF_A_STORED_FILE = 2
 _MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2", b"\xfd7zXZ": "xz"}
+_LITTER = re.compile(r"(^|/)(__MACOSX/|\.ipynb_checkpoints/|Thumbs\.db$|[Dd]esktop\.ini$)")
 
 
 @dataclass(slots=True)
@@ -91,7 +93,7 @@ def _read(storage: Storage, file: DataFile, largest: int, start: int) -> Samples
         for member in tar_members(stream, start, largest):
             folder, slash, base = member.name.removeprefix("./").rpartition("/")
             stem, _, extension = base.partition(".")
-            if not (stem and extension) or "__MACOSX" in folder:
+            if not (stem and extension) or _LITTER.search(member.name):
                 continue
             if sample is None or sample.key != folder + slash + stem:
                 if sample and not _is_note(sample, first_name):

@@ -24,7 +24,7 @@ def check_images(config: DataConfig, images: ImageDataConfig, validation: Valida
 
 
 def image_notices(config: DataConfig, images: ImageDataConfig) -> list[str]:
-    notices = data_notices(config)
+    notices = data_notices(config, shares_of="rows")
     is_generated = all(spec.kind in ("builtin", "mock") for spec in source_specs(config))
     if is_generated and images.image_field:
         notices.append("vision.image_field has no effect on builtin and mock.")

@@ -1,7 +1,9 @@
 """From an image file's bytes to upright RGB pixels."""
 
+import errno
 import io
 import os
+import stat
 from contextlib import suppress
 
 import numpy as np
@@ -51,16 +53,26 @@ def read_image_file(image: ImagePath, named_in: DataFile, largest: int) -> bytes
     folder = os.path.dirname(named_in.location)
     # A table that was made on Windows has backslashes.
     paths = (os.path.join(folder, spelling) for spelling in (name, name.replace("\\", "/")))
-    if (path := next(filter(os.path.isfile, paths), None)) is None:
-        raise Malformed(f"its image {name[:200]} does not exist")
     try:
+        if (path := next(filter(_is_file, paths), None)) is None:
+            raise Malformed(f"its image {name[:200]} does not exist")
         if os.path.getsize(path) > largest:
             raise Malformed(f"its image {name} is larger than training.max_record_mib")
         with open(path, "rb") as file:
             return file.read()
     except OSError as error:
         # Skipping here would make the rows depend on a disk's bad moment.
-        raise FlameError(f"Cannot read {path}: {error.strerror}.") from error
+        raise FlameError(f"Cannot read {os.path.join(folder, name)}: {error.strerror}.") from error
+
+
+def _is_file(path: str) -> bool:
+    """Unlike os.path.isfile, it does not take a failure for an answer."""
+    try:
+        return "\0" not in path and stat.S_ISREG(os.stat(path).st_mode)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+            return False
+        raise
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -73,7 +73,6 @@ class ImageFeed:
                         ) from None
                     continue
                 in_a_row = 0
-                del document  # While the lane waits, it keeps the tiles and not the files too.
                 yield position._replace(bad=position.bad + skipped), sample
 
 

@@ -70,7 +70,8 @@ class SampleEncoder:
             encode = partial(self._image, part, document.origin.file)
             image, start = encode(), sum(map(len, runs))
             # Tiles are large, so those beyond a row's worth are made again when their row comes.
-            held = image if len(spans) < self.images.max_images_per_row else None
+            is_early = len(spans) < self.images.max_images_per_row and start < self.config.seq_len
+            held = image if is_early else None
             spans.append(ImageSpan(start, start + len(image.ids), held, encode))
             runs.append(image.ids)
         return Sample(np.concatenate([*runs, [self.tokenizer.eos_id]], dtype=np.int32), spans)
