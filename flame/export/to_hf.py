@@ -160,7 +160,9 @@ def _write_configs(
     if assets and (assets / GENERATION_CONFIG).is_file():
         shutil.copyfile(assets / GENERATION_CONFIG, folder / GENERATION_CONFIG)
         return
-    generation = GenerationConfig.from_model_config(config)
+    # Training sets the language model's special ids, which stale ones of the whole would outweigh.
+    is_vision = config.model_type in VISION_FAMILIES
+    generation = GenerationConfig.from_model_config(config.text_config if is_vision else config)
     if eos_id is not None:
         generation.eos_token_id = eos_id
     generation.save_pretrained(folder)

@@ -2,10 +2,12 @@
 
 import json
 import threading
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 from PIL import Image
 
@@ -15,9 +17,10 @@ from flame.data.images.encoder import Tiles
 from flame.errors import UserError
 from flame.families.vision import VISION_FAMILIES, encoder_of
 from flame.models.processor import build_processor, for_loading
-from flame.models.vision import PixelScale
+from flame.models.vision import Pixels, PixelScale
 
 PROBE_SIZES = ((97, 41), (53, 59))
+CURE = "Set vision.processor to one that fits."
 
 
 class ProcessorEncoder:
@@ -35,17 +38,37 @@ class ProcessorEncoder:
         self._ids_by_grid: dict[str, np.ndarray] = {}
         self._lock = threading.Lock()
 
-        probes = [self.encode_image(Image.new("RGB", size)) for size in PROBE_SIZES]
-        ids, tiles = probes[0][0], probes[0][1]["tiles"]
-        _check_tiles(config, {made["tiles"].shape[2:] for _, made in probes})
+        self.pixel_scale = _pixel_scale(processor.image_processor)
+        probes = [self._probe(size) for size in PROBE_SIZES]
+        _check_tiles(config, {tiles.shape[2:] for _, tiles in probes})
+        ids, tiles = probes[0]
         self.tile_tokens = int((ids == self.image_token_id).sum()) // len(tiles)
         self.tile_patches = (tiles.shape[-1] // config.vision_config.patch_size) ** 2
-        self.pixel_scale = _pixel_scale(processor.image_processor)
-        described = [(ids.tolist(), made["tiles"].shape) for ids, made in probes]
-        self.fingerprint = xxhash.xxh3_64_hexdigest(json.dumps(described).encode())
+        # A mean tells a crop from a squeeze, and stays if another Pillow rounds a pixel otherwise.
+        described = [(ids.tolist(), tiles.shape, round(tiles.mean())) for ids, tiles in probes]
+        text = json.dumps([described, astuple(self.pixel_scale)])
+        self.fingerprint = xxhash.xxh3_64_hexdigest(text.encode())
         config.image_token_id = self.image_token_id
         if not self._splits:
             config.image_seq_length = self.tile_tokens
+
+    def _probe(self, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+        """An image's ids and tiles, if the model would get the processor's own values from them."""
+        image = Image.new("RGB", size, (10, 60, 30))
+        image.paste((250, 190, 220), (0, 0, size[0] // 4, size[1]))
+        images = self._processor.image_processor
+        name = type(images).__name__.removesuffix("Pil")
+        own = images([image], return_tensors="pt")["pixel_values"]
+        if own.ndim != 4 + self._splits:
+            raise UserError(f"{name} cuts images up, but a llava model takes each whole. {CURE}")
+        ids, made = self.encode_image(image)
+        values = Pixels(self.pixel_scale)(torch.from_numpy(made["tiles"]), torch.float32)
+        if not torch.allclose(values, own.view_as(values), atol=1e-5):
+            raise UserError(
+                f"{name} does more to pixel values than rescale and normalise them, which flame "
+                f"cannot follow. {CURE}"
+            )
+        return ids, made["tiles"]
 
     def encode_image(self, image: Image.Image) -> tuple[np.ndarray, Tiles]:
         options = {"return_row_col_info": True, "do_pad": False} if self._splits else {}
@@ -86,7 +109,7 @@ def _check_tiles(config: Any, shapes: set[tuple[int, ...]]) -> None:
         made = f"{width} x {height} pixels" if len(shapes) == 1 else "many sizes"
         raise UserError(
             f"The image processor makes images of {made}, but the vision encoder takes "
-            f"{encoder.image_size} x {encoder.image_size}. Set vision.processor to one that fits."
+            f"{encoder.image_size} x {encoder.image_size}. {CURE}"
         )
 
 

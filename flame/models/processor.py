@@ -1,12 +1,13 @@
 """A vision-language model's Hugging Face processor, made to agree with its config."""
 
+import json
 import logging
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import transformers
-from tokenizers import AddedToken
 from transformers import AutoTokenizer, Idefics3Processor, LlavaProcessor, ProcessorMixin
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
@@ -73,11 +74,23 @@ def _with_image_tokens(model: ModelConfig, frame: tuple[str, ...]) -> Any:
     # A tokenizer that knows images keeps its own way to spell the frame.
     wanted = (image_token, *(frame[:1] if {image_token, *frame[:1]} <= special else frame))
     if new := [token for token in wanted if token not in special]:
-        tokens = [AddedToken(token, special=True, normalized=False) for token in new]
-        library.add_tokens(tokens, special_tokens=True)
+        _add_special_tokens(library, new)
         others = f" and {len(new) - 1} more special tokens" if new[1:] else ""
         logger.info("The tokenizer gains %s%s.", new[0], others)
     return library
+
+
+def _add_special_tokens(library: Any, new: list[str]) -> None:
+    tokens = [tokenizers.AddedToken(token, special=True, normalized=False) for token in new]
+    library.add_tokens(tokens, special_tokens=True)
+    ids = library.get_vocab()
+    backend: Any = getattr(library, "backend_tokenizer", None)
+    is_bpe = backend is not None and isinstance(backend.model, tokenizers.models.BPE)
+    if is_bpe and max(ids.values()) >= len(ids):
+        # Where ids have gaps, as tiktoken's do, loading renumbers all but the model's own entries.
+        described = json.loads(backend.to_str())
+        described["model"]["vocab"] = ids
+        backend.model = tokenizers.Tokenizer.from_str(json.dumps(described)).model
 
 
 def _processor_source(model: ModelConfig, vision: VisionConfig) -> str | None:
@@ -120,7 +133,7 @@ def _published(source: str) -> tuple[Any, Any]:
 
 def _tiling(images: Any, side: int, tiles_per_side: int | None) -> Any:
     """An Idefics3 image processor. Of another kind of processor, it keeps the colour scale."""
-    if not hasattr(images, "do_image_splitting"):
+    if not hasattr(images, "max_image_size"):
         kept = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
         settings = {name: getattr(images, name) for name in kept if images is not None}
         images = transformers.Idefics3ImageProcessorPil(**settings)

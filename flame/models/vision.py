@@ -37,7 +37,7 @@ class TileSplit:
     """Which tiles this rank encodes, and how it gets the vectors of all."""
 
     def own(self, tiles: Tensor) -> Tensor:
-        return tiles if len(tiles) else tiles.new_zeros(1, *tiles.shape[1:])
+        return tiles
 
     def gather(self, vectors: Tensor) -> Tensor:
         return vectors
@@ -52,7 +52,7 @@ class ImageVectors(nn.Module):
         self.pixels = Pixels(scale)
         self.encoder = model.get_submodule(family.encoder)
         self.connector = model.get_submodule(family.connector)
-        # Idefics3's own method looks for padding, which tiles never have, and waits for the device.
+        # Idefics3's own method would drop a tile of zeros as padding, which tiles never have.
         self._features = None if family.splits_images else model.model.get_image_features
 
     def forward(self, tiles: Tensor) -> Tensor:
@@ -65,8 +65,8 @@ class ImageVectors(nn.Module):
 class VisionStage(nn.Module):
     """Returns this rank's part of the summed loss.
 
-    Without an image it encodes a blank tile, which no token takes. So all ranks enter the same
-    collectives, and the same parameters get a gradient wherever a step's images fall.
+    Without an image, its split gives it a blank tile, which no token takes. So all ranks enter the
+    same collectives, and the same parameters get a gradient wherever a step's images fall.
     """
 
     def __init__(self, images: ImageVectors, decoder: nn.Module, image_token_id: int) -> None:

@@ -15,6 +15,8 @@ from flame.families.shape import Shape
 from flame.families.vision import VISION_FAMILIES
 from flame.families.vision_config import read_vision_fields
 
+DERIVED_FIELDS = {"image_token_id", "image_token_index", "image_seq_length"}
+
 
 def check(config: JobConfig) -> None:
     check_required(config)
@@ -47,6 +49,8 @@ def _check_settings(config: JobConfig) -> None:
         )
     if set(vision.freeze) == set(PARTS):
         raise UserError("vision.freeze names every part, which leaves nothing to train. Drop one.")
+    for name in DERIVED_FIELDS & config.model.overrides.keys():
+        raise UserError(f"model.overrides.{name} follows from the processor. Unset it.")
     source = vision.processor
     if source and not os.path.isdir(source) and not HUB_ID.fullmatch(source):
         raise UserError(f"vision.processor: {source} is no folder. Give a hub id or a folder.")
@@ -62,6 +66,9 @@ def notices(config: JobConfig) -> list[str]:
     ]
     if not vision.encoder and vision.architecture != VisionConfig.architecture:
         found.append("No effect while vision.encoder is unset: vision.architecture.")
+    adapts_blocks_only = config.lora.rank and config.lora.target_modules is None
+    if adapts_blocks_only and not vision.encoder and vision.connector_lr_scale != 1:
+        found.append("No effect while LoRA leaves the connector alone: vision.connector_lr_scale.")
     if vision.encoder and "connector" in vision.freeze:
         found.append("vision.freeze holds a connector that vision.encoder makes with new weights.")
     return [

@@ -8,6 +8,7 @@ from flame.config.layout import plan_batch, resolve_layout
 from flame.config.schema import Float8Config, JobConfig, TrainingConfig
 from flame.config.sources import merge_tables
 from flame.config.validation import SOURCE_KEYS, ValidationConfig
+from flame.families.vision import VISION_FAMILIES
 
 # Long enough for several of the attention kernels' blocks.
 LONGEST_ROW = 512
@@ -22,7 +23,7 @@ def cut_down(config: JobConfig, world_size: int, model_fields: dict[str, Any]) -
     unit = 32 * layout.context * layout.tensor
     length = min(training.seq_len, max(unit, LONGEST_ROW // unit * unit))
     piece = min(training.context_len or length, max(2, length * 2 // 5))
-    if "vision_config" in model_fields:
+    if model_fields.get("model_type") in VISION_FAMILIES:
         # An image's tokens have to fit, and their number stays as it is.
         length, piece = training.seq_len, training.context_len or training.seq_len
 
@@ -85,7 +86,7 @@ def on_mock_data(training: TrainingConfig) -> TrainingConfig:
 
 
 def _model_changes(fields: dict[str, Any], layers: int, length: int) -> dict[str, Any]:
-    if "vision_config" in fields:
+    if fields["model_type"] in VISION_FAMILIES:
         return _vision_changes(fields, layers, length)
     changes: dict[str, Any] = {"num_hidden_layers": layers}
     if kinds := fields.get("layer_types"):

@@ -7,11 +7,13 @@ import sys
 import numpy as np
 import pytest
 import torch
+import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoProcessor, PreTrainedTokenizerFast
 
 from flame.config.loading import load_config
+from flame.data.tokenizer import END_OF_TEXT, ByteTokenizer, save_byte_level
 from flame.engine.build import build_task
 from flame.engine.preflight import log_notices, preflight
 from flame.errors import UserError
@@ -28,6 +30,7 @@ from tests.tasks.vision_support import (
 )
 
 LLAVA = VISION_MODELS["llava"]
+SQUARE = {"height": 16, "width": 16}
 
 
 def task_and_processor(argv, folder):
@@ -71,6 +74,57 @@ def test_text_after_an_image_is_tokenised_as_the_processor_does(tmp_path):
 
 
 @pytest.mark.parametrize("model", ["llava", "idefics3"])
+def test_new_tokens_keep_their_ids_in_a_vocabulary_with_gaps(tmp_path, model):
+    """As in tiktoken's cl100k_base and o200k_base."""
+    specials = {END_OF_TEXT: 257, "<|last|>": 260}
+    ids = ByteTokenizer().vocabulary() | specials
+    save_byte_level(tmp_path / "tokenizer", ids, [], r"\w+|\W", list(specials))
+    argv = vision_job(tmp_path, model, model__tokenizer_path=tmp_path / "tokenizer")
+    task, processor = task_and_processor(argv, tmp_path)
+
+    exported = processor.tokenizer.get_vocab()
+    assert exported.items() > ids.items()
+    assert len(set(exported.values())) == len(exported)
+    assert exported["<image>"] == task.config.image_token_id < task.config.text_config.vocab_size
+    (expected,) = processor(text="<image>", images=[picture(0)])["input_ids"]
+    assert task.encoder.encode_image(picture(0))[0].tolist() == expected
+
+
+def task_with_processor(folder, kind, **settings):
+    getattr(transformers, f"{kind}ImageProcessorPil")(**settings).save_pretrained(folder / kind)
+    return build_task(load_config(vision_job(folder, vision__processor=folder / kind)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        ("ViT", {"size": {"height": 12, "width": 12}, "do_pad": True, "pad_size": SQUARE}, "more"),
+        ("EfficientNet", {"size": SQUARE}, "does more to pixel values"),
+        (
+            "Idefics3",
+            {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}},
+            "cuts",
+        ),
+        ("Siglip2", {}, "cuts images up"),
+    ],
+)
+def test_a_processor_whose_pixels_the_model_would_not_get_is_refused(
+    tmp_path, kind, settings, message
+):
+    with pytest.raises(UserError, match=f"{kind}ImageProcessor .*{message}"):
+        task_with_processor(tmp_path, kind, **settings)
+
+
+def test_processors_that_give_other_pixels_have_other_fingerprints(tmp_path):
+    cropped = {"size": {"shortest_edge": 16}, "crop_size": SQUARE}
+    changes = [{}, {}, {"size": SQUARE}, {"do_pad": True}, {"image_mean": [0.5, 0.5, 0.5]}]
+    tasks = (task_with_processor(tmp_path, "Llava", **cropped | change) for change in changes)
+    first, again, *others = (task.encoder.fingerprint for task in tasks)
+    assert first == again
+    assert first not in others
+
+
+@pytest.mark.parametrize("model", ["llava", "idefics3"])
 @pytest.mark.parametrize("freeze", [None, "encoder"])
 def test_a_tiles_flops_are_those_that_torch_counts(tmp_path, model, freeze):
     argv = vision_job(tmp_path, model, vision__freeze=freeze)
@@ -104,6 +158,7 @@ def with_part(name, **changes):
         (LLAVA, {"vision__processor": "/no/such/folder"}, "vision.processor: .* is no folder"),
         (LLAVA, {"model__overrides__text_config__hiden_size": 8}, "Did you mean hidden_size"),
         (LLAVA, {"model__overrides__text_config": 8}, "must be a table"),
+        (LLAVA, {"model__overrides__image_token_index": 8}, "follows from the processor"),
         (LLAVA | {"vision_config": None}, {}, "has no vision_config"),
         (with_part("text_config", model_type="gemma"), {}, "is a gemma model"),
         (with_part("vision_config", model_type="pixtral"), {}, "is a pixtral model"),
@@ -139,10 +194,12 @@ def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch):
 
 def test_a_setting_without_effect_gets_a_notice(tmp_path, caplog):
     settings = {"vision__encoder_lr_scale": 0.1, "vision__architecture": "idefics3"}
+    settings |= {"lora__rank": 4, "vision__connector_lr_scale": 5}
     with caplog.at_level(logging.INFO):
         log_notices(load_config(vision_job(tmp_path, vision__freeze="encoder", **settings)), 1)
     assert "vision.freeze has encoder: vision.encoder_lr_scale" in caplog.text
     assert "vision.encoder is unset: vision.architecture" in caplog.text
+    assert "LoRA leaves the connector alone: vision.connector_lr_scale" in caplog.text
 
 
 @pytest.mark.parametrize("key", ["tie_word_embeddings", "text_config__tie_word_embeddings"])

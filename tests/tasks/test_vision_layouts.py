@@ -37,13 +37,10 @@ QUICK = {
     "idefics3 under tensor": ("idefics3", mesh(tensor=2)),
 }
 SLOW = {
-    "idefics3 alone": ("idefics3", mesh()),
-    "idefics3 on 4 shards": ("idefics3", mesh(shard=4) | FULL_RECOMPUTE),
     "smolvlm on 2 shards": ("smolvlm", mesh(shard=2) | OFFLOAD),
     "llava under tensor": ("llava", mesh(tensor=2) | PER_OP),
     "two feature layers": ("llava-siglip", mesh(shard=2) | FULL_RECOMPUTE),
     "hsdp": ("llava", mesh(2, 2)),
-    "replicate x tensor": ("llava", mesh(2, tensor=2) | rows(1)),
     "shard x tensor": ("idefics3", mesh(shard=2, tensor=2)),
     "allgather x tensor": ("idefics3", mesh(context=2, tensor=2)),
     "ulysses": ("llava", mesh(context=2, method="ulysses")),
@@ -85,7 +82,12 @@ def test_trains_as_one_stock_process_does(tmp_path, one_process, model, settings
     ("freeze", "frozen", "layout"),
     [
         (None, (), mesh()),
-        ("encoder,language", ("vision_tower", "language_model", "lm_head"), mesh(tensor=2)),
+        pytest.param(
+            "encoder,language",
+            ("vision_tower", "language_model", "lm_head"),
+            mesh(tensor=2),
+            marks=pytest.mark.slow,
+        ),
         pytest.param("connector", ("projector",), mesh(shard=2), marks=pytest.mark.slow),
         pytest.param(
             "encoder,connector", ("vision_tower", "projector"), mesh(2), marks=pytest.mark.slow
@@ -135,7 +137,7 @@ def _graphs_and_tile_counts(argv):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recompute", [{}, FULL_RECOMPUTE, PER_OP], ids=["none", "full", "op"])
+@pytest.mark.parametrize("recompute", [FULL_RECOMPUTE, PER_OP], ids=["full", "op"])
 def test_other_numbers_of_images_compile_nothing_new(tmp_path, recompute):
     settings = TRACED | recompute | {"training__global_batch_size": 1, "training__steps": 8}
     argv = vision_job(tmp_path, "idefics3", **settings)

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -17,10 +18,18 @@ from flame.config.loading import load_config
 from flame.data.tokenizer import ByteTokenizer
 from flame.engine.build import build_task
 from flame.errors import UserError
+from tests.export.support import FLA_FIELDS, stock_model, with_fla_names
 from tests.support.jobs import flags, read_metrics, run_tiny
-from tests.tasks.test_vision_runs import HELD_OUT, LORA, assert_export_equals_trainer
+from tests.tasks.test_vision_runs import (
+    HELD_OUT,
+    LORA,
+    assert_export_equals_trainer,
+    assert_lora_exports_equal_trainer,
+)
 from tests.tasks.vision_support import (
     ENCODER,
+    MISTRAL,
+    QWEN2,
     TEXT,
     TIED,
     batches_of,
@@ -55,9 +64,14 @@ def assembled_job(folder, encoder, text=TEXT, **settings):
     getattr(transformers, f"{processor}ImageProcessorPil")(**sizes).save_pretrained(
         folder / "encoder"
     )
-    language = AutoModelForCausalLM.from_config(AutoConfig.for_model(**text))
-    language.save_pretrained(folder / "language")
     ByteTokenizer().save(folder / "language")
+    if text is FLA_FIELDS:
+        language = stock_model()
+        (folder / "language/config.json").write_text(json.dumps(text))
+        save_file(with_fla_names(language), folder / "language/model.safetensors")
+    else:
+        language = AutoModelForCausalLM.from_config(AutoConfig.for_model(**text))
+        language.save_pretrained(folder / "language")
     parts = {"model__pretrained": folder / "language", "vision__encoder": folder / "encoder"}
     parts |= {"model__config": None, "model__tokenizer_path": None}
     argv = vision_job(folder, **parts | settings) + validation_on(folder, HELD_OUT)
@@ -67,11 +81,11 @@ def assembled_job(folder, encoder, text=TEXT, **settings):
 @pytest.mark.parametrize(
     ("encoder", "text", "architecture"),
     [
-        ("clip", TEXT, "llava"),
         ("siglip", TIED, "idefics3"),
-        pytest.param("siglip", TIED, "llava", marks=pytest.mark.slow),
-        pytest.param("dinov2", TEXT, "llava", marks=pytest.mark.slow),
-        pytest.param("vit", TEXT, "llava", marks=pytest.mark.slow),
+        pytest.param("clip", TEXT, "llava", marks=pytest.mark.slow),
+        pytest.param("siglip", QWEN2, "llava", marks=pytest.mark.slow),
+        pytest.param("dinov2", MISTRAL, "llava", marks=pytest.mark.slow),
+        pytest.param("vit", FLA_FIELDS, "llava", marks=pytest.mark.slow),
     ],
 )
 def test_an_assembled_model_keeps_its_frozen_parts(tmp_path, encoder, text, architecture):
@@ -93,14 +107,21 @@ def test_an_assembled_model_keeps_its_frozen_parts(tmp_path, encoder, text, arch
     torch.testing.assert_close(tower(pixels).last_hidden_state, vision(pixels).last_hidden_state)
 
 
-def test_a_new_connector_is_trained_in_full_under_lora(tmp_path):
-    argv, _, _ = assembled_job(tmp_path, "clip", **LORA, lora__export="merged")
-    name = "model.multi_modal_projector.linear_1.weight"
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("encoder", "architecture", "name"),
+    [
+        ("dinov2", "llava", "model.multi_modal_projector.linear_1.weight"),
+        ("siglip", "idefics3", "model.connector.modality_projection.proj.weight"),
+    ],
+)
+def test_a_new_connector_is_trained_in_full_under_lora(tmp_path, encoder, architecture, name):
+    argv, _, _ = assembled_job(tmp_path, encoder, **LORA, vision__architecture=architecture)
     first = dict(build_task(load_config(argv)).initial_weights([name], torch.device("cpu")))[name]
     assert run_tiny(argv + flags(training__stop_at_step=2)) == 0
     assert run_tiny(argv) == 0
-    assert_export_equals_trainer(tmp_path / "run", tmp_path / "run")
-    trained = AutoModelForImageTextToText.from_pretrained(tmp_path / "run").get_parameter(name)
+    assert_lora_exports_equal_trainer(tmp_path / "run", tmp_path / "run/base", tmp_path / "merged")
+    trained = AutoModelForImageTextToText.from_pretrained(tmp_path / "merged").get_parameter(name)
     assert torch.linalg.matrix_rank(trained - first) > LORA["lora__rank"]
     assert (trained - first).abs().mean() > 0.01
 

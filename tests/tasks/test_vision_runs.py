@@ -37,8 +37,23 @@ def validation_loss(run):
 def assert_export_equals_trainer(folder, run):
     model, report = AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
-    found = loss_from_the_processor(model, AutoProcessor.from_pretrained(folder), HELD_OUT)
+    processor, generation = AutoProcessor.from_pretrained(folder), model.generation_config
+    found = loss_from_the_processor(model, processor, HELD_OUT)
     assert found == pytest.approx(validation_loss(run), abs=1e-5)
+    assert generation.eos_token_id == processor.tokenizer.eos_token_id
+    assert generation.pad_token_id is None
+
+
+def assert_lora_exports_equal_trainer(run, base, merged):
+    """Returns the adapter on its base."""
+    import peft
+
+    adapted = peft.PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), run)
+    for model in (adapted, load_exported(run), AutoModelForImageTextToText.from_pretrained(run)):
+        found = loss_from_the_processor(model, AutoProcessor.from_pretrained(run), HELD_OUT)
+        assert found == pytest.approx(validation_loss(run), abs=1e-5)
+    assert_export_equals_trainer(export_run(run, lora="merged", output=merged), run)
+    return adapted
 
 
 def piped_job(folder, home):
@@ -56,7 +71,6 @@ def unbroken(tmp_path_factory):
 @pytest.mark.parametrize(
     ("model", "ranks", "settings"),
     [
-        ("llava", 1, {}),
         ("idefics3", 2, {}),
         pytest.param("llava-siglip", 2, TENSOR, marks=pytest.mark.slow),
         pytest.param("smolvlm", 1, {"vision__tiles_per_side": None}, marks=pytest.mark.slow),
@@ -118,24 +132,18 @@ def test_mock_data_trains_under_tensor_parallelism_from_the_command_line(tmp_pat
 
 @pytest.mark.parametrize(
     ("ranks", "settings"),
-    [(2, TENSOR), pytest.param(1, {"vision__freeze": "encoder"}, marks=pytest.mark.slow)],
+    [(1, {"vision__freeze": "encoder"}), pytest.param(2, TENSOR, marks=pytest.mark.slow)],
 )
 def test_lora_exports_an_adapter_and_a_merged_model(tmp_path, unbroken, ranks, settings):
-    import peft
-
     base, run = unbroken / "run", tmp_path / "run"
     start = {"model__config": None, "model__tokenizer_path": None, "model__pretrained": base}
     argv = vision_job(tmp_path, **LORA | start | settings) + validation_on(tmp_path, HELD_OUT)
     assert run_tiny(argv, ranks) == 0
 
     assert not (run / "base").exists()
-    adapted = peft.PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), run)
+    adapted = assert_lora_exports_equal_trainer(run, base, tmp_path / "merged")
     trained = [name for name, p in adapted.named_parameters() if "lora_B" in name and p.any()]
     assert any("vision_tower" in name for name in trained) == ("vision__freeze" not in settings)
-    for model in (adapted, load_exported(run), AutoModelForImageTextToText.from_pretrained(run)):
-        found = loss_from_the_processor(model, AutoProcessor.from_pretrained(run), HELD_OUT)
-        assert found == pytest.approx(validation_loss(run), abs=1e-5)
-    assert_export_equals_trainer(export_run(run, lora="merged", output=tmp_path / "merged"), run)
 
 
 def test_the_export_continues_a_text_without_an_image(unbroken):

@@ -24,6 +24,8 @@ ENCODER = {
 }
 TEXT = MODELS["llama"] | {"num_hidden_layers": 2, "max_position_embeddings": 128}
 TIED = TEXT | {"model_type": "qwen3", "tie_word_embeddings": True}
+MISTRAL = MODELS["mistral-window"] | TEXT | {"model_type": "mistral"}
+QWEN2 = MODELS["qwen2-mixed-windows"] | TIED | {"model_type": "qwen2", "max_window_layers": 1}
 IDEFICS3 = {
     "model_type": "idefics3",
     "vision_config": ENCODER | {"patch_size": 4, "num_hidden_layers": 2, "initializer_range": 0.08},
@@ -35,16 +37,19 @@ VISION_MODELS = {
         "model_type": "llava",
         "vision_config": ENCODER | {"model_type": "clip_vision_model"},
         "text_config": TEXT,
+        # Published configs have such ids, which are no longer the language model's.
+        "eos_token_id": 2,
+        "pad_token_id": 32001,
     },
     "llava-siglip": {
         "model_type": "llava",
         "vision_config": ENCODER | {"model_type": "siglip_vision_model"},
-        "text_config": TIED,
+        "text_config": QWEN2,
         "vision_feature_layer": [1, -1],
         "vision_feature_select_strategy": "full",
     },
     "idefics3": IDEFICS3,
-    "smolvlm": IDEFICS3 | {"model_type": "smolvlm"},
+    "smolvlm": IDEFICS3 | {"model_type": "smolvlm", "text_config": MISTRAL},
 }
 
 
