@@ -14,7 +14,7 @@ from flame.errors import FlameError, UserError
 from flame.export.adapter import BASE, AdaptedTensors
 from flame.export.request import Request
 from flame.export.shards import write_shards
-from flame.families.wan import BUILTIN_PIPELINE, COMPONENTS, INDEX, WanFiles
+from flame.families.wan import BUILTIN_PIPELINE, COMPONENTS, WanFiles
 from flame.models.wan import WEIGHTS_STEM, build_transformer, float32_names, read_weights
 from flame.tasks.video_pipeline import copy_components, stored_origin
 
@@ -44,7 +44,7 @@ def writer(request: Request) -> Callable[[Path], None]:
     pipeline = None
     if not (adapters and _is_published(origin, model, stored, keys)):
         is_builtin = origin.source == BUILTIN_PIPELINE
-        pipeline = assets if is_builtin else origin.download(INDEX, *_patterns(*_UNTRAINED))
+        pipeline = assets if is_builtin else origin.download(*_UNTRAINED)
 
     def write(folder: Path) -> None:
         if adapters:
@@ -63,10 +63,6 @@ def writer(request: Request) -> Callable[[Path], None]:
     return write
 
 
-def _patterns(*components: str) -> list[str]:
-    return [f"{name}/*" for name in components]
-
-
 def _is_published(
     origin: WanFiles, model: torch.nn.Module, stored: StoredTensors, keys: Mapping[str, str]
 ) -> bool:
@@ -74,7 +70,7 @@ def _is_published(
     if origin.source == BUILTIN_PIPELINE:
         return False
     try:
-        folder = origin.download(*_patterns("transformer")) / "transformer"
+        folder = origin.download("transformer") / "transformer"
         published = read_weights(folder, model, keys)
         return all(stored.read(keys[name]).equal(tensor.float()) for name, tensor in published)
     except FlameError as error:

@@ -40,17 +40,18 @@ class WanFiles:
     # Of a hub model, so that all of its parts come from one version.
     commit: str | None = None
 
-    def download(self, *patterns: str) -> Path:
-        """The pipeline's folder, with at least these files in it."""
+    def download(self, *components: str) -> Path:
+        """The pipeline's folder, with at least these of its components in it."""
         if self.commit is None:
             if not os.path.isdir(self.source):
                 raise UserError(f"{_KEY}: the folder {self.source} is gone. Put it back.")
             return Path(self.source)
         from huggingface_hub import snapshot_download
 
+        patterns = [INDEX, *(f"{name}/*" for name in components)]
         try:
             return Path(
-                snapshot_download(self.source, revision=self.commit, allow_patterns=list(patterns))
+                snapshot_download(self.source, revision=self.commit, allow_patterns=patterns)
             )
         except Exception as error:  # The hub's client raises its HTTP library's errors too.
             raise FlameError(

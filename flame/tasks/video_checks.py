@@ -53,19 +53,23 @@ def check(config: JobConfig) -> None:
 
 def notices(config: JobConfig) -> list[str]:
     video, sources = config.video, clip_sources(config.training, config.video)
-    every, is_sampled = sources + _held_out(config), video.prompts or video.prompts_file
+    every, prompts = sources + _held_out(config), read_prompts(video, sources[0].buckets[0])
     idle = {"under job.task flow_matching": _IDLE}
     if video.timestep_sampling == "uniform":
         idle["while video.timestep_sampling is uniform"] = "video.logit_mean video.logit_std"
-    if not is_sampled:
+    if not prompts:
         idle["without video.prompts or video.prompts_file"] = (
             "video.negative_prompt video.sample_size video.sample_steps video.guidance_scale "
             "video.sample_fps"
         )
     elif video.guidance_scale == 1:
         idle["while video.guidance_scale is 1"] = "video.negative_prompt"
-    if all(source.buckets_key != "video.buckets" for source in every):
-        idle["as the JSON file gives its own"] = "video.buckets"
+    overridden = frozenset.intersection(*(source.overridden for source in every))
+    if prompts:
+        overridden |= frozenset.intersection(*(prompt.overridden for prompt in prompts))
+    idle["as the JSON file gives its own"] = " ".join(
+        key for key in KEYS if key.removeprefix("video.") in overridden
+    )
     if not any(names_shards(source.spec) for source in every):
         idle["on clips that are not remote shards"] = "training.streaming validation.streaming"
     if all(source.spec.kind == "mock" for source in every):

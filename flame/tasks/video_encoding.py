@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -79,10 +79,11 @@ class Encoding:
         return key_of("latents", self._vae, self._video.vae_tiling, self._batch, frames)
 
     def fill_texts(self, captions: Sequence[str]) -> None:
-        missing = self._missing({self.text_key(text): text for text in captions}, "captions")
+        wanted = {self.text_key(text): text for text in captions}
+        missing = self._missing(wanted, "captions")
         own = missing[self._crew.rank :: self._crew.size]
         self._work(self._encode_texts(own), len(missing), "captions")
-        self._require_shared(list(map(self.text_key, missing)))
+        self._require_shared(wanted)
 
     def fill_latents(self, listed: Sequence[Listed]) -> None:
         wanted: dict[str, _Wanted] = {}
@@ -93,16 +94,16 @@ class Encoding:
         missing = self._missing(wanted, "clips")
         batches = _batches(missing, self._batch)[self._crew.rank :: self._crew.size]
         self._work(self._encode_clips(batches), len(missing), "clips")
-        self._require_shared([each.key for each in missing])
+        self._require_shared(wanted)
 
     def _missing(self, wanted: dict[str, Item], what: str) -> list[Item]:
         """Each entry is read, so that damage is mended now and not found in training."""
         crew = self._crew
         own = [key for key in list(wanted)[crew.rank :: crew.size] if not self._store.find(key)]
-        lacking = {key for keys in crew.share(own) for key in keys}
-        if damaged := sum(self._store.path(key).exists() for key in lacking):
+        shared = crew.share({key: self._store.path(key).exists() for key in own})
+        lacking = {key: exists for part in shared for key, exists in part.items()}
+        if damaged := sum(lacking.values()):
             logger.warning("%d entries of the cache are damaged, and are encoded again.", damaged)
-        crew.share(None)  # No rank may write before all have counted.
         cached = len(wanted) - len(lacking)
         logger.info("Distinct %s: %d cached, %d to encode.", what, cached, len(lacking))
         return [item for key, item in wanted.items() if key in lacking]
@@ -124,7 +125,9 @@ class Encoding:
         if total:
             logger.info("Encoded %d %s in %s.", total, what, duration(time.monotonic() - began))
 
-    def _require_shared(self, keys: list[str]) -> None:
+    def _require_shared(self, keys: Collection[str]) -> None:
+        """Old entries too: each node may hold only those that it wrote at an earlier start."""
+
         def look() -> None:
             if not all(self._store.path(key).exists() for key in keys):
                 raise UserError(

@@ -17,7 +17,7 @@ ORIGIN_VERSION = 1
 def component_files(files: WanFiles, store: Store, *components: str) -> Path:
     """The pipeline's folder, with at least these of its components in it."""
     if files.source != BUILTIN_PIPELINE:
-        return files.download(INDEX, *(f"{name}/*" for name in components))
+        return files.download(*components)
     folder = store.folder / f"builtin-wan-{BUILTIN_VERSION}"
     if not folder.is_dir():
         partial = store.partial()

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 
+from flame.checkpoint.matching import some
 from flame.config.data import DataConfig
 from flame.data.fingerprint import NAMED_FILES, digest_of
 from flame.data.source import Identity
@@ -31,6 +32,12 @@ def survey_together(
     counts = Counter(clip.bucket for clip in clips)
     sizes = ", ".join(f"{counts[bucket]} at {bucket}" for bucket in source.buckets)
     logger.info("%s: %d clips: %s.", source.spec.name, len(clips), sizes)
+    if hdr := [clip.name for clip in clips if clip.is_hdr]:
+        logger.warning(
+            "HDR is not tone-mapped, so these clips are learnt with pale colours: %s. Convert "
+            "them to SDR.",
+            some(hdr),
+        )
     return clips, faults
 
 

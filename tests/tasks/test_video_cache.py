@@ -11,7 +11,7 @@ from flame.data.video.store import Store
 from flame.errors import UserError
 from flame.models.wan_encoders import Vae
 from tests.data.video.clips import lossless, pixels, shard, write
-from tests.support.jobs import curve
+from tests.support.jobs import capture_log, curve
 from tests.tasks.video_support import (
     home,  # noqa: F401
     in_ranks,
@@ -71,6 +71,9 @@ def changing_clips(folder):
     start("changed caption")
     write(clips, {"6.mp4": "no video", "6.txt": "x", "7.mp4": lossless(pixels(0, 3)), "7.txt": "x"})
     start("bad clips", video__buckets="5x16x32")
+    hlg = lossless(pixels(0, 3), lambda stream: setattr(stream.codec_context, "color_trc", 18))
+    write(clips, {"7.mp4": hlg})
+    found["log"] = capture_log("flame.tasks.video_sources")
     start("skipped", training__max_bad_records=1)
     return found
 
@@ -150,6 +153,12 @@ def test_every_bad_clip_is_named_before_an_encoder_is_loaded(starts):
         assert fault in str(error)
 
 
+def test_skipped_and_hdr_clips_are_named(starts):
+    _, hdr, skipped = starts["log"]
+    assert "with pale colours: 7.mp4. " in hdr
+    assert "6.mp4 cannot be decoded" in skipped
+
+
 @pytest.mark.slow
 def test_a_setting_encodes_again_what_it_changes(home, tmp_path):
     found = live_through(changing_settings, home, tmp_path)
@@ -177,11 +186,14 @@ def test_ranks_share_the_encoding_and_the_errors(home, tmp_path):
         "shared": (train, video_job(home, tmp_path / "a", **job)),
         "broken": (train, video_job(home, tmp_path / "b", **job, training__dataset=broken)),
         "apart": (train_with_own_cache, home, tmp_path),
+        "apart again": (train_with_own_cache, home, tmp_path),
     }
     found = in_ranks(2, actions)
     assert [(w["clips"], w["captions"]) for _, w in found["shared"]] == [(3, 3), (3, 3)]
     assert all("1.mp4 cannot be decoded" in str(error) for error, _ in found["broken"])
-    assert all("a folder that all nodes share" in str(error) for error, _ in found["apart"])
+    for error, _ in found["apart"] + found["apart again"]:
+        assert "a folder that all nodes share" in str(error)
+    assert [work for _, work in found["apart again"]] == [{}, {}]
 
 
 def train_with_own_cache(home, folder):

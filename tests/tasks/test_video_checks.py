@@ -124,6 +124,28 @@ def test_settings_without_effect_get_a_notice(home):
         assert part in text
 
 
+def test_settings_that_a_file_overrides_get_a_notice(home, tmp_path):
+    entry = {"data_root": str(home / "clips"), "id_token": "A", "reshape_mode": "bicubic"}
+    entry |= {"video_resolution_buckets": [[1, 16, 16]]}
+    prompt = {"caption": "a", "num_inference_steps": 3, "height": 16}
+    files = {"d.json": {"datasets": [entry]}, "v.json": {"data": [prompt]}}
+    write(tmp_path, {name: json.dumps(content) for name, content in files.items()})
+    given = {"training__dataset": tmp_path / "d.json", "video__prompts_file": tmp_path / "v.json"}
+    given |= {"video__id_token": "B", "video__reshape_mode": "center_crop"}
+    given |= {"video__sample_steps": 2, "video__sample_size": "1x32x32"}
+    keys = "video.buckets, video.reshape_mode, video.id_token"
+    notice = f"No effect as the JSON file gives its own: {keys}"
+    assert check(home, **given) == [f"{notice}, video.sample_steps."]
+    assert check(home, **given, video__prompts="b") == [f"{notice}."]
+
+
+def test_a_text_field_gets_a_notice_where_there_are_no_fields(home, tmp_path):
+    write(tmp_path, {"a.mp4": "", "videos.txt": "a.mp4", "prompt.txt": "a"})
+    given = {"training__text_field": "x", "training__batch_size": 1}
+    (notice,) = check(home, training__dataset=tmp_path, **given)
+    assert notice.startswith("text_field has no effect")
+
+
 @pytest.mark.parametrize(
     "spelling", ["[[5, 16, 32]]", "5x16x32", "5,16,32", "[[5.0, 16, 32]]", "[5, 16, 32]"]
 )

@@ -77,6 +77,7 @@ def test_rows_in_one_pass_equal_rows_one_by_one(alone):
     assert_same([alone["row by row"]], alone["one bucket"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_two_ranks_equal_one(recipe, layout, alone, in_two):

@@ -125,6 +125,7 @@ def train(argv):
 
     from flame.engine.trainer import Trainer
 
+    gc.freeze()  # So that collections and the count of encoders pass the libraries by.
     counts = Counter()
     encoders = (AutoencoderKLWan, UMT5EncoderModel)
 
@@ -170,21 +171,22 @@ def plain_loss(pipeline, transformer, rows):
     mean, std = (
         torch.tensor(vae.config[f"latents_{n}"]).view(-1, 1, 1, 1) for n in ("mean", "std")
     )
-    left, losses = dict(CLIPS), []
+    with torch.no_grad():
+        encoded = {
+            caption: (vae.encode(_as_video(pipeline, frames)).latent_dist.mode() - mean) / std
+            for caption, frames in CLIPS.items()
+        }
+    losses = []
     for known, noise, sigma in zip(rows["latents"], rows["noise"], rows["sigmas"], strict=True):
+        fitting = [c for c, latents in encoded.items() if latents.shape[1:] == known.shape]
+        caption = min(fitting, key=lambda c: (encoded[c] - known).norm())
         with torch.no_grad():
-            encoded = {
-                caption: (vae.encode(_as_video(pipeline, frames)).latent_dist.mode() - mean) / std
-                for caption, frames in left.items()
-            }
-            fitting = [c for c, latents in encoded.items() if latents.shape[1:] == known.shape]
-            caption = min(fitting, key=lambda c: (encoded[c] - known).norm())
             text, _ = pipeline.encode_prompt(caption, max_sequence_length=TOKENS)
-        del left[caption]
+        clean = encoded.pop(caption)
         timestep = scheduler.timesteps[(scheduler.sigmas - sigma).abs().argmin()][None]
-        noisy = scheduler.scale_noise(encoded[caption], timestep, noise[None])
+        noisy = scheduler.scale_noise(clean, timestep, noise[None])
         flow = transformer(noisy, timestep, text).sample
-        losses.append(torch.nn.functional.mse_loss(flow, noise - encoded[caption]))
+        losses.append(torch.nn.functional.mse_loss(flow, noise - clean))
     return torch.stack(losses).mean()
 
 

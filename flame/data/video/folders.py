@@ -33,9 +33,13 @@ def walk(root: Path) -> list[str]:
     return sorted(names, key=_comparable)
 
 
+def find_table(root: Path, names: Sequence[str]) -> Path | None:
+    return _only(root, names, [f"metadata.{suffix}" for suffix in TABLE_SUFFIXES])
+
+
 def indexed_clips(root: Path, names: Sequence[str], field: str | None) -> list[Clip] | None:
     """None if the folder has neither a metadata file nor lists."""
-    if table := _only(root, names, [f"metadata.{suffix}" for suffix in TABLE_SUFFIXES]):
+    if table := find_table(root, names):
         return table_clips(table, field)
     # video.txt beside video.mp4 is that clip's caption.
     stems = {_stem(name) for name in names if is_media(name)}
@@ -56,7 +60,9 @@ def table_clips(table: Path, field: str | None) -> list[Clip]:
 
 
 def paired_clips(root: Path, names: Sequence[str]) -> list[Clip]:
-    texts = {_stem(name): name for name in names if suffix_of(name) == "txt"}
+    # Where case counts, a.txt is the caption of a.mp4 and must not be lent to A.mp4 too.
+    claimed = {f"{name.rpartition('.')[0]}.txt" for name in filter(is_media, names)}
+    texts = {_stem(n): n for n in names if suffix_of(n) == "txt" and n not in claimed}
     clips = []
     for name in filter(is_media, names):
         beside = f"{name.rpartition('.')[0]}.txt"

@@ -1,8 +1,10 @@
 """Between a file's bytes and the frames of a bucket."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,8 +16,10 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 # Part of the cache's keys. Raise it when the same file would give other pixels.
-DECODING_VERSION = 1
+DECODING_VERSION = 2
 _MOST_PIXELS = 2**27
+# FFmpeg's numbers: for the colour matrix that it converts by, and for the curves PQ and HLG.
+_BT601, _HDR_CURVES = 6, (16, 18)
 
 
 def measure(content: bytes, is_image: bool) -> Bucket:
@@ -27,7 +31,12 @@ def measure(content: bytes, is_image: bool) -> Bucket:
         first = next(frames, None)
         if first is None:
             raise BadClip("has no frames")
-        return Bucket(1 + sum(1 for _ in frames), *reversed(_upright(*first).size))
+        return Bucket(1 + sum(1 for _ in frames), *reversed(first().size))
+
+
+def is_hdr(video: bytes) -> bool:
+    with _naming_damage(), _video_stream(video) as stream:
+        return stream.codec_context.color_trc in _HDR_CURVES
 
 
 def choose_bucket(size: Bucket, buckets: Sequence[Bucket], mode: str) -> Bucket:
@@ -55,12 +64,28 @@ def read_frames(
     content: bytes, is_image: bool, length: int, bucket: Bucket, mode: str
 ) -> np.ndarray:
     """uint8 [frames, height, width, 3], spread evenly over the clip's `length` frames."""
-    wanted = {n * (length - 1) // max(bucket.frames - 1, 1) for n in range(bucket.frames)}
     with _naming_damage():
         if is_image:
             return np.stack([_reshaped(_picture(content), bucket, mode)])
-        numbered = zip(range(max(wanted) + 1), _video_frames(content), strict=False)
-        return np.stack([_reshaped(_upright(*f), bucket, mode) for n, f in numbered if n in wanted])
+        repeats, frames = Counter(_spread(content, length, bucket.frames)), []
+        for number, picture in zip(range(max(repeats) + 1), _video_frames(content), strict=False):
+            if number in repeats:
+                frames += [_reshaped(picture(), bucket, mode)] * repeats[number]
+        return np.stack(frames)
+
+
+def _spread(video: bytes, length: int, count: int) -> list[int]:
+    """The numbers of `count` frames at even times. Under a variable frame rate, some may repeat."""
+    with _video_stream(video) as stream:
+        packets = stream.container.demux(stream)
+        times = np.sort([p.pts for p in packets if p.pts is not None and not p.is_discard])
+    if len(times) == length > 1:
+        steady, interval = np.linspace(times[0], times[-1], length, retstep=True)
+        # Mere jitter is no reason to skip one frame and repeat another.
+        if np.abs(times - steady).max() > interval:
+            moments = np.linspace(times[0], times[-1], count)
+            return (np.searchsorted(times, moments, side="right") - 1).tolist()
+    return [n * (length - 1) // max(count - 1, 1) for n in range(count)]
 
 
 def to_mp4(frames: np.ndarray, fps: int) -> bytes:
@@ -72,6 +97,7 @@ def to_mp4(frames: np.ndarray, fps: int) -> bytes:
         stream = container.add_stream("libx264", rate=fps, options={"crf": "17"})
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
+        stream.codec_context.colorspace = _BT601  # From 720p on, players would guess another.
         stream.thread_count = 1  # The bytes would depend on the number of cores.
         for pixels in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
@@ -91,8 +117,8 @@ def _naming_damage() -> Iterator[None]:
         raise BadClip(f"cannot be decoded ({reason})") from error
 
 
-def _video_frames(content: bytes) -> Iterator[tuple[Any, float]]:
-    """Each frame, with the width of its pixels as a multiple of their height."""
+@contextmanager
+def _video_stream(content: bytes) -> Iterator[Any]:
     import av
 
     if content.startswith(b"version https://git-lfs"):
@@ -103,18 +129,35 @@ def _video_frames(content: bytes) -> Iterator[tuple[Any, float]]:
         stream: Any = container.streams.best("video")
         if stream is None:
             raise BadClip("has no video stream")
-        for packet in container.demux(stream):
+        yield stream
+
+
+def _video_frames(content: bytes) -> Iterator[Callable[[], "Image"]]:
+    """For each frame, a function that gives its picture."""
+    with _video_stream(content) as stream:
+        is_mirrored = None
+        for packet in stream.container.demux(stream):
             if packet.is_corrupt:
                 raise BadClip("is damaged or cut short")
             for frame in packet.decode():
-                yield frame, float(stream.sample_aspect_ratio or 1)
+                # Once only, as a frame whose side data was read waits for the garbage collector.
+                is_mirrored = _is_mirrored(frame) if is_mirrored is None else is_mirrored
+                yield partial(_upright, frame, float(stream.sample_aspect_ratio or 1), is_mirrored)
 
 
-def _upright(frame: Any, pixel_width: float) -> "Image":
+def _is_mirrored(frame: Any) -> bool:
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return False
+    return bool(np.linalg.det(np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2]) < 0)
+
+
+def _upright(frame: Any, pixel_width: float, is_mirrored: bool) -> "Image":
     """As a player shows it. Phones store a portrait video on its side."""
     from PIL import Image
 
     picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
+    if is_mirrored:  # FFmpeg's angle is the turn that is left after this.
+        picture = picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
     if pixel_width != 1:
         picture = picture.resize((round(picture.width * pixel_width), picture.height))
     return picture.rotate(frame.rotation, expand=True) if frame.rotation else picture

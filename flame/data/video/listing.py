@@ -13,8 +13,22 @@ from flame.data.checks import unused_keys
 from flame.data.samples import ShardSample, names_shards, read_shard_samples
 from flame.data.spec import HUB_PREFIX, SHARD_FORMAT, SourceSpec, file_format, is_url, local_path
 from flame.data.video.builtin import builtin_clips
-from flame.data.video.clip import IMAGE_SUFFIXES, Clip, decode_text, is_media, suffix_of
-from flame.data.video.folders import indexed_clips, paired_clips, table_clips, unpaired_texts, walk
+from flame.data.video.clip import (
+    IMAGE_SUFFIXES,
+    VIDEO_SUFFIXES,
+    Clip,
+    decode_text,
+    is_media,
+    suffix_of,
+)
+from flame.data.video.folders import (
+    find_table,
+    indexed_clips,
+    paired_clips,
+    table_clips,
+    unpaired_texts,
+    walk,
+)
 from flame.data.video.metadata import CAPTION_FIELDS, TABLE_SUFFIXES, text_of
 from flame.data.video.sources import ClipSource
 from flame.errors import UserError
@@ -30,8 +44,9 @@ def list_clips(source: ClipSource, config: DataConfig) -> Generator[Clip, None, 
     spec, is_empty = source.spec, True
     found = [spec] if names_shards(spec) else _find(source)
     for entry in found:
-        for clip in [entry] if isinstance(entry, Clip) else _shard_clips(entry, config):
-            if source.only in (None, "image" if clip.is_image else "video"):
+        clips = [entry] if isinstance(entry, Clip) else _shard_clips(entry, config, source.only)
+        for clip in clips:
+            if source.takes(clip):
                 is_empty = False
                 yield clip
     if is_empty:
@@ -44,8 +59,7 @@ def local_clips(source: ClipSource) -> list[Clip]:
         return []
     if not (found := _find(source)):
         raise UserError(f"{source.spec.name} has no clips. {_LAYOUTS}")
-    clips = [entry for entry in found if isinstance(entry, Clip)]
-    return [clip for clip in clips if source.only in (None, "image" if clip.is_image else "video")]
+    return [entry for entry in found if isinstance(entry, Clip) and source.takes(entry)]
 
 
 def listing_notices(source: ClipSource) -> list[str]:
@@ -55,9 +69,11 @@ def listing_notices(source: ClipSource) -> list[str]:
     if spec.kind != "path" or not (root := _root(source)).is_dir():
         return []
     names = walk(root)
-    if not any(map(is_media, names)) or indexed_clips(root, names, spec.text_field) is not None:
+    if not any(map(is_media, names)) or find_table(root, names):
         return []
-    notices = [f"text_field has no effect on the pairs in {root}."] if spec.text_field else []
+    notices = [f"text_field has no effect on the .txt files in {root}."] if spec.text_field else []
+    if indexed_clips(root, names, None) is not None:
+        return notices
     # A clip that is missing, or is in a format that is not read, leaves its caption behind.
     if left := unpaired_texts(names) + [n for n in names if file_format(n) == SHARD_FORMAT]:
         more = f" and {len(left) - 3} more" if left[3:] else ""
@@ -120,10 +136,13 @@ def _download(dataset: str) -> Path:
         ) from None
 
 
-def _shard_clips(spec: SourceSpec, config: DataConfig) -> Iterator[Clip]:
+def _shard_clips(spec: SourceSpec, config: DataConfig, only: str | None) -> Iterator[Clip]:
+    """An image beside a video is its thumbnail, unless images are asked for."""
+    preferred = IMAGE_SUFFIXES if only == "image" else VIDEO_SUFFIXES
     with closing(read_shard_samples(config, spec)) as samples:
         for sample in samples:
-            member = next(filter(is_media, sample.members), None)
+            media = filter(is_media, sample.members)
+            member = max(media, key=lambda name: suffix_of(name) in preferred, default=None)
             caption, fault = _shard_caption(sample, spec.text_field), None
             if member is None:
                 fault = f"has no video or image, only {', '.join(sample.members)}"

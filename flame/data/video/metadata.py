@@ -11,7 +11,7 @@ from flame.data.video.clip import read_text, suffix_of
 from flame.errors import UserError
 
 TABLE_SUFFIXES = ("jsonl", "json", "csv")
-FILE_FIELDS = ("file_name", "video", "image", "video_path", "image_path", "file", "path")
+FILE_FIELDS = ("file_name", "video", "video_path", "image", "image_path", "file", "path")
 CAPTION_FIELDS = ("caption", "text", "prompt", "description")
 
 
@@ -31,7 +31,8 @@ def read_table(path: Path, caption_field: str | None) -> Iterator[tuple[str, str
                 f"{path} has no column {' or '.join(wanted)}, only {', '.join(columns)}. {cure}"
             )
     for place, row in rows:
-        if not (file := text_of(row, FILE_FIELDS)):
+        # A table of both videos and images leaves one of the two columns empty in each row.
+        if not (file := next(filter(None, (text_of(row, (f,)) for f in FILE_FIELDS)), "")):
             raise UserError(f"{path}, {place}: no file is named. Give it, or remove the row.")
         yield place, file, text_of(row, captions)
 

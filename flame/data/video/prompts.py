@@ -11,6 +11,11 @@ from flame.errors import UserError
 _KINDS: dict[str, type] = {"caption": str} | dict.fromkeys(
     ("num_inference_steps", "num_frames", "height", "width", "frame_rate"), int
 )
+_FIELDS_OF = {
+    "sample_size": {"num_frames", "height", "width"},
+    "sample_steps": {"num_inference_steps"},
+    "sample_fps": {"frame_rate"},
+}
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,8 @@ class Prompt:
     fps: int
     # Where the size is set, for messages.
     size_key: str
+    # The keys of [video] in whose place a JSON file gives its own values.
+    overridden: frozenset[str] = frozenset()
 
 
 def read_prompts(video: VideoConfig, first_bucket: Bucket) -> list[Prompt]:
@@ -40,5 +47,6 @@ def read_prompts(video: VideoConfig, first_bucket: Bucket) -> list[Prompt]:
         own_size = Bucket(*(entry.get(name, default) for name, default in sides))
         steps = entry.get("num_inference_steps", video.sample_steps)
         fps = entry.get("frame_rate", video.sample_fps)
-        prompts.append(Prompt(entry["caption"], own_size, steps, fps, place))
+        overridden = frozenset(key for key, names in _FIELDS_OF.items() if names <= entry.keys())
+        prompts.append(Prompt(entry["caption"], own_size, steps, fps, place, overridden))
     return prompts

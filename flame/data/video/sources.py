@@ -11,7 +11,7 @@ from flame.config.names import nearest
 from flame.config.validation import ValidationConfig
 from flame.config.video import Bucket, ReshapeMode, VideoConfig, parse_buckets
 from flame.data.spec import SourceSpec, local_path, source_specs, without_secrets
-from flame.data.video.clip import read_text
+from flame.data.video.clip import Clip, read_text
 from flame.errors import UserError
 
 # The value of validation.dataset that stands for the clips that are trained on.
@@ -44,6 +44,11 @@ class ClipSource:
     only: str | None = None
     # The split is a default, and a folder that lacks it is read whole.
     may_lack_split: bool = True
+    # The keys of [video] in whose place a JSON file gives its own values.
+    overridden: frozenset[str] = frozenset()
+
+    def takes(self, clip: Clip) -> bool:
+        return self.only in (None, "image" if clip.is_image else "video")
 
 
 def clip_sources(
@@ -141,6 +146,7 @@ def _listed_sources(path: Path, base: ClipSource) -> list[ClipSource]:
             id_token=entry.get("id_token", base.id_token),
             removes_opening=entry.get("remove_common_llm_caption_prefixes", base.removes_opening),
             only=entry.get("dataset_type"),
+            overridden=frozenset(entry),
         )
         sources.append(_with_buckets(source, entry, place))
     return sources
@@ -159,4 +165,7 @@ def _with_buckets(source: ClipSource, entry: dict[str, Any], place: str) -> Clip
         if not isinstance(size, list) or len(size) != 2:
             raise UserError(f"{key}: {size!r} is not an image's size. Write [height, width].")
         sizes.append([1, *size])
-    return replace(source, buckets=parse_buckets(sizes, key), buckets_key=key) if sizes else source
+    if not sizes:
+        return source
+    buckets, overridden = parse_buckets(sizes, key), source.overridden | {"buckets"}
+    return replace(source, buckets=buckets, buckets_key=key, overridden=overridden)

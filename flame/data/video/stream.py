@@ -14,6 +14,7 @@ import numpy as np
 from flame.config.data import DataConfig
 from flame.data.batch import Batch
 from flame.data.lanes import Cursor, LaneState
+from flame.data.loader import Share
 from flame.data.position import SavedSource, StreamPosition
 from flame.data.shuffle import derive_seed, endless_order
 from flame.data.source import Position
@@ -53,14 +54,15 @@ class ClipStream:
         self.source_names = [source.name for source in sources]
         self._config, self._sources, self._maker = config, sources, maker
         self._global_rows = global_rows
-        self._own = slice(*(global_rows * n // replicas for n in (replica, replica + 1)))
+        self._own = Share(global_rows, 1, replica, replicas).slots
         self._bounds = list(accumulate(source.share for source in sources))
         self._taken = _position(state, config.seed, encoders)
         self._numbers = self._taken.enrol([SavedSource(s.name, s.identity) for s in sources])
         # The lane after the last batch that was begun, which is ahead of the last one taken.
         self._ahead = self._taken.lane_states[0]
         self._loading: deque[tuple[futures.Future[Batch], LaneState]] = deque()
-        self._load_ahead(config.prefetch_factor if config.num_workers else 0)
+        self._depth = config.prefetch_factor if config.num_workers else 0
+        self._load_ahead(self._depth)
 
     def wait(self, timeout: float) -> bool:
         self._load_ahead(1)
@@ -72,7 +74,7 @@ class ClipStream:
         batch = loading.result()
         self._loading.popleft()
         self._taken = replace(self._taken, rows=lane.draws, lane_states={0: lane})
-        self._load_ahead(self._config.prefetch_factor if self._config.num_workers else 0)
+        self._load_ahead(self._depth)
         return batch
 
     def state(self) -> dict[str, Any]:
@@ -85,7 +87,7 @@ class ClipStream:
     def _load_ahead(self, depth: int) -> None:
         while len(self._loading) < depth:
             draws = [self._draw(place) for place in range(self._global_rows)]
-            loading = in_background(partial(self._load, draws[self._own]))
+            loading = in_background(partial(self._load, [draws[place] for place in self._own]))
             self._loading.append((loading, self._ahead))
 
     def _draw(self, place: int) -> _Draw:

@@ -10,7 +10,7 @@ from flame.config.data import DataConfig
 from flame.config.video import Bucket
 from flame.data.video.captions import final_caption
 from flame.data.video.clip import BadClip, Clip
-from flame.data.video.frames import DECODING_VERSION, choose_bucket, measure
+from flame.data.video.frames import DECODING_VERSION, choose_bucket, is_hdr, measure
 from flame.data.video.listing import list_clips
 from flame.data.video.sources import ClipSource
 from flame.data.video.store import Store, key_of
@@ -26,6 +26,7 @@ class Surveyed:
     length: int
     bucket: Bucket
     caption: str
+    is_hdr: bool
 
 
 def content_digest(content: bytes) -> str:
@@ -57,8 +58,11 @@ def _surveyed(number: int, clip: Clip, source: ClipSource, store: Store) -> Surv
     digest = content_digest(content)
     key = key_of("sizes", DECODING_VERSION, digest, clip.is_image)
     if (known := store.find(key)) is None:
-        store.write(key, known := {"size": np.array(measure(content, clip.is_image))})
+        known = {"size": np.array(measure(content, clip.is_image))}
+        known["is_hdr"] = np.array([not clip.is_image and is_hdr(content)])
+        store.write(key, known)
     size = Bucket(*known["size"].tolist())
     bucket = choose_bucket(size, source.buckets, source.reshape_mode)
     caption = final_caption(clip.caption, source.id_token, source.removes_opening)
-    return Surveyed(number, clip.name, digest, len(content), size.frames, bucket, caption)
+    hdr = bool(known["is_hdr"].item())
+    return Surveyed(number, clip.name, digest, len(content), size.frames, bucket, caption, hdr)

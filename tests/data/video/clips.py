@@ -17,15 +17,17 @@ def pixels(seed, frames=5, height=16, width=16):
     return np.random.RandomState(seed).randint(0, 256, (frames, height, width, 3), dtype=np.uint8)
 
 
-def lossless(frames, prepare=lambda stream: None, options=None):
+def lossless(frames, prepare=lambda stream: None, options=None, times=None):
     file = io.BytesIO()
     with av.open(file, "w", format="mp4", options=options) as container:
         stream = container.add_stream("libx264rgb", rate=8, options={"crf": "0"})
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "rgb24"
         prepare(stream)
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        for values, time in zip(frames, times or range(len(frames)), strict=True):
+            frame = av.VideoFrame.from_ndarray(values, format="rgb24")
+            frame.pts = time
+            container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return file.getvalue()
 

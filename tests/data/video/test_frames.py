@@ -1,6 +1,7 @@
 import io
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -18,6 +19,22 @@ def test_frames_are_spread_over_the_whole_clip():
     assert measure(content, is_image=False) == (23, 16, 16)
     found = read_frames(content, False, 23, Bucket(9, 16, 16), "bicubic")
     assert np.array_equal(found, frames[torch.linspace(0, 22, 9).long()])
+
+
+@pytest.mark.parametrize(
+    ("times", "count", "shown"),
+    [
+        ([0, 1, 2, 3, 4, 5, 6, 18, 24], 5, [0, 6, 6, 7, 8]),
+        ([0, 11, 19, 31, 40], 5, [0, 1, 2, 3, 4]),
+        ([0, 1, 2, 30], 1, [0]),
+    ],
+    ids=["variable", "jitter", "one frame"],
+)
+def test_a_variable_frame_rate_keeps_the_pace_of_the_motion(times, count, shown):
+    frames = pixels(0, frames=len(times))
+    content = lossless(frames, times=times)
+    found = read_frames(content, False, len(times), Bucket(count, 16, 16), "bicubic")
+    assert np.array_equal(found, frames[shown])
 
 
 @pytest.mark.parametrize(
@@ -52,12 +69,18 @@ def test_a_bucket_is_chosen_by_frames_and_then_by_shape():
         choose_bucket(Bucket(17, 8, 8), buckets, "center_crop")
 
 
-def test_a_video_is_read_as_a_player_shows_it():
+@pytest.mark.parametrize("is_mirrored", [False, True])
+@pytest.mark.parametrize("turns", [0, 1, 2, -1])
+def test_a_video_is_turned_and_mirrored_as_a_player_shows_it(turns, is_mirrored):
+    frames = pixels(1, height=17, width=33)
+    content = lossless(frames, lambda s: s.set_display_rotation(90 * turns, hflip=is_mirrored))
+    expected = np.rot90(frames, turns, axes=(1, 2))[:, :, :: -1 if is_mirrored else 1]
+    assert (size := measure(content, False)) == expected.shape[:3]
+    assert np.array_equal(read_frames(content, False, 5, size, "bicubic"), expected)
+
+
+def test_wide_pixels_widen_a_video():
     frames = pixels(1, height=16, width=32)
-    turned = lossless(frames, lambda stream: stream.set_display_rotation(90))
-    assert measure(turned, False) == (5, 32, 16)
-    found = read_frames(turned, False, 5, Bucket(5, 32, 16), "bicubic")
-    assert np.array_equal(found, np.rot90(frames, axes=(1, 2)))
     wide = lossless(frames, lambda s: setattr(s.codec_context, "sample_aspect_ratio", Fraction(2)))
     assert measure(wide, False) == (5, 16, 64)
 
@@ -98,4 +121,7 @@ def test_a_download_that_was_cut_short_is_named_though_its_header_is_whole():
 
 def test_a_written_video_keeps_its_frames_and_colours():
     frames = np.broadcast_to(pixels(5, 9, 1, 1), (9, 32, 48, 3)).copy()
-    assert np.abs(decoded(io.BytesIO(to_mp4(frames, fps=16))).astype(int) - frames).max() <= 4
+    content = to_mp4(frames, fps=16)
+    assert np.abs(decoded(io.BytesIO(content)).astype(int) - frames).max() <= 4
+    with av.open(io.BytesIO(content)) as container:
+        assert container.streams.video[0].codec_context.colorspace != 2  # Unspecified.

@@ -51,6 +51,14 @@ LAYOUTS = {
         "Metadata.CSV": "\ufeffsep=;\r\nFile Name;Text;\r\n"
         f'a.mp4;"a cat, ""sitting""";\r\n;;\r\nb.mp4;{B};\r\n'
     },
+    "csv of videos and images": FLAT
+    | {"metadata.csv": f'video,image,caption\na.mp4,,"a cat, ""sitting"""\n,b.mp4,{B}\n'},
+    "videos with their first frames": FLAT
+    | {"metadata.jsonl": LINES.replace('"file_name"', '"image": "x.png", "video_path"')},
+    "shards with thumbnails": {
+        "0.tar": shard({"a.jpg": "small", "a.mp4": "first", "a.txt": A}),
+        "1.tar": shard({"b.mp4": "second", "b.png": "small", "b.txt": B}),
+    },
     "shards": {
         "0.tar": shard({"a.mp4": "first", "a.txt": A}),
         "1.tar": shard({"b.json": json.dumps({"caption": B}), "b.MP4": "second"}),
@@ -111,6 +119,7 @@ def test_a_broken_listing_is_named(files, message, tmp_path):
     ("files", "fault"),
     [
         (FLAT | {"b.txt": B}, "has no caption: write it in a.txt"),
+        ({"B.mp4": "other", "b.mp4": "second", "b.txt": B}, "has no caption: write it in B.txt"),
         (FLAT | {"a.txt": " \n", "b.txt": B}, "has no caption: write it in a.txt"),
         (FLAT | {"prompt.txt": f"\n{B}", "videos.txt": "a.mp4\nb.mp4"}, "prompt.txt, line 1"),
         (FLAT | {"metadata.jsonl": LINES.replace('"caption": "a', '"x": "a')}, "jsonl, line 1"),
