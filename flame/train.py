@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from flame.config.loading import load_config
@@ -17,10 +16,10 @@ from flame.log import run_command
 from flame.redaction import redact
 
 
-def _engine(config: JobConfig, stop: Callable[[], bool]) -> int:
+def _engine(config: JobConfig, stop: StopFlag) -> int:
     from flame.engine.run import run_job
 
-    status = run_job(config, stop)
+    status = run_job(config, stop, stop.is_raised)
     if status == 0 and os.environ.get("RANK", "0") == "0":
         from flame.results.report import report_on_itself
 

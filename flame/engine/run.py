@@ -31,16 +31,21 @@ from flame.files import write_text_atomically
 from flame.metrics.recorder import Recorder
 from flame.profiling.steps import Profiler
 from flame.redaction import redact
-from flame.tasks.task import Task
+from flame.tasks.task import StoppedEarly, Task
 
 logger = logging.getLogger(__name__)
 
 SAMPLE_PROMPT = "def read("
 
 
-def run_job(config: JobConfig, stop: Callable[[], bool]) -> int:
-    """Returns the exit status. A FlameError is raised on all ranks alike."""
-    world = World(config.comm)
+def run_job(
+    config: JobConfig, stop: Callable[[], bool], is_stopping: Callable[[], bool] = lambda: False
+) -> int:
+    """Returns the exit status. A FlameError is raised on all ranks alike.
+
+    `stop` is asked once a step, and `is_stopping` while the task prepares.
+    """
+    world = World(config.comm, is_stopping)
     run = Path(config.job.dump_folder)
     world.together(lambda: preflight(config, world.size))
     if config.job.description:
@@ -55,7 +60,11 @@ def run_job(config: JobConfig, stop: Callable[[], bool]) -> int:
             return 0
         require_same_optimizer(start, config)
 
-    trainer = build_trainer(config, world, task, (saver.checkpointer, start) if start else None)
+    try:
+        trainer = build_trainer(config, world, task, (saver.checkpointer, start) if start else None)
+    except StoppedEarly as kept:
+        logger.info("Stopped before training. %s Run the same command to go on.", kept)
+        return EXIT_STOPPED
     with closing(trainer.feed):
         validator = Validator(trainer, task)
         _log_start(config, start, task)

@@ -20,8 +20,9 @@ Result = TypeVar("Result")
 class World:
     """This rank among the others. Outside a launcher, it is alone."""
 
-    def __init__(self, comm: CommConfig) -> None:
+    def __init__(self, comm: CommConfig, is_stopping: Callable[[], bool] = lambda: False) -> None:
         tune_allocators()
+        self.is_stopping = is_stopping
         self._comm = comm
         self.device = _own_device()
         self.host_timeout = timedelta(seconds=comm.host_timeout_seconds)

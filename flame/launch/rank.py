@@ -16,10 +16,11 @@ from flame.launch.dumps import Dumps
 from flame.launch.lock import lock_checkpoint_folder, lock_run_folder
 from flame.launch.restart import LAUNCH_VARIABLE, settings_for_this_start
 from flame.launch.snapshot import next_folder, take_snapshot
+from flame.launch.stop import StopFlag
 from flame.launch.watchdog import Watchdog
 from flame.log import log_ranks, log_to_file, rank_log_path, setup_logging
 
-Engine = Callable[[JobConfig, Callable[[], bool]], int]
+Engine = Callable[[JobConfig, StopFlag], int]
 
 logger = logging.getLogger(__name__)
 

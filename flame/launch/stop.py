@@ -39,6 +39,10 @@ class StopFlag:
     def request(self, reason: str) -> None:
         self.reason = self.reason or reason
 
+    def is_raised(self) -> bool:
+        """For work before the first step, which must not be timed as steps."""
+        return self.reason is not None or self.clock() + self.reserve >= self.deadline
+
     def __call__(self) -> bool:
         now = self.clock()
         self.calls += 1

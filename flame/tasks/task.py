@@ -17,12 +17,18 @@ from flame.parallel.sharded import ShardedModel
 Result = TypeVar("Result")
 
 
+class StoppedEarly(Exception):
+    """All ranks leave `Task.prepare` on request. The message says what has been kept."""
+
+
 class Crew(Protocol):
     """All ranks of the run. Their meetings here wait as long as comm.host_timeout_seconds."""
 
     rank: int
     size: int
     device: torch.device
+    # Whether this rank has been asked to stop. The others may not have been.
+    is_stopping: Callable[[], bool]
 
     def share(self, value: Result) -> list[Result]:
         """Every rank's value, on every rank."""
