@@ -23,6 +23,16 @@ _ASSIGNED = re.compile(
     rf"(\b(?:[A-Z0-9]+_)+(?:{_SECRET_WORD})(?:_ID)?=\\?[\"']?)(?![$`])[^\s\"'\\]+"
 )
 _BEARER = re.compile(r"(?<=Bearer )[\w.~+/=-]{8,}")
+# As pipe: commands pass them: -u NAME:PASSWORD, --password VALUE, or a header.
+_IN_COMMAND = re.compile(
+    rf"""(
+        (?<!\S)(?:-u\ ?|--user[ =])\\?["']?(?=[^\s:/]+:(?!//))
+      | (?<!\S)--(?:[a-z]+-)*(?:{_SECRET_WORD})[ =]\\?["']?(?!-)
+      | \bAuthorization:\ *(?:Basic|Token)\ +
+      | \b(?:[a-z]+-)+(?:{_SECRET_WORD}):\ *
+    )(?![^\s"']*[$`])[^\s"'\\]+""",
+    re.I | re.X,
+)
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 
 
@@ -55,4 +65,5 @@ def redact(text: str) -> str:
     text = _URL_USER.sub(HIDDEN, text)
     text = _QUERY.sub(lambda query: _QUERY_VALUE.sub(HIDDEN, query[0]), text)
     text = _ASSIGNED.sub(rf"\1{HIDDEN}", text)
+    text = _IN_COMMAND.sub(rf"\1{HIDDEN}", text)
     return _BEARER.sub(HIDDEN, text)

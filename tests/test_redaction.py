@@ -18,6 +18,12 @@ from flame.redaction import redact, redact_code
         ("retries exceeded with url: /a?t=v (x)", "retries exceeded with url: /a?t=REDACTED (x)"),
         ('export WANDB_API_KEY="abc"', 'export WANDB_API_KEY="REDACTED"'),
         ("Authorization: Bearer abcdefgh123", "Authorization: Bearer REDACTED"),
+        ("pipe:curl -u me:pw http://h/a.tar", "pipe:curl -u REDACTED http://h/a.tar"),
+        ("curl --user 'me:pw' -s", "curl --user 'REDACTED' -s"),
+        ("wget --http-password=pw -O -", "wget --http-password=REDACTED -O -"),
+        ("rclone --s3-secret-access-key k cat", "rclone --s3-secret-access-key REDACTED cat"),
+        ("-H 'Authorization: Basic bWU6cHc='", "-H 'Authorization: Basic REDACTED'"),
+        ('-H \\"X-Api-Key: abc\\"', '-H \\"X-Api-Key: REDACTED\\"'),
         ("hf_" + "a" * 34, "REDACTED"),
     ],
 )
@@ -30,6 +36,8 @@ def test_secrets_in_text(text, expected):
     [
         "hf://datasets/org/name@main/part-?.jsonl",
         "http://host:8080/name@main",
+        'pipe:curl -u "me:$PW" -H "X-Api-Key: $KEY" http://h/a.tar',
+        "pipe:python -u read.py --key-column id -u http://h/a.tar",
         "Did you mean training.steps?",
         "export HF_TOKEN=$(cat ~/.token)",
         "step 100000 tokens=128000 is true, in /usr",
