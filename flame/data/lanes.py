@@ -13,12 +13,12 @@ from flame.config.data import DataConfig
 from flame.data.batch import Row, RowImage
 from flame.data.formats.records import Document
 from flame.data.opening import naming_source
+from flame.data.shuffle import GOLDEN
 from flame.data.source import Position, Source
 from flame.data.tokenizer import Tokenizer
 
 # Text is tokenised about this many characters at a time.
 REFILL_CHARACTERS = 16 << 10
-_GOLDEN = 0x9E3779B97F4A7C15
 
 
 class Cursor(NamedTuple):
@@ -188,7 +188,7 @@ class Lane:
         source_tokens: dict[str, int] = {}
         while draft.room:
             if self._active is None:
-                point = (self._phase + self._draws * _GOLDEN) % 2**64
+                point = (self._phase + self._draws * GOLDEN) % 2**64
                 self._active = bisect_right(self._bounds, point)
                 self._draws += 1
             feed, name = self._feeds[self._active], self._ingredients[self._active].name

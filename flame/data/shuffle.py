@@ -6,7 +6,9 @@ import numpy as np
 import xxhash
 
 _ROUNDS = 24
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+# Its multiples spread evenly over 64 bits.
+GOLDEN = 0x9E3779B97F4A7C15
+_GOLDEN = np.uint64(GOLDEN)
 
 
 def derive_seed(*parts: int | str) -> int:

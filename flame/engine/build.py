@@ -39,7 +39,7 @@ def build_task(config: JobConfig) -> Task:
 
 
 def build_model(config: JobConfig, task: Task, mesh: Mesh, plan: BatchPlan) -> ShardedModel:
-    """This rank's part of the model, with storage but no weights. It needs no collective."""
+    """This rank's part of the model, with storage but no weights. No tensor is exchanged."""
     how = Transforms(
         training=config.training,
         parallelism=config.parallelism,
