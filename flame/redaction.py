@@ -27,7 +27,7 @@ _BEARER = re.compile(r"(?<=Bearer )[\w.~+/=-]{8,}")
 _IN_COMMAND = re.compile(
     rf"""(
         (?<!\S)(?:-u\ ?|--user[ =])\\?["']?(?=[^\s:/]+:(?!//))
-      | (?<!\S)--(?:[a-z]+-)*(?:{_SECRET_WORD})[ =]\\?["']?(?!-)
+      | (?<!\S)--(?:[a-z0-9]+-)*(?:{_SECRET_WORD})[ =]\\?["']?(?!-)
       | \bAuthorization:\ *(?:Basic|Token)\ +
       | \b(?:[a-z]+-)+(?:{_SECRET_WORD}):\ *
     )(?![^\s"']*[$`])[^\s"'\\]+""",
