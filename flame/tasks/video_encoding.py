@@ -24,7 +24,7 @@ from flame.errors import FlameError, UserError
 from flame.log import show_status
 from flame.metrics.progress import duration, progress_bar
 from flame.models.wan_encoders import TextEncoder, Vae, briefly
-from flame.tasks.task import Crew
+from flame.tasks.task import Crew, StoppedEarly
 
 logger = logging.getLogger(__name__)
 
@@ -110,11 +110,15 @@ class Encoding:
 
     def _work(self, own: Generator[int, None, None], total: int, what: str) -> None:
         """The ranks meet after each piece, so none waits long, and a failure ends all at once."""
-        done, began = 0, time.monotonic()
+        crew, done, began = self._crew, 0, time.monotonic()
         logged = began
         with closing(own):
             while done < total:
-                done += sum(self._crew.share(self._crew.together(lambda: next(own, 0))))
+                reports = crew.share((crew.together(lambda: next(own, 0)), crew.is_stopping()))
+                done += sum(count for count, _ in reports)
+                if done < total and any(is_stopping for _, is_stopping in reports):
+                    show_status("")
+                    raise StoppedEarly(f"{done} of {total} {what} are encoded, and stay cached.")
                 now = time.monotonic()
                 left = duration((now - began) * (total - done) / max(done, 1))
                 line = f"Encoding {what}: {done}/{total}, eta {left}"

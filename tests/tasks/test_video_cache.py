@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from flame.data.video.store import Store
-from flame.errors import UserError
+from flame.errors import EXIT_STOPPED, UserError
 from flame.models.wan_encoders import Vae
 from tests.data.video.clips import lossless, pixels, shard, write
 from tests.support.jobs import capture_log, curve
@@ -179,21 +179,29 @@ def test_a_setting_encodes_again_what_it_changes(home, tmp_path):
 
 
 @pytest.mark.slow
-def test_ranks_share_the_encoding_and_the_errors(home, tmp_path):
+def test_ranks_share_the_encoding_a_stop_and_the_errors(home, tmp_path):
     job = {"video__cache_folder": tmp_path / "cache", "training__steps": 1}
     broken = write(shutil.copytree(home / "clips", tmp_path / "clips"), {"1.mp4": "no video"})
     actions = {
+        "stopped": (train_until_one_rank_stops, video_job(home, tmp_path / "a", **job)),
         "shared": (train, video_job(home, tmp_path / "a", **job)),
         "broken": (train, video_job(home, tmp_path / "b", **job, training__dataset=broken)),
         "apart": (train_with_own_cache, home, tmp_path),
         "apart again": (train_with_own_cache, home, tmp_path),
     }
     found = in_ranks(2, actions)
-    assert [(w["clips"], w["captions"]) for _, w in found["shared"]] == [(3, 3), (3, 3)]
+    assert found["stopped"] == [(EXIT_STOPPED, CAPTIONS | {"captions": 3} | ONE_CLIP)] * 2
+    assert found["shared"] == [(0, CLIPS | {"clips": 2})] * 2
     assert all("1.mp4 cannot be decoded" in str(error) for error, _ in found["broken"])
     for error, _ in found["apart"] + found["apart again"]:
         assert "a folder that all nodes share" in str(error)
     assert [work for _, work in found["apart again"]] == [{}, {}]
+
+
+def train_until_one_rank_stops(argv):
+    """It is asked to while it encodes its first clip, after its three captions."""
+    polls = iter(range(100))
+    return train(argv, lambda: next(polls) >= 3 and torch.distributed.get_rank() == 1)
 
 
 def train_with_own_cache(home, folder):

@@ -118,7 +118,7 @@ def first_rows(argv):
     return rows
 
 
-def train(argv):
+def train(argv, is_stopping=lambda: False):
     """The exit status or the error, and a count of what the encoders were asked to do."""
     from diffusers import AutoencoderKLWan
     from transformers import UMT5EncoderModel
@@ -150,7 +150,7 @@ def train(argv):
         counted(Trainer, "steps", "encoders in memory", alive),
     ):
         try:
-            return run_job(load_config(argv), lambda: False), dict(+counts)
+            return run_job(load_config(argv), lambda: False, is_stopping), dict(+counts)
         except FlameError as error:
             return error, dict(+counts)
 
