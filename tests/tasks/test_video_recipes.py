@@ -30,6 +30,7 @@ WAN_1_3B = {
 }
 
 
+@pytest.mark.slow
 def test_the_wan_recipe_builds_the_real_architecture(tmp_path):
     write(tmp_path, {name: json.dumps(fields) for name, fields in WAN_1_3B.items()})
     recipe = ["--job.config_file", str(CONFIGS / "wan_lora.toml")]

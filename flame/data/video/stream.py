@@ -16,16 +16,13 @@ from flame.data.batch import Batch
 from flame.data.lanes import Cursor, LaneState
 from flame.data.loader import Share
 from flame.data.position import SavedSource, StreamPosition
-from flame.data.shuffle import derive_seed, endless_order
+from flame.data.shuffle import GOLDEN, derive_seed, endless_order
 from flame.data.source import Position
 from flame.data.threads import in_background, parallel_map
 from flame.data.video.rows import EncodedSource, Example, RowMaker, stack
 from flame.errors import UserError
 
 logger = logging.getLogger(__name__)
-
-# Multiples of the golden ratio spread evenly, so that even a few rows keep to the shares.
-_GOLDEN = 0x9E3779B97F4A7C15
 
 
 class _Draw(NamedTuple):
@@ -92,7 +89,7 @@ class ClipStream:
 
     def _draw(self, place: int) -> _Draw:
         row, cursors, seed = self._ahead.draws, self._ahead.cursors, self._taken.seed
-        point = (derive_seed(seed, "mix") + row * _GOLDEN) % 2**64 // 2**12 / 2**52
+        point = (derive_seed(seed, "mix") + row * GOLDEN) % 2**64 // 2**12 / 2**52
         index = bisect_right(self._bounds, point * self._bounds[-1])
         source, number = self._sources[index], self._numbers[index]
         cursor = cursors.get(number, Cursor())
