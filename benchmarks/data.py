@@ -12,6 +12,7 @@ import logging
 import multiprocessing
 import os
 import random
+import statistics
 import tempfile
 import time
 from contextlib import closing
@@ -82,26 +83,31 @@ def gpt2():
 def tokenizer(scratch):
     from transformers import AutoTokenizer
 
-    library, documents = AutoTokenizer.from_pretrained(GPT2), texts(12)
-    batches = [documents[n : n + 1000] for n in range(0, len(documents), 1000)]
-    config = DataConfig(dataset=(str(write_jsonl(scratch / "a.jsonl", texts(64))),))
-    rust, ours = library.backend_tokenizer, gpt2()
-    assert ours.fingerprint  # Made once, at start-up.
-    cases = {
-        "flame": lambda: drain(config, ours, 100),
-        "tokenizer(texts)": lambda: sum(
-            len(ids) for batch in batches for ids in library(batch, verbose=False)["input_ids"]
-        ),
-        "encode_batch_fast": lambda: sum(
-            len(encoding.ids) for batch in batches for encoding in rust.encode_batch_fast(batch)
-        ),
+    library, documents = AutoTokenizer.from_pretrained(GPT2), texts(64)
+    batches = (documents[n : n + 500] for n in range(0, len(documents), 500))
+    config = DataConfig(dataset=(str(write_jsonl(scratch / "a.jsonl", documents)),))
+    rust = library.backend_tokenizer
+    bare = {
+        "tokenizer(texts)": lambda: sum(map(len, library(next(batches), verbose=False).input_ids)),
+        "encode_batch_fast": lambda: sum(len(e.ids) for e in rust.encode_batch_fast(next(batches))),
     }
-    runs = [{name: timed(case) for name, case in cases.items()} for _ in range(3)]
-    best = {name: [max(run[name][n] for run in runs) for n in (0, 1)] for name in cases}
-    print(f"JSONL and GPT-2: {best['flame'][0] / 1e6:.2f}M tokens/s")
-    for name in list(cases)[1:]:
-        wall, cpu = (a / b for a, b in zip(best["flame"], best[name], strict=True))
-        print(f"  {wall:.2f}x the bare {name} ({cpu:.2f}x by CPU time); the aim is 0.85x")
+    # Short turns, because a shared machine's speed drifts within seconds.
+    rounds = []
+    with closing(open_stream(config, gpt2(), global_rows=32)) as stream:
+
+        def take(steps):
+            return sum(next(stream).arrays["input_ids"].size for _ in range(steps))
+
+        for _ in range(13):
+            take(config.prefetch_factor + 3)  # What was loaded ahead does not count.
+            own = timed(lambda: take(15))[0]
+            time.sleep(0.5)  # Until the stream has loaded ahead again, and rests.
+            rounds.append([own, *(own / timed(case)[0] for case in bare.values())])
+    speeds, *ratios = zip(*rounds, strict=True)
+    print(f"JSONL and GPT-2: {statistics.median(speeds) / 1e6:.2f}M tokens/s")
+    for name, each in zip(bare, ratios, strict=True):
+        spread = f"{min(each):.2f}-{max(each):.2f}"
+        print(f"  {statistics.median(each):.2f}x ({spread}) the bare {name}; the aim is 0.85x")
 
 
 def shards(scratch):
