@@ -100,8 +100,9 @@ class StandIns:
     def __init__(self):
         self.started, self.is_running = [], False
 
-    def start(self, ranks, work, case, workload, timing):
+    def start(self, ranks, work, case, workload, timing, is_tuned):
         assert not self.is_running
+        assert is_tuned == (case.baseline is None)
         self.started.append((case.name, timing.rounds))
         self.is_running, self.case, self.step = True, case, -1
         return self
