@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,8 @@ def _with_cache_in(folder):
     from transformers import dynamic_module_utils
 
     dynamic_module_utils.HF_MODULES_CACHE = str(folder)
+    # A rank inherits pytest's path, where an earlier test's cache would hide this one.
+    sys.path[:] = [path for path in sys.path if not Path(path, "transformers_modules").is_dir()]
 
 
 def _logits_elsewhere(folder):
