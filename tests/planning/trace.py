@@ -118,6 +118,7 @@ def _like_a_gpu(recorder):
         mock.patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", propagate),
         mock.patch("torch.distributed.tensor.placement_types.shard_dim_alltoall", _all_to_all),
         mock.patch.object(loss, "TiledLogits", _whole_logits),
+        mock.patch("flame.parallel.compile.recompute_pointwise_results"),
         mock.patch.dict(loss.CHUNK_LOGITS, cpu=loss.CHUNK_LOGITS["cuda"]),
     ):
         yield
