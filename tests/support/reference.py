@@ -43,26 +43,37 @@ def stock_loss(model, documents):
 
 
 def stock_trace(model, argv):
-    """Training with the tiny job's settings: 2 steps of warm-up, then linear decay."""
+    steps = documents_of_steps(argv, load_config(argv).training.steps)
+    return stock_training(model, argv, (stock_loss(model, documents) for documents in steps))
+
+
+def stock_training(model, argv, losses, lr_scales=None):
+    """Training with the tiny job's settings: 2 steps of warm-up, then linear decay.
+
+    `losses` computes each step's when asked. `lr_scales` goes by a part of a parameter's name.
+    """
     config = load_config(argv)
     steps, lr = config.training.steps, config.optimizer.lr
-    matrices = [p for p in model.parameters() if p.ndim > 1]
-    others = [p for p in model.parameters() if p.ndim <= 1]
-    groups = [{"params": matrices}, {"params": others, "weight_decay": 0}]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.1)
-    trace = Trace()
-    for done, documents in enumerate(documents_of_steps(argv, steps)):
+    groups = [
+        {
+            "params": [p],
+            "weight_decay": 0.1 * (p.ndim > 1),
+            "scale": next((s for part, s in (lr_scales or {}).items() if part in name), 1),
+        }
+        for name, p in model.named_parameters()
+    ]
+    optimizer, trace = torch.optim.AdamW(groups, betas=(0.9, 0.95)), Trace()
+    for done, loss in enumerate(losses):
         optimizer.zero_grad()
-        loss = stock_loss(model, documents)
         loss.backward()
         if not done:
             named = model.named_parameters()
             trace.gradients = {n: p.grad.clone() for n, p in named if p.grad is not None}
         trace.losses.append(loss.item())
         trace.norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
+        factor = (done + 1) / min(2, steps) if done < 2 else (steps - done) / (steps - 2)
         for group in optimizer.param_groups:
-            warmup = min(2, steps)
-            group["lr"] = lr * ((done + 1) / warmup if done < 2 else (steps - done) / (steps - 2))
+            group["lr"] = lr * factor * group["scale"]
         optimizer.step()
     return trace
 

@@ -12,7 +12,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from flame.config.loading import load_config
 from flame.engine.build import build_task
 from tests.data.pictures import saved, write_tar
-from tests.support.jobs import MODELS, WORDS, Trace, flags, tiny_job
+from tests.support.jobs import MODELS, WORDS, flags, tiny_job
+from tests.support.reference import stock_training
 
 ENCODER = {
     "hidden_size": 32,
@@ -140,32 +141,9 @@ def stock_batch_loss(model, processor, arrays):
 
 
 def stock_vision_trace(model, processor, argv, lr_scales=None):
-    """Training with the tiny job's settings. `lr_scales` goes by a part of a parameter's name."""
-    config = load_config(argv)
-    steps, lr = config.training.steps, config.optimizer.lr
-    groups = [
-        {
-            "params": [p],
-            "weight_decay": 0.1 * (p.ndim > 1),
-            "scale": next((s for part, s in (lr_scales or {}).items() if part in name), 1),
-        }
-        for name, p in model.named_parameters()
-    ]
-    optimizer, trace = torch.optim.AdamW(groups, betas=(0.9, 0.95)), Trace()
-    for done, arrays in enumerate(batches_of(argv, steps)):
-        optimizer.zero_grad()
-        loss = stock_batch_loss(model, processor, arrays)
-        loss.backward()
-        if not done:
-            named = model.named_parameters()
-            trace.gradients = {n: p.grad.clone() for n, p in named if p.grad is not None}
-        trace.losses.append(loss.item())
-        trace.norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
-        factor = (done + 1) / 2 if done < 2 else (steps - done) / (steps - 2)
-        for group in optimizer.param_groups:
-            group["lr"] = lr * factor * group["scale"]
-        optimizer.step()
-    return trace
+    batches = batches_of(argv, load_config(argv).training.steps)
+    losses = (stock_batch_loss(model, processor, arrays) for arrays in batches)
+    return stock_training(model, argv, losses, lr_scales)
 
 
 @torch.no_grad()
