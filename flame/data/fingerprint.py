@@ -10,11 +10,13 @@ from flame.data.formats.readers import naming_failures
 from flame.data.source import Identity
 from flame.data.storage import DataFile, Storage
 from flame.data.threads import parallel_map
+from flame.errors import UserError
 
 SAMPLED_FILES = 24
 SAMPLES = 48
 SAMPLE_BYTES = 2048
 NAMED_FILES = 256
+WAY_FORWARD = "or start the data afresh with --checkpoint.exclude_from_loading dataloader"
 
 
 def _places(file_count: int) -> int:
@@ -65,6 +67,13 @@ def have_files_in_common(old: Identity, new: Identity) -> bool:
     ]
     is_comparable = _places(old.file_count) == _places(new.file_count)
     return bool(namesakes) and not (is_comparable and any(all(pair) for pair in namesakes))
+
+
+def changed_files_error(source: str, change: str) -> UserError:
+    return UserError(
+        f"The files of {source} have changed since the checkpoint: {change}. Restore them (new "
+        f"files can be a source of their own), {WAY_FORWARD}."
+    )
 
 
 def describe_change(old: Identity, new: Identity) -> str:

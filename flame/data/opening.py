@@ -17,10 +17,11 @@ from flame.data.indexed import MemorySource, MockSource, document_digest
 from flame.data.listing import list_files
 from flame.data.retry import Retrier
 from flame.data.shards import ShardSource
-from flame.data.source import Identity, Source, bad_record_error, skip_bad_record
+from flame.data.source import Identity, Source, Survey, bad_record_error, skip_bad_record
 from flame.data.spec import SHARD_FORMAT, SourceSpec, shard_folder
 from flame.data.storage import DataFile, Storage
 from flame.data.streamed import StreamedSource
+from flame.data.survey import survey_files
 from flame.data.threads import parallel_map
 from flame.data.tokenizer import Tokenizer
 from flame.data.units import Units
@@ -52,6 +53,9 @@ class SourceOpener:
         self._cache = Cache(config.data_cache_mib << 20)
         self._storages: list[Storage] = []
         self.closed = self._retrier.closed
+        # From the position of a run that is resumed.
+        self.saved_surveys: list[Survey] = []
+        self.by_stored_size = False
 
     def open(self, spec: SourceSpec, commit: str | None = None) -> Source:
         with naming_source(spec.name):
@@ -82,6 +86,7 @@ class SourceOpener:
             max_text_bytes=text_bytes,
             text_piece_bytes=text_bytes,
             images=self._images,
+            by_stored_size=self.by_stored_size,
         )
         with_images = self._images is not None
         if spec.kind == "hub":
@@ -102,12 +107,16 @@ class SourceOpener:
         is_sized = all(
             size or (size == 0 and f.has_ranges) for size, f in zip(sizes, files, strict=True)
         )
-        if is_sized and sum(size or 0 for size in sizes) <= SMALL_SOURCE_BYTES:
-            source = self._index(context, files, workers)
         # A hub commit fixes the content, so there is nothing to sample.
         digests = {} if commit else sample_digests(storage, files, workers)
-        source = source or self._stream(spec, context, files, sizes, digest_of(commit, digests))
-        source.identity.revision = commit
+        content, survey = digest_of(commit, digests), None
+        if sum(size or 0 for size in sizes) > SMALL_SOURCE_BYTES and not self.by_stored_size:
+            sampled = digest_of(sizes, content)
+            survey = survey_files(context, spec.name, files, sampled, self.saved_surveys, workers)
+        if is_sized and sum(file.extent for file in files) <= SMALL_SOURCE_BYTES:
+            source = self._index(context, files, workers)
+        source = source or self._stream(spec, context, files, sizes, content)
+        source.identity.revision, source.identity.survey = commit, survey
         describe_files(source.identity, files, sizes, digests)
         return source
 
@@ -199,7 +208,7 @@ class SourceOpener:
         units = Units(seekable, whole, self._lanes, group_bytes)
         if whole and not all(seeks.values()):
             self._warn_if_few(spec, len(whole), units)
-        if group_bytes and sum(size or 0 for size in sizes) < group_bytes * self._lanes // 2:
+        if group_bytes and sum(file.extent for file in files) < group_bytes * self._lanes // 2:
             logger.warning(
                 "%s has far fewer row groups than the %d lanes, so ranks decode the same ones. "
                 "Write smaller row groups, or use flame data tokenize.",
@@ -215,7 +224,7 @@ class SourceOpener:
             # A command is known by its text alone, whatever it prints.
             opening = (context.field, context.images and context.images.image_field)
         cut = context.max_text_bytes if any(file.format == "text" for file in files) else None
-        layout = (units.ranges, units.count, cut)
+        layout = (units.ranges, units.count, cut, *filter(None, (f.clean_size for f in files)))
         fingerprint = digest_of(listed, content, opening, layout)
         identity = Identity(fingerprint, units.count)
         return StreamedSource(context, files, units, identity, self._config.max_bad_records)
@@ -286,7 +295,7 @@ def _kind(file: DataFile) -> tuple[str, str | None]:
 def _group_bytes(context: ReadContext, file: DataFile) -> int:
     from flame.data.formats.columnar import row_groups
 
-    return context.storage.size(file) // max(len(row_groups(context, file).edges) - 1, 1)
+    return file.extent // max(len(row_groups(context, file).edges) - 1, 1)
 
 
 def _no_documents(records: int) -> UserError:

@@ -4,15 +4,19 @@ import logging
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from flame.data.fingerprint import describe_change, have_files_in_common
+from flame.data.fingerprint import (
+    WAY_FORWARD,
+    changed_files_error,
+    describe_change,
+    have_files_in_common,
+)
 from flame.data.lanes import Cursor, LaneState
-from flame.data.source import WHOLE_UNIT, Identity, Position
+from flame.data.source import WHOLE_UNIT, Identity, Position, Survey
 from flame.errors import FlameError, UserError
 
 logger = logging.getLogger(__name__)
 
-POSITION_VERSION = 1
-_WAY_FORWARD = "or start the data afresh with --checkpoint.exclude_from_loading dataloader"
+POSITION_VERSION = 2
 
 
 @dataclass
@@ -31,6 +35,8 @@ class StreamPosition:
     # Every source that the run has had. One that leaves the mix can come back to its cursor.
     sources: list[SavedSource] = field(default_factory=list)
     lane_states: dict[int, LaneState] = field(default_factory=dict)
+    # A run keeps the version of its first start, since that fixed how its files are cut.
+    version: int = POSITION_VERSION
 
     def to_json(self) -> dict[str, Any]:
         lanes = {
@@ -45,7 +51,7 @@ class StreamPosition:
             for lane, state in sorted(self.lane_states.items())
         }
         return {
-            "version": POSITION_VERSION,
+            "version": self.version,
             "lanes": self.lanes,
             "seed": self.seed,
             "tokenizer": dict(self.tokenizer),
@@ -59,9 +65,11 @@ class StreamPosition:
         if state["version"] > POSITION_VERSION:
             raise UserError(
                 f"The checkpoint's data position has version {state['version']}, and this flame "
-                f"reads up to {POSITION_VERSION}. Upgrade flame, {_WAY_FORWARD}."
+                f"reads up to {POSITION_VERSION}. Upgrade flame, {WAY_FORWARD}."
             )
-        sources = [SavedSource(s["name"], Identity(**s["identity"])) for s in state["sources"]]
+        sources = [
+            SavedSource(s["name"], Identity.from_json(s["identity"])) for s in state["sources"]
+        ]
         lane_states = {
             int(lane): LaneState(
                 saved["draws"],
@@ -74,24 +82,24 @@ class StreamPosition:
             for lane, saved in state["lane_states"].items()
         }
         head = (state["lanes"], state["seed"], state["tokenizer"], state["rows"])
-        return cls(*head, sources, lane_states)
+        return cls(*head, sources, lane_states, state["version"])
 
     def check_resume(self, tokenizer: dict[str, str], global_rows: int, seed: int) -> None:
         if tokenizer["fingerprint"] != self.tokenizer["fingerprint"]:
             raise UserError(
                 f"The tokenizer has changed: the checkpoint was made with {self.tokenizer['name']}"
-                f", and {tokenizer['name']} now gives other ids. Restore it, {_WAY_FORWARD}."
+                f", and {tokenizer['name']} now gives other ids. Restore it, {WAY_FORWARD}."
             )
         if tokenizer.get("images") != self.tokenizer.get("images"):
             raise UserError(
                 "The image processor has changed since the checkpoint, and now gives other tokens "
-                f"or pixels. Restore it, {_WAY_FORWARD}."
+                f"or pixels. Restore it, {WAY_FORWARD}."
             )
         if global_rows % self.lanes and self.lanes % global_rows:
             raise UserError(
                 f"The run's data has {self.lanes} lanes, so the global batch must be a multiple "
                 f"or a divisor of {self.lanes}, not {global_rows}. Set "
-                f"training.global_batch_size, {_WAY_FORWARD}."
+                f"training.global_batch_size, {WAY_FORWARD}."
             )
         if seed != self.seed:
             logger.warning(
@@ -101,6 +109,9 @@ class StreamPosition:
 
     def saved_commit(self, name: str) -> str | None:
         return next((s.identity.revision for s in self.sources if s.name == name), None)
+
+    def saved_surveys(self) -> list[Survey]:
+        return [source.identity.survey for source in self.sources if source.identity.survey]
 
     def enrol(self, opened: list[SavedSource]) -> list[int]:
         """Each source's number: that of the saved one with the same content, or a new one."""
@@ -124,11 +135,8 @@ class StreamPosition:
                     saved.name == source.name
                     or have_files_in_common(saved.identity, source.identity)
                 ):
-                    raise UserError(
-                        f"The files of {saved.name} have changed since the checkpoint: "
-                        f"{describe_change(saved.identity, source.identity)}. Restore them (new "
-                        f"files can be a source of their own), {_WAY_FORWARD}."
-                    )
+                    change = describe_change(saved.identity, source.identity)
+                    raise changed_files_error(saved.name, change)
             if is_resume:
                 logger.warning("%s is new to this run, and starts at its beginning.", source.name)
             numbers[index] = len(self.sources)

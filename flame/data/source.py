@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flame.data.formats.records import BadRecord, Document
+from flame.data.storage import Marks
 from flame.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,18 @@ class Position(NamedTuple):
 
 
 @dataclass
+class Survey:
+    """What a closer look found out about a source's files, each by its index."""
+
+    # Finds it again on a resume.
+    key: str
+    extents: dict[str, int] = field(default_factory=dict)
+    marks: dict[str, Marks] = field(default_factory=dict)
+    checksums: dict[str, str] = field(default_factory=dict)
+    stamp: str = ""
+
+
+@dataclass
 class Identity:
     """What a checkpoint remembers of a source, to know it again."""
 
@@ -41,6 +54,14 @@ class Identity:
     # Skipped when a small source was indexed.
     empty: int = 0
     bad: int = 0
+    survey: Survey | None = None
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Identity":
+        identity = cls(**saved)
+        if saved.get("survey"):
+            identity.survey = Survey(**saved["survey"])
+        return identity
 
 
 class Source(ABC):

@@ -4,7 +4,7 @@ import io
 import os
 import shutil
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
@@ -20,6 +20,9 @@ from flame.errors import FlameError, UserError
 if TYPE_CHECKING:
     from flame.data.web import WebClient
 
+# Pairs of offsets, in a file's tidy twin and in the file, from its first line to its last's end.
+Marks = list[list[int]]
+
 
 @dataclass(slots=True, eq=False)
 class DataFile:
@@ -34,6 +37,14 @@ class DataFile:
     has_ranges: bool = True
     # What prints the file. Only an entry of the config or of a local list sets it, never a name.
     command: str | None = None
+    # Found by a survey: its size without untidy line ends and unread columns.
+    clean_size: int | None = None
+    marks: Marks = field(default_factory=list)
+
+    @property
+    def extent(self) -> int:
+        """The size by which it is cut into units."""
+        return self.clean_size or self.size or 0
 
     @property
     def is_metadata(self) -> bool:

@@ -58,6 +58,7 @@ def open_packed_stream(
         position = StreamPosition.from_json(state)
         position.check_resume(packing.describe(), global_rows, config.seed)
     opener = packing.opener(position.lanes)
+    opener.saved_surveys, opener.by_stored_size = position.saved_surveys(), position.version == 1
     try:
         sources = parallel_map(
             lambda spec: opener.open(spec, position.saved_commit(spec.name)), specs, workers=8

@@ -1,4 +1,4 @@
-"""Cutting a source into the units that lanes take in turn, from nothing but its files' sizes."""
+"""Cutting a source into the units that lanes take in turn, from nothing but its files' extents."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ class Units:
         self, seekable: list[DataFile], whole: list[DataFile], lanes: int, group_bytes: int
     ) -> None:
         self._seekable, self._whole, self._lanes = seekable, whole, lanes
-        self._edges = [0, *accumulate(file.size or 0 for file in seekable)]
+        self._edges = [0, *accumulate(file.extent for file in seekable)]
         total = self._edges[-1]
         target = min(max(total // (lanes * UNITS_A_LANE), SMALLEST_UNIT), LARGEST_UNIT)
         target = max(target, GROUPS_A_UNIT * group_bytes)

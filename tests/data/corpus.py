@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import zstandard
 
 from flame.config.data import DataConfig
-from flame.data import opening, units
+from flame.data import opening, survey, units
 from flame.data.formats import columnar, lines, sequential
 from flame.data.stream import merge_states, open_stream
 from flame.data.tokenizer import load_tokenizer
@@ -29,6 +29,7 @@ def scaled_down():
     """Shrinks the sizes, so that a few kilobytes take the paths of a large corpus."""
     with (
         mock.patch.object(opening, "SMALL_SOURCE_BYTES", 0),
+        mock.patch.object(survey, "CLOSEST_MARKS", 200),
         mock.patch.object(units, "SMALLEST_UNIT", 256),
         mock.patch.object(lines, "WINDOW_BYTES", 300),
         mock.patch.object(sequential, "BLOCK_BYTES", 3000),

@@ -54,7 +54,8 @@ def test_ordinary_files_read_like_clean_ones(tmp_path, either_path, kind, varian
     expected = rows_of(config_for(path))
     path.write_bytes(SAVED_AS[variant](path.read_bytes()))
     assert sorted(one_pass(config_for(path), len(TEXTS))) == sorted(TEXTS)
-    if either_path == "indexed":
+    # A large file without LF, or in UTF-16, cannot be split and so is read in another way.
+    if either_path == "indexed" or kind != "jsonl" or variant not in ("cr", "utf-16"):
         assert rows_of(config_for(path)) == expected
 
 

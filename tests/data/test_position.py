@@ -187,10 +187,14 @@ def test_the_position_does_not_grow_with_the_corpus(tmp_path, streamed):
     assert sizes[1] < 1.05 * sizes[0]
 
 
-def test_version_1_goes_on_with_the_rows_that_it_gave_when_it_was_written(either_path, monkeypatch):
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_goes_on_with_the_rows_that_it_gave_when_it_was_written(
+    either_path, monkeypatch, version
+):
     monkeypatch.chdir(FIXTURES)
-    saved = json.loads(Path(f"position-v1-{either_path}.json").read_text())
+    saved = json.loads(Path(f"position-v{version}-{either_path}.json").read_text())
     config = config_for("corpus.jsonl", "corpus.parquet", "corpus.csv", seq_len=16)
-    assert rows_of(config, 3, rows=2, state=saved["state"]) == saved["next_rows"]
-    with pytest.raises(UserError, match=r"version 2.*Upgrade flame"):
-        run(config, 1, state=saved["state"] | {"version": 2})
+    first, state = run(config, 1, rows=2, state=saved["state"])
+    assert flat(first) + rows_of(config, 2, rows=2, state=state) == saved["next_rows"]
+    with pytest.raises(UserError, match=r"version 3.*Upgrade flame"):
+        run(config, 1, state=saved["state"] | {"version": 3})

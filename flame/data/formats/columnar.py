@@ -136,6 +136,10 @@ class ParquetGroups:
         if held is not None:
             yield ColumnBlock(self._context, self._file, field, row, held)
 
+    def column_bytes(self) -> int:
+        groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
+        return sum(g.column(leaf).total_compressed_size for g in groups for leaf in self._leaves)
+
     def _size(self, group: int) -> int:
         described = self._metadata.row_group(group)
         return sum(described.column(leaf).total_uncompressed_size for leaf in self._leaves)
@@ -176,6 +180,10 @@ class ArrowGroups:
     def blocks(self, group: int) -> Iterator[Block]:
         values = self._columns.of(self._batch(group))
         yield ColumnBlock(self._context, self._file, self._columns.field, self.edges[group], values)
+
+    def column_bytes(self) -> int:
+        batches = map(self._batch, range(len(self.edges) - 1))
+        return sum(batch.select(self._columns.names).nbytes for batch in batches)
 
 
 def row_groups(context: ReadContext, file: DataFile) -> ParquetGroups | ArrowGroups:

@@ -9,7 +9,13 @@ from typing import Any
 
 from flame.data.formats.decoding import NOT_UTF8, as_text, bounded_lines, is_utf8
 from flame.data.formats.fields import mixed_record
-from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
+from flame.data.formats.records import (
+    BadRecord,
+    Deferred,
+    Malformed,
+    ReadContext,
+    Record,
+)
 from flame.data.storage import DataFile
 from flame.errors import UserError
 
@@ -90,7 +96,7 @@ class _Values:
                     raise Malformed(self._context.too_large)
                 is_bare = value is None or isinstance(value, str)
                 record = (value or None) if is_bare else _record(self._context, value, bad)
-                yield record, len(source)
+                yield record, self._context.block_share(record, len(source))
             except Malformed as error:
                 yield bad(str(error)), 0
         if in_array:

@@ -1,7 +1,10 @@
 """JSONL and large text files, read by byte range. A line belongs to the range where it starts."""
 
 import codecs
+import io
+from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 
 from flame.data.formats.json_records import parse_line
 from flame.data.formats.records import (
@@ -13,6 +16,7 @@ from flame.data.formats.records import (
     Window,
 )
 from flame.data.formats.text import cut_at_lines, text_record
+from flame.data.formats.tidy import stored_offset
 from flame.data.shuffle import shuffled
 
 WINDOW_BYTES = 1 << 20
@@ -23,7 +27,7 @@ _LONGEST_REMOTE_SCAN = 256 << 20
 class LineReader:
     def __init__(self, context: ReadContext, piece: Piece, seed: int | None) -> None:
         self._context, self._file = context, piece.file
-        self._size = size = context.storage.size(piece.file)
+        self._size, size = context.storage.size(piece.file), piece.file.extent
         self._start = size * piece.low // piece.scale
         self._length = size * piece.high // piece.scale - self._start
         longest = WINDOW_BYTES
@@ -43,14 +47,11 @@ class LineReader:
         return Window(key, load, range(len(load())), span)
 
     def _load(self, start: int, end: int) -> ListBlock:
+        start, end = (stored_offset(self._context.storage, self._file, at) for at in (start, end))
         offset, content, too_long = self._whole_lines(start, end)
         items: list[Deferred] = []
         if self._file.format == "text":
-            for part in cut_at_lines(content, self._context.max_text_bytes):
-                is_last = offset + len(part) == self._size
-                if part.strip():
-                    items.append(partial(text_record, part, is_last, partial(self._bad, offset)))
-                offset += len(part)
+            items += self._texts(offset, content)
         else:
             for line in content.split(b"\n"):
                 if line and not line.isspace():
@@ -61,9 +62,24 @@ class LineReader:
             items.append(self._bad(too_long, self._context.too_large))
         return ListBlock(items, len(content))
 
+    def _texts(self, offset: int, content: bytes) -> Iterator[Deferred]:
+        marks, lines = self._file.marks, io.BytesIO(content)
+        end = marks[-1][1] if marks else self._size
+        ends_file = offset + len(content) >= end
+        if marks:
+            content = content[: max(end - offset, 0)].replace(b"\r\n", b"\n") + b"\n" * ends_file
+        left = len(content)
+        for part in cut_at_lines(content, self._context.max_text_bytes):
+            left -= len(part)
+            if part.strip():
+                yield partial(text_record, part, ends_file and not left, partial(self._bad, offset))
+            offset += sum(map(len, islice(lines, part.count(b"\n")))) if marks else len(part)
+
     def _whole_lines(self, start: int, end: int) -> tuple[int, bytes, int | None]:
         """The offset and bytes of the lines that start in a range, and of a last one too long."""
         read = partial(self._context.storage.read, self._file)
+        if start == end:
+            return start, b"", None
         offset = max(start - 1, 0)
         content = read(offset, end + _OVERSHOOT_BYTES)
         inside = end - 1 - offset  # A line end before this index is followed by a line of ours.

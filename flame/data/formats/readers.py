@@ -45,7 +45,8 @@ def open_reader(context: ReadContext, piece: Piece, seed: int | None, striped: b
         from flame.data.formats.columnar import GroupReader
 
         return GroupReader(context, piece, seed)
-    is_one_document = file.format == "text" and context.storage.size(file) <= context.max_text_bytes
+    size = file.clean_size or context.storage.size(file)
+    is_one_document = file.format == "text" and size <= context.max_text_bytes
     if may_seek(file) and not is_one_document and has_plain_lines(context, file):
         return LineReader(context, piece, seed)
     if striped:

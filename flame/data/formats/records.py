@@ -82,6 +82,16 @@ class ReadContext:
     text_piece_bytes: int
     # None for a task that reads only text.
     images: ImageDataConfig | None = None
+    # For positions of version 1, which count line ends and unread columns too.
+    by_stored_size: bool = False
+
+    def block_share(self, record: Record, stored_size: int) -> int:
+        """How much of a block a record fills, which columns that are not read must not change."""
+        if self.by_stored_size:
+            return stored_size
+        if isinstance(record, np.ndarray):
+            return record.nbytes
+        return len(record) if isinstance(record, Document) else 0
 
     @property
     def too_large(self) -> str:

@@ -11,7 +11,13 @@ from typing import Any
 
 from flame.data.formats.decoding import NOT_UTF8, as_text, bounded_lines, is_utf8
 from flame.data.formats.fields import image_field, listed_cells, mixed_record, text_field
-from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
+from flame.data.formats.records import (
+    BadRecord,
+    Deferred,
+    Malformed,
+    ReadContext,
+    Record,
+)
 from flame.data.storage import DataFile
 from flame.errors import UserError
 
@@ -54,7 +60,7 @@ def table_records(
             record = BadRecord(file, f"line {lines.first}", f"the quotes do not match ({error})")
         except Malformed as error:
             record = BadRecord(file, f"line {lines.first}", str(error))
-        yield record, lines.size
+        yield record, context.block_share(record, lines.size)
 
 
 def _cell(context: ReadContext, cell: str, field: str) -> Record:
