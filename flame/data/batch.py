@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import xxhash
@@ -48,30 +49,29 @@ def collate(
     rows: dict[int, Row], seq_len: int, varlen: bool, sources: Sequence[str], bad_records: int
 ) -> Batch:
     """Stack rows, which are given by their place in the step."""
-    input_ids = np.empty((len(rows), seq_len), dtype=np.int64)
+    # One allocation, which malloc then keeps for the next batch. Three are faulted in each time.
+    input_ids, labels, *positions = np.empty((2 + varlen, len(rows), seq_len), dtype=np.int64)
     source_tokens = dict.fromkeys(sources, 0)
-    digest = 0
-    starts: list[np.ndarray] = []
+    by_row = [row.piece_starts if varlen else [0] for row in rows.values()]
+    starts = np.fromiter(chain.from_iterable(by_row), dtype="<i4")
+    digest, hashed = 0, 0
     for index, (place, row) in enumerate(rows.items()):
         input_ids[index] = row.tokens
         hasher = xxhash.xxh3_64(row.tokens.astype("<i4", copy=False).data, seed=place)
-        starts.append(np.array(row.piece_starts if varlen else [0], dtype="<i4"))
         if varlen:
-            hasher.update(starts[-1].data)
+            hasher.update(starts.data[hashed : (hashed := hashed + len(row.piece_starts))])
         digest += hasher.intdigest()
         for source, count in row.source_tokens.items():
             source_tokens[source] += count
 
-    bounds = np.concatenate([*starts, [input_ids.size]], dtype=np.int64)
-    bounds[:-1] += np.repeat(np.arange(len(rows)) * seq_len, [len(each) for each in starts])
-    labels = np.empty_like(input_ids)
+    firsts = starts + np.repeat(np.arange(len(rows)) * seq_len, list(map(len, by_row)))
+    lengths = np.diff(firsts, append=input_ids.size)
     labels[:, :-1] = input_ids[:, 1:]
-    labels.reshape(-1)[bounds[1:] - 1] = IGNORED_LABEL
+    labels.reshape(-1)[firsts + lengths - 1] = IGNORED_LABEL
     arrays = {"input_ids": input_ids, "labels": labels}
     if varlen:
-        positions = np.ones(input_ids.size, dtype=np.int64)
-        positions[bounds[:-1]] = 1 - np.diff(bounds[:-1], prepend=-1)
-        np.cumsum(positions, out=positions)
-        arrays["position_ids"] = positions.reshape(input_ids.shape)
-    weight = input_ids.size - (len(bounds) - 1)
+        piece_starts = np.repeat(starts, lengths).reshape(input_ids.shape)
+        columns = np.arange(seq_len, dtype=np.int32)
+        arrays["position_ids"] = np.subtract(columns, piece_starts, out=positions[0])
+    weight = input_ids.size - len(starts)
     return Batch(arrays, weight, digest % 2**64, source_tokens, tuple(rows), bad_records)

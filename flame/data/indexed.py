@@ -27,8 +27,7 @@ class IndexedSource(Source):
         unit, bad = start.unit, start.bad
         for places in lane_places(lane, lanes, unit, _CHUNK):
             for document in self.fetch(endless_order(places, self.identity.units, seed)):
-                # Three times as fast as Position(...), which shows with short documents.
-                yield tuple.__new__(Position, (unit, 0, 0, 0, WHOLE_UNIT, 0, bad)), document
+                yield Position(unit, progress=WHOLE_UNIT, bad=bad), document
                 unit += 1
 
     def read_all(self) -> Iterator[Document]:

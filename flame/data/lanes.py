@@ -58,16 +58,23 @@ class Draft:
     length: int
     room: int
     longest: int
-    pieces: list[np.ndarray] = field(default_factory=list)
+    ids: list[np.ndarray] = field(default_factory=list)
+    # Where each piece of a document begins.
+    starts: list[int] = field(default_factory=list)
     images: list[RowImage] = field(default_factory=list)
 
     @classmethod
     def of(cls, config: DataConfig) -> "Draft":
         return cls(config.seq_len, config.seq_len, longest_piece(config))
 
+    def add(self, piece: np.ndarray) -> None:
+        self.starts.append(self.length - self.room)
+        self.ids.append(piece)
+        self.room -= len(piece)
+
     def row(self, source_tokens: dict[str, int]) -> Row:
-        starts = [0, *accumulate(map(len, self.pieces[:-1]))]
-        return Row(np.concatenate(self.pieces, dtype=np.int32), starts, source_tokens, self.images)
+        tokens = np.concatenate(self.ids, dtype=np.int32)
+        return Row(tokens, self.starts, source_tokens, self.images)
 
 
 class Feed(Protocol):
@@ -100,27 +107,19 @@ class TextFeed:
         return Cursor(self._position, self._offset, self._tokens)
 
     def fill(self, draft: Draft, one_document: bool) -> int:
-        pieces, room, longest = draft.pieces, draft.room, draft.longest
         if self._current is None:
             self._position, self._current = next(self._ready)  # The saved one is read again.
-        document, offset, left = self._current, self._offset, room
-        while left:
-            if offset >= len(document):
-                if one_document and left < room:
+        room = draft.room
+        while draft.room:
+            if not self.is_inside_document:
+                if one_document and draft.room < room:
                     break
-                self._position, document = next(self._ready)
-                offset, size = 0, len(document)
-                if size <= left and size <= longest:  # The usual case with short documents.
-                    pieces.append(document)
-                    offset, left = size, left - size
-                    continue
-            piece = document[offset : offset + (longest if longest < left else left)]
-            pieces.append(piece)
-            offset += len(piece)
-            left -= len(piece)
-        self._current, self._offset, draft.room = document, offset, left
-        self._tokens += room - left
-        return room - left
+                (self._position, self._current), self._offset = next(self._ready), 0
+            piece = self._current[self._offset : self._offset + min(draft.longest, draft.room)]
+            draft.add(piece)
+            self._offset += len(piece)
+        self._tokens += room - draft.room
+        return room - draft.room
 
     @property
     def is_inside_document(self) -> bool:

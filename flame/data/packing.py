@@ -6,6 +6,8 @@ from flame.config.data import DataConfig
 from flame.data.batch import Batch, Row, collate
 from flame.data.lanes import Cursor, Feed, Ingredient, TextFeed
 from flame.data.opening import SourceOpener
+from flame.data.shard_feed import ShardFeed
+from flame.data.shards import ShardSource
 from flame.data.source import Source
 from flame.data.tokenizer import Tokenizer
 
@@ -28,6 +30,8 @@ class Packing:
         return source.is_ready
 
     def feed(self, ingredient: Ingredient, lane: int, lanes: int, cursor: Cursor) -> Feed:
+        if isinstance(ingredient.source, ShardSource):
+            return ShardFeed(ingredient.source, ingredient.seed, lane, lanes, cursor)
         return TextFeed(ingredient, self.tokenizer, lane, lanes, cursor)
 
     def collate(self, rows: dict[int, Row], sources: Sequence[str], bad_records: int) -> Batch:

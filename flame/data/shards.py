@@ -5,6 +5,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -64,33 +65,32 @@ def write_shards(
     return manifest
 
 
-class _Shard:
+@dataclass(frozen=True, eq=False)
+class ShardFile:
+    """Compared by identity: that is quick, and a shard that was written anew is opened anew."""
+
+    path: str
+    token_bytes: int
+
+
+class OpenShard:
     """The offsets are memory-mapped, and a document's ids are one read.
 
     Taking ids from the map as well costs a page fault for each document, which is slower than the
     read, and holds the interpreter lock while a cold disk answers.
     """
 
-    def __init__(self, path: str, token_bytes: int, dtype: str, digest: str) -> None:
-        self._dtype, self._lookups = np.dtype(dtype), 0
-        self._width = self._dtype.itemsize
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self._map = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
-        self._map.madvise(mmap.MADV_RANDOM)
-        self._offsets = memoryview(self._map)[token_bytes:].cast("q")
-
-    def document(self, number: int) -> np.ndarray:
-        self._lookups += 1
-        if self._lookups % _LOOKUPS_BETWEEN_RELEASES == 0:
-            self._map.madvise(mmap.MADV_DONTNEED)  # Or the page tables grow with the corpus.
-        start, width = self._offsets[number], self._width
-        size = (self._offsets[number + 1] - start) * width
-        return np.frombuffer(os.pread(self._descriptor, size, start * width), self._dtype)
+    def __init__(self, file: ShardFile) -> None:
+        self.descriptor = os.open(file.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self.map = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        self.map.madvise(mmap.MADV_RANDOM)
+        self.offsets = memoryview(self.map)[file.token_bytes :].cast("q")
+        _mapped[file] = self
 
 
-# The digest is in the key, so that a shard that was written anew is opened anew.
-_open_shard = lru_cache(_OPEN_SHARDS)(_Shard)
+_mapped: weakref.WeakValueDictionary[ShardFile, OpenShard] = weakref.WeakValueDictionary()
+open_shard = lru_cache(_OPEN_SHARDS)(OpenShard)
 
 
 class ShardSource(IndexedSource):
@@ -105,17 +105,13 @@ class ShardSource(IndexedSource):
                 "run flame data tokenize again."
             )
         self._folder, self._shards = folder, manifest["shards"]
-        self._dtype = np.dtype(manifest["dtype"])
+        self.dtype = np.dtype(manifest["dtype"])
         self._firsts = np.cumsum([0, *(shard["documents"] for shard in self._shards)])
-        self._keys = [
-            (
-                os.path.abspath(folder / s["file"]),
-                self._token_bytes(s),
-                manifest["dtype"],
-                s["digest"],
-            )
-            for s in self._shards
+        self._files = [
+            ShardFile(os.path.abspath(folder / shard["file"]), self._token_bytes(shard))
+            for shard in self._shards
         ]
+        self._lookups = 0
         files = [
             [shard["file"], self._checked_size(shard), shard["digest"]] for shard in self._shards
         ]
@@ -128,13 +124,30 @@ class ShardSource(IndexedSource):
         )
 
     def fetch(self, numbers: np.ndarray) -> Iterator[Document]:
+        width = self.dtype.itemsize
+        for file, number in self.locate(numbers):
+            shard = open_shard(file)
+            start, end = shard.offsets[number : number + 2]
+            self.count_lookups(1)
+            content = os.pread(shard.descriptor, (end - start) * width, start * width)
+            yield np.frombuffer(content, self.dtype)
+
+    def locate(self, numbers: np.ndarray) -> Iterator[tuple[ShardFile, int]]:
+        """Each document's shard, and its number there."""
         shards = np.searchsorted(self._firsts, numbers, side="right") - 1
         inside = numbers - self._firsts[shards]
-        for shard, number in zip(shards.tolist(), inside.tolist(), strict=True):
-            yield _open_shard(*self._keys[shard]).document(number)
+        return zip(map(self._files.__getitem__, shards.data), inside.data, strict=True)
+
+    def count_lookups(self, count: int) -> None:
+        """Unmaps the offsets now and then, or memory would grow with the corpus."""
+        self._lookups += count
+        if self._lookups >= _LOOKUPS_BETWEEN_RELEASES:
+            self._lookups = 0
+            for shard in filter(None, map(_mapped.get, self._files)):
+                shard.map.madvise(mmap.MADV_DONTNEED)
 
     def _token_bytes(self, shard: dict[str, Any]) -> int:
-        return -(-shard["tokens"] * self._dtype.itemsize // 8) * 8
+        return -(-shard["tokens"] * self.dtype.itemsize // 8) * 8
 
     def _checked_size(self, shard: dict[str, Any]) -> int:
         path = self._folder / shard["file"]

@@ -43,13 +43,27 @@ def test_shards_hold_every_document(tmp_path, either_path, kind, monkeypatch):
 
 @pytest.mark.parametrize("tokenizer", [BYTES, Wide()])
 def test_many_shards_give_the_rows_of_one(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr(shards, "_open_shard", lru_cache(2)(shards._Shard))
+    monkeypatch.setattr("flame.data.shard_feed.open_shard", lru_cache(2)(shards.OpenShard))
+    monkeypatch.setattr("flame.data.shard_feed._CHUNK", 5)
     monkeypatch.setattr(shards, "_LOOKUPS_BETWEEN_RELEASES", 2)
     manifest = write_shards(tmp_path, tokenizer.encode_documents(TEXTS), tokenizer, 301)
     assert len(manifest["shards"]) > 8
     expected = rows_of(config_for(write(tmp_path / "a.jsonl", TEXTS)), 40, tokenizer=tokenizer)
     _, state = run(config_for(tmp_path), 15, replicas=3, tokenizer=tokenizer)
     assert rows_of(config_for(tmp_path), 25, state=state, tokenizer=tokenizer) == expected[60:]
+
+
+@pytest.mark.parametrize("mix_by", ["tokens", "documents"])
+@pytest.mark.parametrize("context_len", [None, 7])
+def test_shards_are_packed_and_counted_as_their_text_is(tmp_path, mix_by, context_len):
+    texts = [write(tmp_path / f"{tag}.jsonl", documents(30, tag, 3, 90)) for tag in "ab"]
+    folders, _ = tokenize(config_for(*texts), tmp_path / "out")
+    keys = {"varlen": True, "context_len": context_len, "mix_by": mix_by}
+    expected, end = run(config_for(*texts, **keys), 40)
+    first, state = run(config_for(*folders, **keys), 13)
+    rest, state = run(config_for(*folders, **keys), 27, state=state)
+    assert first + rest == expected  # Their hashes cover where each piece begins.
+    assert state["lane_states"] == end["lane_states"]
 
 
 def test_each_source_gets_a_folder(tmp_path):

@@ -51,5 +51,5 @@ def _rows(source: Source, name: str, encoder: SampleEncoder) -> Iterator[Row]:
             if not draft.room:
                 yield draft.row({})
                 draft = Draft.of(config)
-    if draft.pieces:
+    if draft.ids:
         yield draft.row({})

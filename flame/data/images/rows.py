@@ -45,8 +45,7 @@ def place(sample: Sample, offset: int, draft: Draft, most_images: int, opening: 
             draft.images.append(
                 RowImage(span.start + shift, span.end + shift, image.tiles, image.digest)
             )
-        draft.pieces.append(sample.ids[offset:end])
-        draft.room -= end - offset
+        draft.add(sample.ids[offset:end])
         offset = end
     return offset
 
