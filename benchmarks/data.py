@@ -17,6 +17,7 @@ import tempfile
 import time
 from contextlib import closing
 from functools import cache
+from itertools import cycle
 from pathlib import Path
 
 import pyarrow as pa
@@ -83,8 +84,8 @@ def gpt2():
 def tokenizer(scratch):
     from transformers import AutoTokenizer
 
-    library, documents = AutoTokenizer.from_pretrained(GPT2), texts(64)
-    batches = (documents[n : n + 500] for n in range(0, len(documents), 500))
+    library, documents = AutoTokenizer.from_pretrained(GPT2), texts(128)
+    batches = cycle([documents[n : n + 500] for n in range(0, len(documents) - 500, 500)])
     config = DataConfig(dataset=(str(write_jsonl(scratch / "a.jsonl", documents)),))
     rust = library.backend_tokenizer
     bare = {
@@ -98,10 +99,10 @@ def tokenizer(scratch):
         def take(steps):
             return sum(next(stream).arrays["input_ids"].size for _ in range(steps))
 
-        for _ in range(13):
+        for _ in range(21):
             take(config.prefetch_factor + 3)  # What was loaded ahead does not count.
-            own = timed(lambda: take(15))[0]
-            time.sleep(0.5)  # Until the stream has loaded ahead again, and rests.
+            own = timed(lambda: take(16))[0]
+            time.sleep(0.6)  # Until the stream has loaded ahead again, and rests.
             rounds.append([own, *(own / timed(case)[0] for case in bare.values())])
     speeds, *ratios = zip(*rounds, strict=True)
     print(f"JSONL and GPT-2: {statistics.median(speeds) / 1e6:.2f}M tokens/s")

@@ -17,8 +17,8 @@ from flame.data.shuffle import GOLDEN
 from flame.data.source import Position, Source
 from flame.data.tokenizer import Tokenizer
 
-# Text is tokenised about this many characters at a time.
-REFILL_CHARACTERS = 16 << 10
+# Text is tokenised about this many characters at a time, which keeps the tokenizer's threads busy.
+REFILL_CHARACTERS = 64 << 10
 
 
 class Cursor(NamedTuple):
@@ -99,7 +99,8 @@ class TextFeed:
         self._documents = ingredient.source.read_lane(lane, lanes, ingredient.seed, cursor.position)
         self._ready: Iterator[tuple[Position, Any]] = self._documents
         if not ingredient.source.is_ready:
-            self._ready = self._tokenised()
+            # Lanes begin with different amounts, so that they do not all run out in the same step.
+            self._ready = self._tokenised(REFILL_CHARACTERS * (lane % 8 + 1) // 8)
         self._current: Any = None
 
     @property
@@ -125,12 +126,12 @@ class TextFeed:
     def is_inside_document(self) -> bool:
         return self._offset < len(self._current)
 
-    def _tokenised(self) -> Iterator[tuple[Position, Document]]:
+    def _tokenised(self, wanted: int) -> Iterator[tuple[Position, Document]]:
         with naming_source(self._ingredient.name):
             while True:
                 batch, size, failure = [], 0, None
                 try:
-                    while size < REFILL_CHARACTERS:
+                    while size < wanted:
                         batch.append(next(self._documents))
                         size += len(batch[-1][1]) + 64
                 except Exception as error:
@@ -142,6 +143,7 @@ class TextFeed:
                     yield position, ready.popleft()
                 if failure:
                     raise failure
+                wanted = REFILL_CHARACTERS
 
 
 def tokenise(tokenizer: Tokenizer, documents: list[Document]) -> list[np.ndarray]:

@@ -1,7 +1,9 @@
 """Turning documents into ids: Hugging Face tokenizers, tiktoken and plain bytes."""
 
 import json
+import os
 import re
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,6 +17,8 @@ from flame.data.tokenizer_class import PINNING_MODULE
 from flame.errors import UserError
 
 END_OF_TEXT = "<|endoftext|>"
+# Words whose ids are remembered, by all of the tokenizer's threads together, and by one at least.
+_CACHED_WORDS, _FEWEST_CACHED_WORDS = 1 << 18, 10_000
 
 # Exercises casing, digits, white space and Unicode, where tokenizers with one vocabulary differ.
 PROBE_TEXT = (
@@ -73,7 +77,10 @@ class Tokenizer(ABC):
         document = np.empty(self.adds_bos + len(ids) + 1, dtype=np.int32)
         if self.adds_bos and self.bos_id is not None:
             document[0] = self.bos_id
-        document[self.adds_bos : -1] = ids
+        if isinstance(ids, list):  # Four times as fast as numpy's own reading of a list.
+            struct.pack_into(f"{len(ids)}i", document.data, 4 * self.adds_bos, *ids)
+        else:
+            document[self.adds_bos : -1] = ids
         document[-1] = self.eos_id
         return document
 
@@ -203,6 +210,8 @@ def _private_backend(library: Any) -> Any:
     backend.encode_special_tokens = True
     if getattr(backend.model, "dropout", None):
         backend.model.dropout = None  # It is unseeded, so a resume would see other tokens.
+    if resize := getattr(backend.model, "_resize_cache", None):
+        resize(max(_CACHED_WORDS // (os.cpu_count() or 1), _FEWEST_CACHED_WORDS))
     return backend
 
 
