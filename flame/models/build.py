@@ -11,7 +11,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from transformers import (
     CONFIG_MAPPING,
     AutoModelForCausalLM,
@@ -30,6 +33,7 @@ from flame.families.library import FLA_TYPES, library_of
 from flame.families.vision import VISION_FAMILIES
 from flame.models.libraries import (
     CUSTOM_PATH,
+    cure,
     describe,
     fla_config_classes,
     is_custom,
@@ -40,6 +44,8 @@ from flame.models.libraries import (
 
 # Smaller parameters stay real, which keeps values that only a constructor sets, such as A_log.
 LARGEST_KEPT_PARAMETER = 2**20
+# Set on a module whose constructor has told transformers to leave its weights alone.
+SELF_INITIALISED = "_flame_self_initialised"
 # What peft adds to the names of a layer's own weights, and of its adapter's.
 _PEFT_PARTS = re.compile(r"(?:\.base_layer|(?<=\.lora_[AB])\.default)(?=\.\w+$)")
 
@@ -117,10 +123,19 @@ def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn
     return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
 
 
+def _note_self_initialised(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    """It has to be seen now: once the model is whole, transformers marks every module."""
+    if getattr(module, "_is_hf_initialized", False) and not isinstance(module, PreTrainedModel):
+        setattr(module, SELF_INITIALISED, True)
+
+
 @contextmanager
 def matrices_on_meta() -> Iterator[None]:
     """Modules that are constructed within get no storage for their large parameters."""
-    with register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
+    with (
+        register_module_parameter_registration_hook(_to_meta),  # type: ignore[arg-type]
+        register_module_module_registration_hook(_note_self_initialised),
+    ):
         yield
 
 
@@ -137,7 +152,7 @@ def build_on_meta(
     except (ValueError, TypeError, KeyError, AssertionError, ImportError, AttributeError) as error:
         cause = error if package_of(type(config)) == "transformers" else describe(error)
         raise UserError(
-            f"A {config.model_type} model cannot be built from this config: {cause}"
+            f"A {config.model_type} model cannot be built from this config: {cause}{cure(error)}"
         ) from error
 
 

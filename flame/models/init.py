@@ -8,7 +8,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from flame.errors import UserError
-from flame.models.build import block_names
+from flame.models.build import SELF_INITIALISED, block_names
+from flame.models.constructors import Constructors
 from flame.seeds import derive_seed
 
 
@@ -16,7 +17,8 @@ def initial_weights(
     blueprint: PreTrainedModel, wanted: Collection[str], seed: int, device: torch.device
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """The wanted parameters, whole, by the model's own rule. One block is in memory at a time."""
-    for unit, members in _units(blueprint, "", set(block_names(blueprint))):
+    blocks, constructors = set(block_names(blueprint)), Constructors(blueprint)
+    for unit, members in _units(blueprint, "", blocks):
         slots = {
             _join(member, leaf): (blueprint.get_submodule(member), leaf)
             for member in members
@@ -24,13 +26,38 @@ def initial_weights(
         }
         if not any(name in wanted for name in slots):
             continue
+        # Children come before parents, since a parent may rescale its children's weights.
+        ruled = [*members, *_ancestors(unit)]
         with _materialised(slots.values(), device):
-            # Children come before parents, since a parent may rescale its children's weights.
-            for name in [*members, *_ancestors(unit)]:
-                _apply_rule(blueprint, name, derive_seed(seed, unit, name), device)
+            _apply_rules(blueprint, ruled, seed, unit, device)
+            if unit in blocks and _needs_constructor(blueprint.get_submodule(unit)):
+                finished = _construct(blueprint, constructors, unit, seed, device)
+                _apply_rules(blueprint, [n for n in ruled if n not in finished], seed, unit, device)
             for name, (module, leaf) in slots.items():
                 if name in wanted:
                     yield name, _checked(name, module, leaf, derive_seed(seed, name))
+
+
+def _needs_constructor(block: nn.Module) -> bool:
+    """Most blocks do not, and are spared its random numbers, which a CPU makes slowly."""
+    is_own = any(hasattr(module, SELF_INITIALISED) for module in block.modules())
+    return is_own or any(parameter.isnan().any() for parameter in block.parameters())
+
+
+def _construct(
+    blueprint: PreTrainedModel,
+    constructors: Constructors,
+    block: str,
+    seed: int,
+    device: torch.device,
+) -> set[str]:
+    """Give a block its constructor's values. Returns the modules that the rule must leave alone."""
+    with _seeded(derive_seed(seed, block, "constructor"), device):
+        new = constructors.run(block)
+        for name, value in new.named_parameters(block, remove_duplicate=False):
+            blueprint.get_parameter(name).copy_(value)
+    modules = new.named_modules(prefix=block)
+    return {name for name, module in modules if getattr(module, "_is_hf_initialized", False)}
 
 
 def _join(parent: str, child: str) -> str:
@@ -84,12 +111,15 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-def _apply_rule(blueprint: PreTrainedModel, name: str, seed: int, device: torch.device) -> None:
-    # In a composite model, the nearest enclosing model's rule is the one that holds.
-    enclosing = (blueprint.get_submodule(path) for path in [name, *_ancestors(name)])
-    owner = next(module for module in enclosing if isinstance(module, PreTrainedModel))
-    with _seeded(seed, device):
-        owner._init_weights(blueprint.get_submodule(name))
+def _apply_rules(
+    blueprint: PreTrainedModel, names: list[str], seed: int, unit: str, device: torch.device
+) -> None:
+    for name in names:
+        # In a composite model, the nearest enclosing model's rule is the one that holds.
+        enclosing = (blueprint.get_submodule(path) for path in [name, *_ancestors(name)])
+        owner = next(module for module in enclosing if isinstance(module, PreTrainedModel))
+        with _seeded(derive_seed(seed, unit, name), device):
+            owner._init_weights(blueprint.get_submodule(name))
 
 
 def _checked(name: str, module: nn.Module, leaf: str, seed: int) -> torch.Tensor:

@@ -1,7 +1,9 @@
 """Importing the code behind a model: transformers', flash-linear-attention's or the user's."""
 
 import importlib
+import linecache
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -23,6 +25,8 @@ from flame.families.library import INSTALL_FLA, require_fla
 CUSTOM_PATH = "experimental.custom_model_path"
 # Where transformers puts the code that comes with a model.
 REMOTE = "transformers_modules"
+# What some of fla's layers import if they can, and what installs it.
+FLA_OPTIONS = {"flash_attn": "flash-attn", "flash_moba": "flash-moba", "mamba_ssm": "mamba-ssm"}
 
 
 def package_of(cls: type) -> str:
@@ -108,6 +112,22 @@ def import_custom(source: str) -> ModuleType:
             f"Rename {source}."
         )
     return module
+
+
+def cure(error: Exception) -> str:
+    """A sentence, if it is one of fla's known failures. Without a package it may just call None."""
+    if "block_residual_in_fp32" in str(error):  # Its rodimus fails so with its own defaults.
+        return ". Give block_residual_in_fp32 and residual_in_fp32 the same value."
+    frame = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
+    is_lacking = re.search(r"(?i)install|'NoneType' object is not callable", str(error))
+    if not is_lacking or not frame.f_globals.get("__name__", "").startswith("fla."):
+        return ""
+    source = "".join(linecache.getlines(frame.f_code.co_filename))
+    imported = [name for name in FLA_OPTIONS if f"from {name}" in source]
+    missing = [FLA_OPTIONS[name] for name in imported if name not in sys.modules]
+    if not missing:
+        return ""
+    return f". This layer of fla's needs: pip install --no-build-isolation {' '.join(missing)}"
 
 
 def describe(error: Exception) -> str:

@@ -6,7 +6,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
 from flame.errors import UserError
-from flame.models.build import block_names, build_on_meta, stored_tensors
+from flame.models.build import block_names, build_on_meta, matrices_on_meta, stored_tensors
 from flame.models.init import initial_weights
 from tests.support.jobs import MODELS
 
@@ -83,3 +83,48 @@ def test_what_the_rule_leaves_to_the_constructor_is_kept():
 def test_a_parameter_that_nothing_sets_is_refused():
     with pytest.raises(UserError, match="gives extra no value"):
         dict(initial_weights(Forgetful("meta"), ["extra"], 0, CPU))
+
+
+class SelfMadeBlock(nn.Module):
+    def __init__(self, index, *, kind):
+        super().__init__()
+        self.ruled, own = nn.Linear(50, 50), nn.Linear(50, 50, bias=False)
+        nn.init.orthogonal_(own.weight, gain=index + 1)
+        own._is_hf_initialized, own.is_ruled = kind == "marked", kind == "marked"
+        self.own = own
+        if kind == "unset":
+            self.unset = nn.Parameter(torch.empty(2**20 + 1))
+
+
+class SelfMade(PreTrainedModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.layers = nn.ModuleList(SelfMadeBlock(index, kind=config.kind) for index in range(3))
+        self.post_init()
+
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear) and getattr(module, "is_ruled", True):
+            nn.init.ones_(module.weight)
+
+
+def self_made_weights(kind, seed=0, wanted=None):
+    with matrices_on_meta():
+        blueprint = SelfMade(PretrainedConfig(kind=kind))
+    return dict(initial_weights(blueprint, wanted or stored_tensors(blueprint), seed, CPU))
+
+
+@pytest.mark.parametrize("kind", ["marked", "passed over"])
+def test_a_matrix_that_a_blocks_constructor_sets_has_its_values(kind):
+    name = "layers.2.own.weight"
+    found = self_made_weights(kind)
+    torch.testing.assert_close(found[name] @ found[name].T, 9 * torch.eye(50), atol=1e-4, rtol=0)
+    assert found["layers.2.ruled.weight"].eq(1).all()
+    assert torch.equal(self_made_weights(kind, wanted=[name])[name], found[name])
+    assert not torch.equal(self_made_weights(kind, seed=1)[name], found[name])
+    assert not torch.allclose(3 * found["layers.0.own.weight"], found[name], atol=1e-3)
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_what_a_blocks_constructor_leaves_empty_is_refused():
+    with pytest.raises(UserError, match=r"gives layers\.0\.unset no value"):
+        self_made_weights("unset")
