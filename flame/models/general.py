@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from flame.errors import UserError
 from flame.kernels.loss import IGNORED_LABEL, FusedLoss, plain_loss
+from flame.models import l2warp
 from flame.models.torch_private import let_length_vary
 
 ROUTER_LOSS = "router_loss"
@@ -30,6 +31,10 @@ class Traits:
     softcap: float | None = None
     # None for a model that returns no router loss.
     router_weight: float | None = None
+    # The model works its router loss out only when it is given labels.
+    router_needs_labels: bool = False
+    # Whether fla's penalty on each token's largest logit is part of the gradient.
+    l2warp: bool = False
     packing: Packing = "position_ids"
 
 
@@ -93,16 +98,23 @@ class WholeModel(nn.Module):
     ) -> Tensor:
         inputs = (self.model, self.traits.packing, input_ids, position_ids)
         count = (labels != IGNORED_LABEL).sum()
+        dummy_labels = torch.zeros_like(labels) if self.traits.router_needs_labels else None
         if self.traits.loss == "own":
             loss, output = self._own_loss(inputs, labels, count)
         elif self.fused is None:
-            output = call_model(*inputs)
+            output = call_model(*inputs, dummy_labels)
             loss = plain_loss(output.logits, labels, self.z_loss)
+            if self.traits.l2warp:
+                loss = loss + l2warp.penalty(output.logits.amax(-1), labels, position_ids)
         else:
             head: Any = self.model.get_output_embeddings()
             with bypassed(head) as seen:
-                output = call_model(*inputs)
-            loss = self.fused(*_with_bias(seen[0].to(head.weight.dtype), head), labels)
+                output = call_model(*inputs, dummy_labels)
+            hidden, weight = _with_bias(seen[0].to(head.weight.dtype), head)
+            loss = self.fused(hidden, weight, labels)
+            if self.traits.l2warp:
+                peaks = l2warp.largest_logits(hidden, weight)
+                loss = loss + l2warp.penalty(peaks, labels, position_ids)
         if self.traits.router_weight is None:
             return loss
         router_loss = output.aux_loss.float() * count

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from flame.errors import UserError
+from flame.models import l2warp
 from flame.models.general import Packing, Traits, bypassed, call_model
-from flame.models.libraries import describe, package_of
+from flame.models.libraries import cure, describe, package_of
 
 LOSS_TOKENS = 16
 # fla runs other kernels on 64 tokens or fewer.
@@ -79,12 +81,19 @@ def probe_loss(model: PreTrainedModel, seq_len: int) -> Traits:
         has_logits = len(seen) == 1 and getattr(output, "logits", None) is not None
         fit = _fit(output.logits.detach(), known.detach()) if has_logits else None
         if not _is_cross_entropy(output, weight, known):
+            # Some of fla's models have the field, and pay it no heed.
+            may_warp = fit == (1, None) and getattr(model.config, "use_l2warp", False)
+            if may_warp and weight is None and _is_cross_entropy(output, None, known, warped=True):
+                return Traits(l2warp=True)
             return Traits(loss="own", router_weight=weight)
-        # Training passes no labels, and then the model must neither fail nor drop a loss.
+        # Training passes no real labels, and then the model must neither fail nor drop a loss.
         if fit is not None:
-            with suppress(Exception), bypassed(head):
-                if _router_weight(model, call_model(model, "position_ids", ids)) == weight:
-                    return Traits(scale=fit[0], softcap=fit[1], router_weight=weight)
+            traits = Traits(scale=fit[0], softcap=fit[1], router_weight=weight)
+            for dummies in (None,) if weight is None else (None, labels):
+                with suppress(Exception), bypassed(head):
+                    output = call_model(model, "position_ids", ids, labels=dummies)
+                    if _router_weight(model, output) == weight:
+                        return replace(traits, router_needs_labels=dummies is not None)
         keeps_router = _router_weight(model, _run(model, ids)) == weight
     return Traits(loss="logits" if keeps_router else "own", router_weight=weight)
 
@@ -95,7 +104,7 @@ def _run(model: PreTrainedModel, ids: Tensor) -> Any:
     except Exception as error:
         raise UserError(
             f"The {model.config.model_type} model fails on a row of {ids.shape[1]} tokens: "
-            f"{describe(error)}"
+            f"{describe(error)}{cure(error)}"
         ) from error
 
 
@@ -120,13 +129,18 @@ def _router_weight(model: PreTrainedModel, output: Any) -> float | None:
     return next((float(weight) for weight in weights if weight is not None), 0.0)
 
 
-def _is_cross_entropy(output: Any, router_weight: float | None, known: Tensor) -> bool:
+def _is_cross_entropy(
+    output: Any, router_weight: float | None, known: Tensor, warped: bool = False
+) -> bool:
     """Whether the model's loss, if it has one, is that of its logits plus its router's."""
     own, logits = getattr(output, "loss", None), getattr(output, "logits", None)
     if own is None or logits is None:
         return own is None
     logits = logits.flatten(0, -2).float()
     expected = F.cross_entropy(logits, logits.new_zeros(len(logits), dtype=torch.long))
+    if warped:
+        term = l2warp.STRENGTH / 2 * logits.amax(-1).square().mean()
+        expected = expected + (term - term.detach())
     if not expected.requires_grad:
         # The head could not be bypassed, so tokens differ, and either shift may be the model's.
         shifted = F.cross_entropy(logits[:-1], logits.new_zeros(len(logits) - 1, dtype=torch.long))

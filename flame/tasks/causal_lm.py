@@ -76,7 +76,7 @@ class CausalLM(Task):
 
     def _build(self, attention: str | dict[str, str] | None) -> PreTrainedModel:
         config = copy.deepcopy(self.config)
-        if package_of(type(config)) == "fla" and not getattr(config, "use_l2warp", False):
+        if package_of(type(config)) == "fla":
             # flame's fused loss takes the place of fla's.
             config.update({"fuse_cross_entropy": False, "fuse_linear_cross_entropy": False})
         model = build_on_meta(

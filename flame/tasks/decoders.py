@@ -106,7 +106,8 @@ def check_staged_forward(
 ) -> None:
     """Refuse a Family that leaves out something that the model does. Both are filled to probe."""
     fault = None
-    if traits.loss != "fused" or traits.router_weight is not None or stage.head.bias is not None:
+    has_terms = traits.loss != "fused" or traits.router_weight is not None or traits.l2warp
+    if has_terms or stage.head.bias is not None:
         fault = "its loss is more than the cross-entropy of a linear head without bias"
     if fault := fault or forward_fault(own, _up_to_the_head(stage), seq_len):
         raise UserError(
