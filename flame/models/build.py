@@ -70,10 +70,20 @@ def hf_config(fields: dict[str, Any], model: ModelConfig) -> PretrainedConfig:
     if config_class is None:
         raise _unknown_type(model_type, model, bool(own_code))
     check_overrides(model.overrides, config_class)
+    if package_of(config_class) == "fla":
+        fields = _with_tuples(fields, config_class)
     try:
         return config_class(**{name: v for name, v in fields.items() if name != "model_type"})
     except Exception as error:  # Config classes validate with many exception types.
         raise UserError(f"{model.config} is not a valid {model_type} config: {error}") from error
+
+
+def _with_tuples(fields: dict[str, Any], config_class: Any) -> dict[str, Any]:
+    """JSON has only lists, and fla's layers compare a field such as dt_limit with a tuple."""
+    own = [base for base in config_class.__mro__ if package_of(base) == "fla"]
+    taken = [p for base in own for p in inspect.signature(base.__init__).parameters.values()]
+    names = {parameter.name for parameter in taken if isinstance(parameter.default, tuple)}
+    return {n: tuple(v) if n in names and isinstance(v, list) else v for n, v in fields.items()}
 
 
 def _unknown_type(model_type: str, model: ModelConfig, has_code: bool) -> UserError:

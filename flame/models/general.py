@@ -1,7 +1,7 @@
 """Any other causal language model, through its own forward."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -60,7 +60,22 @@ def call_model(
     if hasattr(model.config.get_text_config(), "output_router_logits"):
         inputs["output_router_logits"] = True
     # With a cache, transformers would let packed documents see each other.
-    return model(**inputs, use_cache=False, return_dict=True)
+    with _handed_down(model, inputs.get("cu_seqlens")):
+        return model(**inputs, use_cache=False, return_dict=True)
+
+
+@contextmanager
+def _handed_down(model: Any, cu_seqlens: Tensor | None) -> Iterator[None]:
+    """fla's linear_attn takes cu_seqlens, as its blocks do, but does not pass it on to them."""
+
+    def add(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        return args, kwargs | {"cu_seqlens": cu_seqlens}
+
+    with ExitStack() as hooks:
+        if cu_seqlens is not None and model.config.model_type == "linear_attn":
+            for block in model.base_model.layers:
+                hooks.enter_context(block.register_forward_pre_hook(add, with_kwargs=True))
+        yield
 
 
 @contextmanager

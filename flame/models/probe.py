@@ -216,19 +216,23 @@ def isolation_fault(model: PreTrainedModel, forward: Forward, seq_len: int) -> s
         embedded.append(output.detach().requires_grad_())
         return embedded[-1].clone()  # Some models scale it in place.
 
-    model.eval()
+    positions = torch.where(places < cut, places, places - cut)
+    # As it will be run: fla's mom keeps documents apart only when it is not training.
+    model.train()
     try:
         with _own_randomness(ids.device):
             with model.get_input_embeddings().register_forward_hook(start_graph):
-                second = forward(ids, torch.where(places < cut, places, places - cut))[:, cut:]
+                second = forward(ids, positions)[:, cut:]
             (gradient,) = torch.autograd.grad(second, embedded[0], torch.randn_like(second))
             by_token = gradient.reshape(ids.shape[1], -1)
             if by_token[:cut].any() or not by_token[cut:].any():
                 return "a document depends on the one before it"
             # No gradient follows a path through ids or positions. In bfloat16, rounding can flip
             # a router's choice, which would look the same.
-            if model.dtype == torch.float32 and differs(second, forward(ids[:, cut:], None)):
-                return "a packed document's result differs from its result alone"
+            if model.dtype == torch.float32:
+                model.eval()  # Without dropout.
+                if differs(forward(ids, positions)[:, cut:], forward(ids[:, cut:], None)):
+                    return "a packed document's result differs from its result alone"
     except Exception as error:
         return f"it fails with {describe(error)}"
     return None

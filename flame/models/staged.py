@@ -14,6 +14,7 @@ from flame.families.family import Family
 from flame.kernels.attention import Attend, Kernel, Visibility, prepare_attention
 from flame.kernels.loss import FusedLoss
 from flame.models.general import document_bounds
+from flame.models.torch_private import let_length_vary
 
 ATTENTION_NAME = "flame"
 
@@ -106,6 +107,8 @@ class DecoderStage(nn.Module):
         self.fused_loss = fused_loss
         self.context_split = ContextSplit()
         self.tensor_split = TensorSplit()
+        # Whether rows differ in length from one call to the next.
+        self.lengths_vary = False
 
     def forward(
         self,
@@ -146,9 +149,12 @@ class DecoderStage(nn.Module):
         inputs = self._block_inputs(hidden, input_ids, position_ids)
         hidden = self.tensor_split.enter(hidden)
         for block in self.blocks:
-            output = block(hidden, **inputs)
+            output = block(self._of_any_length(hidden), **inputs)
             hidden = output[0] if isinstance(output, tuple) else output
         return hidden if self.norm is None else self.norm(hidden)
+
+    def _of_any_length(self, values: Tensor, dimension: int = 1) -> Tensor:
+        return let_length_vary(values, dimension) if self.lengths_vary else values
 
     def _with_inserted(self, hidden: Tensor, inserted: Inserted) -> Tensor:
         """A lookup has shapes that the host knows, and gives an unused vector a zero gradient."""
@@ -168,12 +174,15 @@ class DecoderStage(nn.Module):
         if self.rotary is not None:
             # From whole rows, because some kinds of RoPE scale by the largest position.
             angles = map(self.context_split.own, self.rotary(hidden, positions))
-            inputs["position_embeddings"] = tuple(part.contiguous() for part in angles)
+            inputs["position_embeddings"] = tuple(
+                self._of_any_length(a.contiguous()) for a in angles
+            )
         return inputs
 
     def _prepare_kernels(self, document_starts: Tensor, places: Tensor) -> dict[int | None, Attend]:
         queries = self.context_split.queries
-        layout = (queries(document_starts).contiguous(), queries(places)[0], places.shape[1])
+        starts = self._of_any_length(queries(document_starts).contiguous())
+        layout = (starts, self._of_any_length(queries(places)[0], 0), places.shape[1])
         return {
             window: prepare_attention(kernel, Visibility(*layout, window))
             for window, kernel in self.kernels_by_window.items()

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 
-def let_length_vary(vector: Tensor) -> Tensor:
+def let_length_vary(vector: Tensor, dimension: int = 0) -> Tensor:
     """Compiled code that gets it is not compiled again for each length."""
-    torch._dynamo.maybe_mark_dynamic(vector, 0)
+    torch._dynamo.maybe_mark_dynamic(vector, dimension)
     return vector
 
 

@@ -109,7 +109,7 @@ def check_staged_forward(
     has_terms = traits.loss != "fused" or traits.router_weight is not None or traits.l2warp
     if has_terms or stage.head.bias is not None:
         fault = "its loss is more than the cross-entropy of a linear head without bias"
-    if fault := fault or forward_fault(own, _up_to_the_head(stage), seq_len):
+    if fault := fault or forward_fault(own, _up_to_the_head(stage.eval()), seq_len):
         raise UserError(
             f"This {own.config.model_type} model cannot run as its Family describes it (an "
             f"embedding, blocks, a norm and a head): {fault}. Without tensor, context and pipeline "
@@ -127,7 +127,7 @@ def check_staged_isolation(model: PreTrainedModel, stage: DecoderStage, seq_len:
 
 def _up_to_the_head(stage: DecoderStage) -> Forward:
     def forward(ids: Tensor, positions: Tensor | None) -> Tensor:
-        return stage.eval().hidden_states(None, ids, positions)
+        return stage.hidden_states(None, ids, positions)
 
     return forward
 

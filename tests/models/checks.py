@@ -60,10 +60,10 @@ def merged(results):
     return trace, scalars
 
 
-def library_step(model, argv, **options):
+def library_step(model, argv, may_stack=True, **options):
     """The library's own loss, with each document on its own. Also returns its last output."""
     documents = next(documents_of_steps(argv, 1))
-    if len({len(document) for document in documents}) == 1:
+    if may_stack and len({len(document) for document in documents}) == 1:
         batches = [torch.stack(documents)]
     else:
         batches = [document[None] for document in documents if len(document) > 1]

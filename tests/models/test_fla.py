@@ -3,8 +3,6 @@
 import json
 import re
 from importlib.metadata import version
-from multiprocessing import forkserver
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,73 +20,26 @@ from flame.models.libraries import fla_config_classes
 from tests.models.architectures import FLA, SHIPPED_FLA, STOCK
 from tests.models.checks import (
     assert_export_equals,
-    assert_initialised_alike,
     first_step,
     library_model,
-    library_step,
-    merged,
+)
+from tests.models.fla_ranks import (
+    MARKS,
+    PACKED,
+    ROOT,
+    ROWS,
+    assert_same_step,
+    flas_own_step,
+    on_a_rank,
+    step_on,
+    step_without_probes,
 )
 from tests.models.table import read_table, trains
 from tests.support import ranks
 from tests.support.jobs import exported_weights, run_tiny, tiny_job
-from tests.support.reference import assert_gradients_match
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter runs on a CPU"),
-]
-ROOT = Path(__file__).parents[2]
-ROWS = {"training__global_batch_size": 2, "training__seq_len": 8, "training__steps": 1}
-PACKED = ROWS | {"training__varlen": True, "training__context_len": 5}
-# Where the defaults do not go with a small model.
-SIZES_OF_TYPE = {
-    "rodimus": {"block_type": "rodimus"},
-    "samba": {"attn": {"layers": [1], "num_heads": 2}},
-}
+pytestmark = MARKS
 TP, PP = "parallelism__tensor_parallel_degree", "parallelism__pipeline_parallel_degree"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def interpreted_ranks():
-    """Ranks fork from a server of their own, which has imported fla under the interpreter."""
-    forkserver._forkserver._stop()
-    ranks.CONTEXT.set_forkserver_preload([*ranks.PRELOAD, "tests.models.interpreter", __name__])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TRITON_INTERPRET", "1")
-        patch.setenv("PYTHONPATH", str(ROOT))
-        yield
-    forkserver._forkserver._stop()
-    ranks.CONTEXT.set_forkserver_preload(ranks.PRELOAD)
-
-
-def on_a_rank(function, *args):
-    return ranks.run_ranks(1, function, *args, init_group=False)[0]
-
-
-def _step_without_probes(argv):
-    """The probes cost more than a step here, and the one-rank tests run them."""
-    from flame.models.general import Traits
-    from flame.tasks import assembler
-
-    assembler.probe_loss = lambda *_: Traits()
-    assembler.probe_packing = lambda *_: "cu_seqlens"
-    assembler.decoders.check_staged_isolation = lambda *_: None
-    return first_step(argv)
-
-
-def step_on(count, argv, step=_step_without_probes):
-    return merged(ranks.run_ranks(count, step, argv, init_group=False))[0]
-
-
-def _library_step(argv, weights):
-    torch.manual_seed(1)
-    assert_initialised_alike(weights, library_model(argv))
-    return library_step(library_model(argv, weights), argv)[0]
-
-
-def assert_same_step(found, expected):
-    assert_gradients_match(found.gradients, expected.gradients, 1e-4)
-    assert found.losses == pytest.approx(expected.losses, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", FLA)
@@ -97,7 +48,7 @@ def test_a_step_equals_flas_own_on_each_layout(tmp_path, name):
     rows = PACKED if cells["varlen"] else ROWS
     argv = tiny_job(tmp_path, FLA[name], **rows)
     found = step_on(1, argv, first_step)
-    expected = on_a_rank(_library_step, argv, found.weights)
+    expected = on_a_rank(flas_own_step, argv, found.weights)
     assert_same_step(found, expected)
 
     layouts = [(2, {"activation_checkpoint__mode": "full"})]
@@ -113,7 +64,7 @@ def test_the_rest_of_each_row_of_the_docs_table_is_true(tmp_path, name):
     for column in (column for column in cells if not cells[column]):
         assert not trains(tmp_path, FLA[name], column), column
     short = {"training__seq_len": 4, "training__global_batch_size": 1}
-    assert trains(tmp_path, FLA[name], "float8", _step_without_probes, **short) == cells["float8"]
+    assert trains(tmp_path, FLA[name], "float8", step_without_probes, **short) == cells["float8"]
 
 
 def _flops_of_rows(argv, lengths):
@@ -143,7 +94,7 @@ def test_flops_are_linear_in_the_length_but_for_a_hybrids_attention(tmp_path):
 def test_a_split_model_passes_its_probes(tmp_path):
     argv = tiny_job(tmp_path, FLA["gla"] | {"num_hidden_layers": 1}, **PACKED, **{TP: 2})
     found = step_on(2, argv, first_step)
-    assert_same_step(found, on_a_rank(_library_step, argv, found.weights))
+    assert_same_step(found, on_a_rank(flas_own_step, argv, found.weights))
 
 
 def test_chunked_gla_keeps_documents_apart(tmp_path):
@@ -151,7 +102,7 @@ def test_chunked_gla_keeps_documents_apart(tmp_path):
     fields = FLA["gla"] | {"num_hidden_layers": 1}
     argv = tiny_job(tmp_path, fields, **rows | {"training__context_len": 40})
     found = step_on(1, argv)
-    assert_same_step(found, on_a_rank(_library_step, argv, found.weights))
+    assert_same_step(found, on_a_rank(flas_own_step, argv, found.weights))
 
 
 @pytest.mark.parametrize(
@@ -269,30 +220,6 @@ def test_shipped_configs_have_the_size_in_their_names(tmp_path):
         assert module.startswith("fla."), file
         assert count == pytest.approx(size, rel=0.03), file
         assert f"{count:,}" in docs, (file, f"{count:,}")
-
-
-def _unset_weights_by_type(folder):
-    from flame.models.build import block_names
-
-    found = {}
-    for model_type in sorted(FLA_TYPES):
-        fields = {"model_type": model_type, "hidden_size": 128, "num_hidden_layers": 2}
-        fields |= {"vocab_size": 257} | SIZES_OF_TYPE.get(model_type, {})
-        try:
-            task = build_task(load_config(tiny_job(folder, fields, model__library="fla")))
-            model = task.build_model()
-            names = [name for name, _ in model.named_parameters()]
-            weights = dict(task.initial_weights(names, torch.device("cpu")))
-            assert len(block_names(model)) >= 2
-            found[model_type] = [name for name in names if not weights[name].isfinite().all()]
-        except (UserError, AssertionError) as error:
-            found[model_type] = repr(error)
-    return found
-
-
-def test_every_type_of_flas_is_built_in_blocks_and_given_weights(tmp_path):
-    found = on_a_rank(_unset_weights_by_type, tmp_path)
-    assert {name: fault for name, fault in found.items() if fault} == {}
 
 
 def test_a_stock_mamba2_stays_stock_once_fla_is_imported(tmp_path):

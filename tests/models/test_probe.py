@@ -99,6 +99,10 @@ def shift_tokens_behind_a_shut_gate(model):
     model.model.norm.register_forward_hook(lambda _, args, x: x + model.gate * x.roll(1, 1))
 
 
+def shift_tokens_while_training(model):
+    model.model.norm.register_forward_hook(lambda norm, _, x: x + norm.training * x.roll(1, 1))
+
+
 def look_at_the_previous_id(model):
     embedding = model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, args: (args[0] + args[0].roll(1, 1)) % 257)
@@ -111,7 +115,13 @@ def drop_positions(model):
 
 
 @pytest.mark.parametrize(
-    "change", [shift_tokens_behind_a_shut_gate, look_at_the_previous_id, drop_positions]
+    "change",
+    [
+        shift_tokens_behind_a_shut_gate,
+        shift_tokens_while_training,
+        look_at_the_previous_id,
+        drop_positions,
+    ],
 )
 def test_a_leak_is_found_whatever_the_model_is_called(change):
     assert probe_packing(probed(LLAMA), 48) == "position_ids"
