@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flame.kernels.flex import block_mask, flex_attention
+from flame.kernels.strips import CausalInStrips, key_strips
 from flame.kernels.tiled import tiled_attention
 
 # The first three are for plain causal rows, which need no mask; sdpa lets torch choose. For the
@@ -57,6 +58,8 @@ def prepare_attention(kernel: Kernel, visible: Visibility) -> Attend:
 
 
 def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+    if query.is_cpu and not dropout and len(key_strips(query.shape[2], query.dtype)) > 1:
+        return CausalInStrips.apply(query, key, value, scale)
     groups = query.shape[1] // key.shape[1]
     if groups > 1 and query.is_cuda and query.dtype == torch.float32:
         # The only float32 kernel that builds no score matrix cannot share keys among heads.

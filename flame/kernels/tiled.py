@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from flame.kernels.strips import key_strips
 from flame.torch_compat import cpu_attention, cpu_attention_backward
 
 MASKED_TILE_QUERIES = 256
@@ -41,6 +42,17 @@ def _tiles(starts: Tensor, places: Tensor, window: int, dtype: torch.dtype) -> I
                 mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
                 span = slice(first, high + offset)
                 yield _Tile((rows, heads, slice(low, high)), (rows, heads, span), mask)
+
+
+def _strips(tiles: Iterator[_Tile], dtype: torch.dtype) -> Iterator[_Tile]:
+    for tile in tiles:
+        if tile.mask is not None:
+            yield tile
+            continue
+        lead, queries, keys = tile.queries[:2], tile.queries[2], tile.keys[2]
+        for low, high in key_strips(queries.stop - queries.start, dtype):
+            strip = slice(keys.start + low, keys.start + high)
+            yield _Tile((*lead, slice(queries.start + low, queries.stop)), (*lead, strip), None)
 
 
 def _outputs(query: Tensor, *unused: Any) -> tuple[Tensor, Tensor]:
@@ -75,14 +87,15 @@ def _gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad_output, query, key, value, output, normalisers = tensors
     grad_query, grad_key, grad_value = _zero_gradients(tensors)
-    for queries, keys, mask in _tiles(starts, places, window, query.dtype):
+    for queries, keys, mask in _strips(_tiles(starts, places, window, query.dtype), query.dtype):
         inputs = (grad_output[queries], query[queries], key[keys], value[keys])
         results = (output[queries], normalisers[queries])
-        grad_query[queries], by_key, by_value = cpu_attention_backward(
+        by_query, by_key, by_value = cpu_attention_backward(
             *inputs, *results, 0.0, mask is None, attn_mask=mask, scale=scale
         )
-        grad_key[keys] += by_key
-        grad_value[keys] += by_value
+        grad_query[queries].add_(by_query)
+        grad_key[keys].add_(by_key)
+        grad_value[keys].add_(by_value)
     return grad_query, grad_key, grad_value
 
 

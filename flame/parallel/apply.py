@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from flame.config.layout import BatchPlan
 from flame.config.schema import (
@@ -16,6 +17,7 @@ from flame.config.schema import (
 )
 from flame.models.assembly import Assembly, Stage
 from flame.models.build import stored_names, tied_names, unfuse_linears
+from flame.models.libraries import package_of
 from flame.models.staged import DecoderStage
 from flame.models.torch_private import compile_recomputed_side_effects
 from flame.models.vision import VisionStage
@@ -27,6 +29,7 @@ from flame.parallel.mesh import Mesh
 from flame.parallel.pipeline import Pipeline
 from flame.parallel.recompute import is_per_op, offload_block, recompute_block
 from flame.parallel.sharded import ShardedModel
+from flame.parallel.slices import Slicer
 from flame.parallel.storage import allocate
 from flame.parallel.tensor import split_tensors
 from flame.parallel.tiles import SharedTiles
@@ -69,7 +72,25 @@ def parallelize(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -
         gathers_float8 and how.float8 and how.float8.precompute_float8_dynamic_scale_for_fsdp
     )
     stages, tied = list(modules.values()), tied_names(names)
-    return ShardedModel(stages, tensors, tied, mesh, pipeline, bool(precomputes), model.scalars)
+    # Only of a stock family is it known that every parameter gets a gradient from every slice.
+    is_stock = package_of(type(model.root)) == "transformers"
+    slicer = _slicer(stages[0], mesh, plan, how) if is_stock else None
+    return ShardedModel(
+        stages, tensors, tied, mesh, pipeline, bool(precomputes), model.scalars, slicer
+    )
+
+
+def _slicer(stage: nn.Module, mesh: Mesh, plan: BatchPlan, how: Transforms) -> Slicer | None:
+    """Under FSDP or float8, each slice would gather or convert the weights again."""
+    is_alone = mesh.device.type == "cpu" and not isinstance(stage, FSDPModule)
+    if not (is_alone and isinstance(stage, DecoderStage) and how.float8 is None):
+        return None
+    slicer = Slicer.of(stage, how.training.varlen)
+    if slicer is None or plan.microstep_rows * how.training.seq_len <= slicer.most_tokens:
+        return None
+    logger.info("Microbatches run in slices of about %d tokens.", slicer.most_tokens)
+    stage.lengths_vary = how.training.varlen
+    return slicer
 
 
 def _split_decoders(stage: Stage, model: Assembly, mesh: Mesh, config: ParallelismConfig) -> None:

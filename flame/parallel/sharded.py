@@ -1,6 +1,6 @@
 """A model on a mesh, as the training loop sees it."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,6 +28,7 @@ class ShardedModel:
         pipeline: Pipeline | None,
         precomputes_float8_scales: bool,
         scalars: dict[str, Any] | None = None,
+        slicer: Callable[[Microstep], list[Microstep]] | None = None,
     ) -> None:
         """The stages add to `scalars`: sums weighted like the loss, named alike on all ranks."""
         self.stages = stages
@@ -38,6 +39,7 @@ class ShardedModel:
         self._tensors = tensors
         self._mesh = mesh
         self._pipeline = pipeline
+        self._slicer = slicer
         self._precomputes_float8_scales = precomputes_float8_scales
         self._on_both_ends = [name for name in tensors if pipeline and name in tied]
         self._by_copies: dict[int, list[Tensor]] = {}
@@ -60,11 +62,12 @@ class ShardedModel:
 
         Returns that loss and the gradient's global norm, the same on every rank.
         """
-        for parameter in self.parameters.values():
-            parameter.grad = None
+        self._clear_gradients()
         self._scalar_sums.update(dict.fromkeys(self._scalar_sums, 0.0))
         self._refresh_float8_scales()
         loss = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+        if self._slicer:
+            microsteps = [part for batch in microsteps for part in self._slicer(batch)]
         for index, batch in enumerate(microsteps):
             loss += self._forward_and_backward(batch, scale, index == len(microsteps) - 1)
         for name in self._on_both_ends:
@@ -99,6 +102,16 @@ class ShardedModel:
             # It is the backward pass that frees what a forward pass has left gathered.
             if isinstance(module, FSDPModule):
                 module.reshard()
+
+    def _clear_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            if not (self._slicer and parameter.requires_grad):
+                parameter.grad = None
+            elif parameter.grad is None:
+                # Slices hold them anyway. Made between the activations, they fragment the heap.
+                parameter.grad = torch.zeros_like(parameter)
+            else:
+                parameter.grad.zero_()
 
     def _sum_over_ranks(self, values: Tensor) -> Tensor:
         if self._mesh.layout.world_size > 1:

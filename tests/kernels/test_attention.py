@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from flame.kernels.attention import Visibility, prepare_attention
 from flame.kernels.flex import BLOCK, block_mask
 from flame.kernels.selection import choose_attention
+from flame.kernels.strips import key_strips
 
 DOCUMENTS = [[1, 330, 40, 229], [600]]
 LENGTH = 600
@@ -118,3 +119,17 @@ def test_other_document_lengths_do_not_recompile():
         visible = Visibility((places // length * length).repeat(2, 1), places, LENGTH, None)
         compiled(prepare_attention("tiled", visible), *tensors(places))
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("length", [385, 480, LENGTH])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_causal_attention_in_strips_equals_torchs_own(length, is_compiled):
+    assert len(key_strips(length, torch.float32)) > 1
+    places = torch.arange(length)
+    attend = prepare_attention("sdpa", Visibility(places[None] * 0, places, length, None))
+    if is_compiled:
+        attend = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=False)
+    inputs = [tensor[:, :, :length] for tensor in tensors(range(LENGTH))]
+    causal = masked(torch.ones(length, length).tril().bool())
+    found, expected = (with_gradients(f, [t.detach() for t in inputs]) for f in (attend, causal))
+    torch.testing.assert_close(found, expected, atol=3e-5, rtol=1e-5)

@@ -135,3 +135,26 @@ def test_trains_as_one_stock_process_does(tmp_path, one_process, model, settings
 
     torch.testing.assert_close(found.weights, weights, rtol=0, atol=0)
     assert_same_training(found, expected)
+
+
+LONG_ROW_LAYOUTS = {
+    "op-recompute": (1, PER_OP),
+    "compiled-tensor": (2, PER_OP | TRACED | {"parallelism__tensor_parallel_degree": 2}),
+    "ulysses": (
+        2,
+        {
+            "parallelism__context_parallel_degree": 2,
+            "parallelism__context_parallel_rotate_method": "ulysses",
+        },
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "settings"), LONG_ROW_LAYOUTS.values(), ids=LONG_ROW_LAYOUTS)
+def test_rows_long_enough_for_attention_in_strips(tmp_path, ranks, settings):
+    model = MODELS["llama"] | {"max_position_embeddings": 400}
+    sizes = {"training__seq_len": 400, "training__global_batch_size": 2, "training__steps": 3}
+    argv = tiny_job(tmp_path, model, **sizes | settings)
+    trace = trace_job(argv, ranks)
+    assert_same_training(trace, stock_trace(stock_model(model, trace.weights), argv))

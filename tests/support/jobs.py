@@ -93,7 +93,7 @@ def make_trainer(argv):
     return build_trainer(config, World(config.comm), build_task(config))
 
 
-def _trace_rank(argv):
+def trace_rank(argv):
     trainer = make_trainer(argv)
     trace = Trace({name: gather(t).cpu().clone() for name, t in trainer.model.tensors().items()})
     update = trainer.optimizer.step
@@ -117,7 +117,7 @@ def _trace_rank(argv):
 
 def trace_job(argv, ranks=1):
     """The whole model's trace. Ranks that hold the same thing must agree to the bit."""
-    first, *others = run_ranks(ranks, _trace_rank, argv, init_group=False)
+    first, *others = run_ranks(ranks, trace_rank, argv, init_group=False)
     for other in others:
         assert (other.losses, other.norms, other.hashes) == (
             first.losses,

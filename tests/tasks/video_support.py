@@ -14,7 +14,7 @@ from flame.config.loading import load_config
 from flame.engine.run import run_job
 from flame.errors import FlameError
 from tests.data.video.clips import lossless, picture, pixels, write
-from tests.support.jobs import _trace_rank, flags, make_trainer
+from tests.support.jobs import flags, make_trainer, trace_rank
 from tests.support.ranks import run_ranks
 
 SHIFT, TOKENS = 3.0, 24
@@ -108,7 +108,7 @@ def _act(actions):
     return {name: function(*arguments) for name, (function, *arguments) in actions.items()}
 
 
-trace = _trace_rank
+trace = trace_rank
 
 
 def first_rows(argv):

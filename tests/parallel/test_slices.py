@@ -1,0 +1,102 @@
+"""A lone CPU process slices large microbatches, and trains as it would without."""
+
+from contextlib import closing
+
+import pytest
+import torch
+
+from flame.parallel import slices
+from flame.parallel.slices import Slicer
+from tests.support.jobs import MODELS, TINY, make_trainer, tiny_job, trace_job, trace_rank
+from tests.support.ranks import run_ranks
+from tests.support.reference import assert_same_training, stock_model, stock_trace
+
+
+def watching_slices(work, argv):
+    """In a rank, with limits so low that the tiny job is sliced. Gives the slices' shapes too."""
+    slices.FEWEST_TOKENS, slices.SMALL_ACTIVATIONS = 64, 0
+    shapes, cut = [], Slicer.__call__
+
+    def noted(self, batch):
+        parts = cut(self, batch)
+        shapes.extend(tuple(part["input_ids"].shape) for part in parts)
+        return parts
+
+    Slicer.__call__ = noted
+    return work(argv), shapes
+
+
+def sliced(work, argv, ranks=1):
+    return run_ranks(ranks, watching_slices, work, argv, init_group=False)[0]
+
+
+@pytest.mark.parametrize("varlen", [False, True])
+@pytest.mark.parametrize("model", ["llama-biased-tied", "qwen2-mixed-windows"])
+def test_slices_train_as_the_stock_model_does(tmp_path, model, varlen):
+    argv = tiny_job(tmp_path, model, training__varlen=varlen, training__steps=3)
+    trace, shapes = sliced(trace_rank, argv)
+    assert len(shapes) >= 3 * 3
+    assert_same_training(trace, stock_trace(stock_model(MODELS[model], trace.weights), argv))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"lora__rank": 4}, {"optimizer__name": "Muon"}, {"optimizer__implementation": "foreach"}],
+    ids=["lora", "muon", "foreach"],
+)
+def test_held_gradients_change_no_update(tmp_path, settings):
+    argv = tiny_job(tmp_path, training__steps=4, training__max_norm=0.1, **settings)
+    trace, shapes = sliced(trace_rank, argv)
+    assert len(shapes) >= 2 * 4
+    assert_same_training(trace, trace_job(argv))
+
+
+def graphs_after_each_step(argv):
+    trainer = make_trainer(argv)
+    with closing(trainer.feed):
+        return [torch._dynamo.utils.counters["stats"]["unique_graphs"] for _ in trainer.steps(4)]
+
+
+def test_slices_of_other_lengths_do_not_recompile(tmp_path):
+    settings = {"training__compile": True, "training__compile_backend": "aot_eager"}
+    argv = tiny_job(
+        tmp_path,
+        training__varlen=True,
+        training__global_batch_size=11,
+        training__batch_size=11,
+        **settings,
+    )
+    graphs, shapes = sliced(graphs_after_each_step, argv)
+    assert len(set(shapes)) > 3
+    assert graphs == [1] * 4
+
+
+DYNAMIC_ROPE = TINY | {"rope_parameters": {"rope_type": "dynamic", "factor": 2, "rope_theta": 1e4}}
+
+
+@pytest.mark.parametrize(("model", "ranks"), [(DYNAMIC_ROPE, 1), (TINY, 2)])
+def test_nothing_is_sliced_where_that_would_change_more(tmp_path, model, ranks):
+    argv = tiny_job(tmp_path, model, training__varlen=True, training__steps=1)
+    assert sliced(trace_rank, argv, ranks)[1] == []
+
+
+@pytest.mark.parametrize(
+    ("documents", "lengths"),
+    [
+        ([500] * 12, [2000, 2000, 2000]),
+        ([6000], [6000]),
+        ([1, 5998, 1], [6000]),
+        ([700, 4600, 700], [700, 4600, 700]),
+    ],
+)
+def test_packed_rows_are_cut_between_documents_and_never_into_crumbs(documents, lengths):
+    positions = torch.cat([torch.arange(length) for length in documents])[None]
+    parts = Slicer(2048)({"input_ids": torch.arange(6000)[None], "position_ids": positions})
+    assert [part["input_ids"].shape[1] for part in parts] == lengths
+    assert torch.cat([part["input_ids"][0] for part in parts]).tolist() == list(range(6000))
+
+
+@pytest.mark.parametrize(("rows", "size"), [(4, 4), (12, 2), (9, 3), (7, 7)])
+def test_plain_rows_make_equal_slices(rows, size):
+    parts = Slicer(2048)({"input_ids": torch.zeros(rows, 512)})
+    assert [len(part["input_ids"]) for part in parts] == [size] * (rows // size)
