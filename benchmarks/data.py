@@ -154,7 +154,7 @@ def parquet(scratch):
     documents, file = texts(90), scratch / "a.parquet"
     pq.write_table(pa.table({"text": documents}), file, row_group_size=1000)
     stored_a_token = file.stat().st_size / sum(len(text.encode()) + 1 for text in documents)
-    for copies, checkpoints in ((1000, (2000, 5000, 12000)), (20, (1200,))):
+    for copies, checkpoints in ((1000, (2000, 5000, 12000)), (20, (1200, 2000, 5000))):
         sources = tuple(linked(file, scratch / f"{copies}-{n}", copies) for n in range(6))
         figures, peak = in_new_process(one_of_64, sources, checkpoints)
         size = copies * file.stat().st_size / 2**30

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from flame.data import survey
 from flame.data.storage import Storage
 from flame.errors import UserError
-from tests.data.corpus import config_for, documents, rows_of, run, scaled_down, write
+from tests.data.corpus import config_for, documents, rows_of, run, scaled_down, write, write_many
 
 BOM = b"\xef\xbb\xbf"
 
@@ -106,14 +106,25 @@ def test_a_resume_keeps_the_first_order_wherever_the_file_is(server, streamed, t
     assert rows_of(config_for(then), 30, state=state) == rows_of(config_for(first), 40)[40:]
 
 
+def bytes_read(action):
+    with mock.patch.object(Storage, "read", autospec=True, side_effect=Storage.read) as read:
+        action()
+    return sum(call.args[3] - call.args[2] for call in read.call_args_list)
+
+
 def test_a_resume_does_not_scan_untouched_files(tmp_path):
     path = tmp_path / "a.jsonl"
     path.write_bytes(clean("jsonl", [f"{n:01000}" for n in range(12_000)]).replace(b"\n", b"\r\n"))
     _, state = run(config_for(path), 1, rows=1)
-    with mock.patch.object(Storage, "read", autospec=True, side_effect=Storage.read) as read:
-        run(config_for(path), 1, rows=1, state=state)
-    asked = sum(call.args[3] - call.args[2] for call in read.call_args_list)
+    asked = bytes_read(lambda: run(config_for(path), 1, rows=1, state=state))
     assert asked < path.stat().st_size * 0.6
+
+
+def test_measuring_parquet_files_reads_little_but_their_footers(tmp_path, streamed):
+    texts = documents(1000, shortest=200, longest=400)
+    folder = write_many(tmp_path, texts * 30, "parquet", 30, group_rows=100)
+    stored = sum(path.stat().st_size for path in folder.iterdir())
+    assert bytes_read(lambda: run(config_for(folder), 1, rows=1)) < stored / 10
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv"])

@@ -97,7 +97,7 @@ class ParquetGroups:
 
     def __init__(self, context: ReadContext, file: DataFile) -> None:
         self._context, self._file = context, file
-        self._metadata = metadata = pq.read_metadata(self._open())
+        self._metadata = metadata = pq.read_metadata(self._footer())
         self._columns = _columns(context, file, metadata.schema.to_arrow_schema().names)
         paths = [metadata.schema.column(i).path for i in range(metadata.num_columns)]
         self._leaves = [leaf for name in self._columns.names for leaf in _leaves(paths, name)]
@@ -143,6 +143,15 @@ class ParquetGroups:
     def _size(self, group: int) -> int:
         described = self._metadata.row_group(group)
         return sum(described.column(leaf).total_uncompressed_size for leaf in self._leaves)
+
+    def _footer(self) -> Any:
+        """pyarrow would read the last 64 KiB, which pays only where it saves a request."""
+        storage, file = self._context.storage, self._file
+        size = storage.size(file)
+        if file.remote or (end := storage.read(file, max(size - 8, 0), size))[4:] != b"PAR1":
+            return self._open()
+        start = size - 8 - int.from_bytes(end[:4], "little")
+        return pa.BufferReader(storage.read(file, start, size)) if start > 0 else self._open()
 
     def _open(self) -> Any:
         storage, file = self._context.storage, self._file
