@@ -32,8 +32,9 @@ class Position(NamedTuple):
 class Survey:
     """What a closer look found out about a source's files, each by its index."""
 
-    # Finds it again on a resume.
-    key: str
+    # Digests that find it again on a resume: of the files, and of the fields that are read.
+    content: str
+    fields: str
     extents: dict[str, int] = field(default_factory=dict)
     marks: dict[str, Marks] = field(default_factory=dict)
     checksums: dict[str, str] = field(default_factory=dict)

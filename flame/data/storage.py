@@ -44,7 +44,7 @@ class DataFile:
     @property
     def extent(self) -> int:
         """The size by which it is cut into units."""
-        return self.clean_size or self.size or 0
+        return (self.size or 0) if self.clean_size is None else self.clean_size
 
     @property
     def is_metadata(self) -> bool:

@@ -13,14 +13,14 @@ import xxhash
 from flame.data.fingerprint import changed_files_error, digest_of
 from flame.data.formats.readers import has_plain_lines, may_seek, naming_failures
 from flame.data.formats.records import ReadContext
-from flame.data.formats.tidy import find_marks
+from flame.data.formats.tidy import find_marks, tidy_size
 from flame.data.source import Survey
 from flame.data.storage import DataFile, Marks
 from flame.data.threads import parallel_map
 
-# Every rank takes the look, so each limit keeps it to about a second.
+# Every rank takes the look, so each limit keeps it to seconds.
 MOST_FILES = 1024
-MOST_FOOTERS = 32
+MOST_FOOTERS = MOST_REMOTE_FILES = 32
 MOST_SCANNED_BYTES = 256 << 20
 CLOSEST_MARKS = 64 << 10
 _MOST_MARKS = 1024
@@ -35,11 +35,12 @@ def survey_files(
     workers: int,
 ) -> Survey:
     """Gives each file its extent and marks. Content is a digest of their sizes and samples."""
-    key = digest_of(content, context.field, context.images and context.images.image_field)
-    if earlier := [survey for survey in saved if survey.key == key]:
-        survey = _still_true(context, name, files, earlier)
-    else:
-        survey = Survey(key)
+    fields = digest_of(context.field, context.images and context.images.image_field)
+    earlier = [survey for survey in saved if survey.content == content]
+    earlier.sort(key=lambda survey: survey.fields != fields)
+    survey = _still_true(context, name, files, earlier) if earlier else None
+    if survey is None or survey.fields != fields:
+        survey = Survey(content, fields)
         if len(files) <= MOST_FILES:
             _measure(context, files, survey, workers)
     for index, extent in survey.extents.items():
@@ -64,14 +65,17 @@ def _measure(context: ReadContext, files: list[DataFile], survey: Survey, worker
     seekable = {str(n): file for n, file in enumerate(files) if file.size and may_seek(file)}
     of_lines = [index for index, file in seekable.items() if file.format in ("json", "text")]
     remote = [index for index in of_lines if seekable[index].remote]
-    if remote and not marks_of(remote[0]):  # It stands for the rest, since servers limit requests.
+    # Servers limit requests, so a first file that is tidy stands for the rest.
+    if remote and (len(remote) > MOST_REMOTE_FILES or not marks_of(remote[0])):
         of_lines = [index for index in of_lines if not seekable[index].remote]
     for index, marks in zip(of_lines, parallel_map(marks_of, of_lines, workers), strict=True):
         if marks:
-            survey.extents[index], survey.marks[index] = marks[-1][0] + 1, marks
+            survey.extents[index], survey.marks[index] = tidy_size(marks), marks
 
     tables = {n: file for n, file in seekable.items() if file.format in ("parquet", "arrow")}
-    if len(tables) <= MOST_FOOTERS:
+    # Arrow has no such footer: its batches are walked, and decoded if they are compressed.
+    walked = sum(file.extent for file in tables.values() if file.format == "arrow")
+    if len(tables) <= MOST_FOOTERS and walked <= MOST_SCANNED_BYTES:
         sizes = parallel_map(partial(_column_bytes, context), list(tables.values()), workers)
         survey.extents |= dict(zip(tables, sizes, strict=True))
 

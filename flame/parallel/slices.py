@@ -26,8 +26,10 @@ class Slicer:
     @classmethod
     def of(cls, decoder: DecoderStage, is_packed: bool) -> "Slicer | None":
         rope = str(getattr(decoder.rotary, "rope_type", ""))
-        # These kinds of RoPE scale by the largest position, which a cut row may have lost.
-        if is_packed and ("dynamic" in rope or "longrope" in rope):
+        # Packed rows are joined and cut anew. These kinds of RoPE scale by the largest position,
+        # and eager attention costs the square of the joined length.
+        minds_rows = "dynamic" in rope or "longrope" in rope
+        if is_packed and (minds_rows or "eager" in decoder.kernels_by_window.values()):
             return None
         linears = [part for part in decoder.blocks.modules() if isinstance(part, nn.Linear)]
         kept_a_token = max(sum(linear.out_features for linear in linears), 1)

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+from contextlib import closing
 from unittest import mock
 
 import pyarrow as pa
@@ -14,8 +15,18 @@ from hypothesis import strategies as st
 
 from flame.data import survey
 from flame.data.storage import Storage
+from flame.data.stream import open_stream
 from flame.errors import UserError
-from tests.data.corpus import config_for, documents, rows_of, run, scaled_down, write, write_many
+from tests.data.corpus import (
+    BYTES,
+    config_for,
+    documents,
+    rows_of,
+    run,
+    scaled_down,
+    write,
+    write_many,
+)
 
 BOM = b"\xef\xbb\xbf"
 
@@ -51,6 +62,21 @@ def test_untidy_files_give_the_rows_of_clean_ones(tmp_path_factory, kind, counts
     with scaled_down():
         tidy, saved = (config_for(f, seq_len=512, max_text_document_kib=1) for f in folders)
         assert rows_of(saved, 16) == rows_of(tidy, 16)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "txt"])
+@pytest.mark.parametrize("empty", [BOM, b"\n", b"\r\n \n"])
+def test_empty_files_and_long_blank_ends_count_for_nothing(tmp_path, streamed, kind, empty):
+    content = clean(kind, documents(400))
+    for folder, first, end in (("clean", b"", b""), ("saved", empty, b"\n" * 5000)):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / f"0.{kind}").write_bytes(first)
+        (tmp_path / folder / f"1.{kind}").write_bytes(content + end)
+    tidy, saved = (
+        config_for(tmp_path / folder, seq_len=512, max_text_document_kib=1)
+        for folder in ("clean", "saved")
+    )
+    assert rows_of(saved, 16) == rows_of(tidy, 16)
 
 
 @pytest.mark.parametrize("megabytes", [4.1, 6])
@@ -120,6 +146,26 @@ def test_a_resume_does_not_scan_untouched_files(tmp_path):
     assert asked < path.stat().st_size * 0.6
 
 
+@pytest.mark.parametrize("most_bytes", [0, 1 << 30])
+def test_compressed_arrow_is_not_held_beyond_the_cache(tmp_path, streamed, monkeypatch, most_bytes):
+    monkeypatch.setattr(survey, "MOST_SCANNED_BYTES", most_bytes)
+    table, options = (
+        pa.table({"text": ["ab" * 500] * 1000}),
+        pa.ipc.IpcWriteOptions(compression="zstd"),
+    )
+    for n in range(20):
+        with pa.ipc.new_stream(tmp_path / f"{n}.arrow", table.schema, options=options) as writer:
+            writer.write_table(table, max_chunksize=100)
+    before = pa.total_allocated_bytes()
+    with closing(
+        open_stream(config_for(tmp_path, data_cache_mib=3), BYTES, global_rows=1)
+    ) as stream:
+        assert pa.total_allocated_bytes() - before < 5 << 20
+        assert bool(stream.state()["sources"][0]["identity"]["survey"]["extents"]) == bool(
+            most_bytes
+        )
+
+
 def test_measuring_parquet_files_reads_little_but_their_footers(tmp_path, streamed):
     texts = documents(1000, shortest=200, longest=400)
     folder = write_many(tmp_path, texts * 30, "parquet", 30, group_rows=100)
@@ -136,9 +182,10 @@ def test_an_edit_between_the_samples_is_refused(tmp_path, streamed, kind):
     before = path.stat()
     path.write_text(path.read_text().replace("d200:", "D200:"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    with pytest.raises(UserError, match=rf"a.{kind} has other content.*exclude_from_loading"):
-        run(config_for(path.parent), 1, state=state)
-    assert rows_of(config_for(copy), 2, state=state) == expected
+    for keys in ({}, {"text_field": ("text",)}):
+        with pytest.raises(UserError, match=rf"a.{kind} has other content.*exclude_from_loading"):
+            run(config_for(path.parent, **keys), 1, state=state)
+        assert rows_of(config_for(copy, **keys), 2, state=state) == expected
 
 
 def test_sources_that_differ_only_between_the_samples_resume_side_by_side(tmp_path, streamed):

@@ -74,9 +74,14 @@ def test_slices_of_other_lengths_do_not_recompile(tmp_path):
 DYNAMIC_ROPE = TINY | {"rope_parameters": {"rope_type": "dynamic", "factor": 2, "rope_theta": 1e4}}
 
 
-@pytest.mark.parametrize(("model", "ranks"), [(DYNAMIC_ROPE, 1), (TINY, 2)])
-def test_nothing_is_sliced_where_that_would_change_more(tmp_path, model, ranks):
-    argv = tiny_job(tmp_path, model, training__varlen=True, training__steps=1)
+@pytest.mark.parametrize(
+    ("model", "attention", "ranks"),
+    [(DYNAMIC_ROPE, "auto", 1), (TINY, "eager", 1), (TINY, "auto", 2)],
+)
+def test_nothing_is_sliced_where_that_would_change_or_cost_more(tmp_path, model, attention, ranks):
+    argv = tiny_job(
+        tmp_path, model, model__attention=attention, training__varlen=True, training__steps=1
+    )
     assert sliced(trace_rank, argv, ranks)[1] == []
 
 

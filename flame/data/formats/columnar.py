@@ -182,6 +182,9 @@ class ArrowGroups:
         count = reader.stats.num_record_batches if is_stream else reader.num_record_batches
         self.edges = [0, *accumulate(self._batch(group).num_rows for group in range(count))]
         self.nbytes = (1 << 16) + count * len(reader.schema) * _COLUMN_CHUNK_METADATA_BYTES
+        # Batches that are larger than their file were compressed, and are no view of the map.
+        if is_stream and (held := sum(self._batch(n).nbytes for n in range(count))) > len(content):
+            self.nbytes += held
 
     def block_rows(self, group: int) -> int:
         return max(1, self.edges[group + 1] - self.edges[group])

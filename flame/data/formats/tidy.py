@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from flame.data.formats.records import ReadContext
 from flame.data.storage import DataFile, Marks, Storage
 
-_TAIL_BYTES = 2048
+# The second is read if the first is all blank lines.
+_TAIL_BYTES = (2048, 1 << 20)
 _LINE_END = re.compile(rb"[\r\n]|\Z")
 _BEGINS_BLANK = re.compile(rb"\n\s")
 
@@ -22,7 +23,9 @@ def find_marks(context: ReadContext, file: DataFile, spacing: int | None) -> Mar
     """Empty for a tidy file. Without a spacing, only the file's two ends are looked at."""
     storage, size = context.storage, context.storage.size(file)
     start = len(codecs.BOM_UTF8) if storage.read(file, 0, 3) == codecs.BOM_UTF8 else 0
-    tail = storage.read(file, max(size - _TAIL_BYTES, start), size)
+    for length in _TAIL_BYTES:
+        if not (tail := storage.read(file, max(size - length, start), size)).isspace():
+            break
     line_end = _LINE_END.search(tail, len(tail.rstrip()))
     assert line_end is not None
     end = size - len(tail) + line_end.start()
@@ -33,7 +36,12 @@ def find_marks(context: ReadContext, file: DataFile, spacing: int | None) -> Mar
             marks.append([marks[-1][0] + len(chunk) - removed, start + len(chunk)])
         start += len(chunk)
     _mark(marks, end)
-    return [] if marks[-1] == [size - 1, size - 1] else marks
+    return [] if marks[-1] == [size - 1, size - 1] and size > 1 else marks
+
+
+def tidy_size(marks: Marks) -> int:
+    """With its final newline, unless there are no lines."""
+    return marks[-1][0] and marks[-1][0] + 1
 
 
 def stored_offset(storage: Storage, file: DataFile, offset: int) -> int:
