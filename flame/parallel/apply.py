@@ -33,7 +33,7 @@ from flame.parallel.slices import Slicer
 from flame.parallel.storage import allocate
 from flame.parallel.tensor import split_tensors
 from flame.parallel.tiles import SharedTiles
-from flame.torch_compat import overlap_tensor_collectives
+from flame.torch_compat import compile_sums_of_any_length, overlap_tensor_collectives
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +90,8 @@ def _slicer(stage: nn.Module, mesh: Mesh, plan: BatchPlan, how: Transforms) -> S
         return None
     logger.info("Microbatches run in slices of about %d tokens.", slicer.most_tokens)
     stage.lengths_vary = how.training.varlen
+    if stage.lengths_vary and how.training.compile:
+        compile_sums_of_any_length()
     return slicer
 
 

@@ -5,11 +5,29 @@ from contextlib import closing
 import pytest
 import torch
 
+from flame.config.loading import load_config
+from flame.engine.run import run_job
 from flame.parallel import slices
 from flame.parallel.slices import Slicer
-from tests.support.jobs import MODELS, TINY, make_trainer, tiny_job, trace_job, trace_rank
+from tests.support.jobs import (
+    MODELS,
+    TINY,
+    make_trainer,
+    read_metrics,
+    run_tiny,
+    tiny_job,
+    trace_job,
+    trace_rank,
+)
 from tests.support.ranks import run_ranks
-from tests.support.reference import assert_same_training, stock_model, stock_trace
+from tests.support.reference import (
+    assert_gradients_match,
+    assert_same_training,
+    stock_model,
+    stock_trace,
+)
+
+FIGURES = ("loss", "grad_norm", "val_loss")
 
 
 def watching_slices(work, argv):
@@ -105,3 +123,66 @@ def test_packed_rows_are_cut_between_documents_and_never_into_crumbs(documents, 
 def test_plain_rows_make_equal_slices(rows, size):
     parts = Slicer(2048)({"input_ids": torch.zeros(rows, 512)})
     assert [len(part["input_ids"]) for part in parts] == [size] * (rows // size)
+
+
+def gradients_of_short_and_long_slices(argv):
+    trainer, found = make_trainer(argv), []
+    trainer.feed.close()
+    generator = torch.Generator().manual_seed(0)
+    for length in (100, 4200):
+        ids, labels = torch.randint(256, (2, 1, length), generator=generator)
+        positions = torch.arange(length)[None] % (length if length > 4096 else 30)
+        batch = {"input_ids": ids, "labels": labels, "position_ids": positions}
+        trainer.model.compute_gradients([batch], 1 / length)
+        found.append({name: p.grad.clone() for name, p in trainer.model.parameters.items()})
+    return found, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.slow
+def test_inductor_needs_one_graph_on_both_sides_of_its_limit_for_sums(tmp_path):
+    model = MODELS["qwen3-tied"] | {"num_hidden_layers": 2}
+    argv = tiny_job(tmp_path, model, training__varlen=True)
+    (expected, _), _ = sliced(gradients_of_short_and_long_slices, argv)
+    (found, graphs), _ = sliced(gradients_of_short_and_long_slices, [*argv, "--training.compile"])
+    assert graphs == 1
+    for pair in zip(found, expected, strict=True):
+        assert_gradients_match(*pair)
+
+
+def run_to_the_end(argv):
+    return run_job(load_config(argv), lambda: False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"activation_checkpoint__mode": "full", "lora__rank": 4},
+        {
+            "activation_checkpoint__mode": "selective",
+            "activation_checkpoint__selective_ac_option": "op",
+        },
+    ],
+    ids=["full-lora", "op"],
+)
+def test_compiled_packed_slices_with_recomputation_and_validation(tmp_path, settings):
+    def job(name, **more):
+        keys = {"training__varlen": True, "training__steps": 3, "validation__interval": 2}
+        held_out = {"validation__dataset": tmp_path / name / "text.jsonl", "validation__steps": 1}
+        return tiny_job(tmp_path / name, "mistral-window", **keys | held_out | settings | more)
+
+    traced = {"training__compile": True, "training__compile_backend": "aot_eager"}
+    assert run_tiny(job("plain")) == 0
+    status, shapes = sliced(run_to_the_end, job("sliced", **traced))
+    assert status == 0 and len(shapes) > 3
+    found, expected = (
+        [
+            line[key]
+            for line in read_metrics(tmp_path / name / "run")
+            for key in FIGURES
+            if key in line
+        ]
+        for name in ("sliced", "plain")
+    )
+    assert len(expected) > 6
+    assert found == pytest.approx(expected, rel=1e-4)
