@@ -6,7 +6,7 @@ columns that are not read, and checksums that show any edit.
 
 import os
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
 import xxhash
 
@@ -55,6 +55,7 @@ def _measure(context: ReadContext, files: list[DataFile], survey: Survey, worker
     survey.checksums = {index: _checksum(context, file) for index, file in scanned.items()}
     spacing = max(sum(file.extent for file in scanned.values()) // _MOST_MARKS, CLOSEST_MARKS)
 
+    @cache
     def marks_of(index: str) -> Marks:
         file = seekable[index]
         with naming_failures(file):

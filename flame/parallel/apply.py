@@ -72,18 +72,19 @@ def parallelize(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -
         gathers_float8 and how.float8 and how.float8.precompute_float8_dynamic_scale_for_fsdp
     )
     stages, tied = list(modules.values()), tied_names(names)
-    # Only of a stock family is it known that every parameter gets a gradient from every slice.
-    is_stock = package_of(type(model.root)) == "transformers"
-    slicer = _slicer(stages[0], mesh, plan, how) if is_stock else None
+    slicer = _slicer(model, mesh, plan, how)
     return ShardedModel(
         stages, tensors, tied, mesh, pipeline, bool(precomputes), model.scalars, slicer
     )
 
 
-def _slicer(stage: nn.Module, mesh: Mesh, plan: BatchPlan, how: Transforms) -> Slicer | None:
-    """Under FSDP or float8, each slice would gather or convert the weights again."""
-    is_alone = mesh.device.type == "cpu" and not isinstance(stage, FSDPModule)
-    if not (is_alone and isinstance(stage, DecoderStage) and how.float8 is None):
+def _slicer(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -> Slicer | None:
+    stage = next(iter(model.stages.values())).module
+    # Under FSDP or float8, each slice would gather or convert the weights again.
+    if mesh.device.type != "cpu" or isinstance(stage, FSDPModule) or how.float8 is not None:
+        return None
+    # Only of a stock family is it known that every parameter gets a gradient from every slice.
+    if not isinstance(stage, DecoderStage) or package_of(type(model.root)) != "transformers":
         return None
     slicer = Slicer.of(stage, how.training.varlen)
     if slicer is None or plan.microstep_rows * how.training.seq_len <= slicer.most_tokens:

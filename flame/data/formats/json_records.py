@@ -9,13 +9,7 @@ from typing import Any
 
 from flame.data.formats.decoding import NOT_UTF8, as_text, bounded_lines, is_utf8
 from flame.data.formats.fields import mixed_record
-from flame.data.formats.records import (
-    BadRecord,
-    Deferred,
-    Malformed,
-    ReadContext,
-    Record,
-)
+from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
 from flame.data.storage import DataFile
 from flame.errors import UserError
 
