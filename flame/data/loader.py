@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from flame.data.batch import Batch, Row
 from flame.data.lanes import Cursor, Ingredient, Lane, LaneState
@@ -31,14 +31,14 @@ class Share:
     replica: int
     replicas: int
 
-    @property
+    @cached_property
     def slots(self) -> range:
         low, high = (
             self.global_rows * n // self.replicas for n in (self.replica, self.replica + 1)
         )
         return range(low, high)
 
-    @property
+    @cached_property
     def rows_a_lane(self) -> int:
         return max(self.global_rows // self.lanes, 1)
 
@@ -63,7 +63,7 @@ class Loader:
     ) -> None:
         self._packing, config = packing, packing.config
         self.config, self.opener, self.ingredients, self.share = config, opener, ingredients, share
-        self._rows, self._slots = position.rows, share.slots
+        self._rows = position.rows
         mixed = [ingredient for ingredient in ingredients if ingredient.share > 0]
         # Threads only get in each other's way when there is nothing to tokenise or wait for.
         is_ready = all(packing.is_ready(ingredient.source) for ingredient in mixed)

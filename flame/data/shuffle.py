@@ -45,7 +45,8 @@ def endless_order(places: np.ndarray, count: int, seed: int) -> np.ndarray:
         partners = np.minimum(partners, partners + size)  # Modulo size, without a division.
         coins = (np.maximum(values, partners) ^ key) * _GOLDEN
         coins = (coins ^ (coins >> np.uint64(32))) * _GOLDEN
-        values = np.where(coins >> np.uint64(63), partners, values)
+        # Faster than np.where, whose branch no CPU can predict here.
+        values ^= (values ^ partners) * (coins >> np.uint64(63))
     return values.astype(np.int64)
 
 
