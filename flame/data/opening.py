@@ -85,6 +85,7 @@ class SourceOpener:
             max_record_bytes=int(config.max_record_mib * 2**20),
             max_text_bytes=text_bytes,
             text_piece_bytes=text_bytes,
+            max_bad_records=config.max_bad_records,
             images=self._images,
             by_stored_size=self.by_stored_size,
         )
@@ -227,7 +228,7 @@ class SourceOpener:
         layout = (units.ranges, units.count, cut, *filter(None, (f.clean_size for f in files)))
         fingerprint = digest_of(listed, content, opening, layout)
         identity = Identity(fingerprint, units.count)
-        return StreamedSource(context, files, units, identity, self._config.max_bad_records)
+        return StreamedSource(context, files, units, identity)
 
     def _first_document(
         self, context: ReadContext, files: list[DataFile], examples: list[DataFile]

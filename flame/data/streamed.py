@@ -31,14 +31,10 @@ class _Stop:
 
 class StreamedSource(Source):
     def __init__(
-        self,
-        context: ReadContext,
-        files: list[DataFile],
-        units: Units,
-        identity: Identity,
-        budget: int,
+        self, context: ReadContext, files: list[DataFile], units: Units, identity: Identity
     ) -> None:
-        self._context, self._files, self._units, self._budget = context, files, units, budget
+        self._context, self._files, self._units = context, files, units
+        self._budget = context.max_bad_records
         self.identity = identity
         self._share_read = 0.0
 

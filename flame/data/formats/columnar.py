@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 
 from flame.data.formats.decoding import NOT_UTF8
 from flame.data.formats.fields import TEXTS_FIELD, image_field, mixed_record, text_field
+from flame.data.formats.parquet_pages import ColumnPages, WatchedFile
 from flame.data.formats.records import (
     BadRecord,
     Block,
     Deferred,
-    Document,
     ListBlock,
     Malformed,
     Piece,
@@ -27,6 +27,7 @@ from flame.data.formats.records import (
 )
 from flame.data.formats.sequential import BLOCK_BYTES, nth_block
 from flame.data.shuffle import shuffled
+from flame.data.source import bad_record_error
 from flame.data.storage import DataFile, RangeFile
 from flame.errors import UserError
 
@@ -52,17 +53,17 @@ class ColumnBlock:
 
     def __getitem__(self, index: int) -> Record:
         try:
+            limit = self.context.max_record_bytes
+            if self.nbytes > limit and _content_bytes(self.values[index]) > limit:
+                raise Malformed(self.context.too_large)
             cell = self.values[index]
             if self.field is None:
                 return self._mixed(cell.as_py(), f"row {self.first_row + index + 1}")
             if isinstance(cell, pa.ListScalar) and cell.is_valid:
-                value, size = cell.values.to_numpy(zero_copy_only=False), cell.values.nbytes
+                value = cell.values.to_numpy(zero_copy_only=False)
             else:
                 value = cell.as_py()
                 value = value.decode() if isinstance(value, bytes) else value
-                size = len(value) if isinstance(value, str) else 0
-            if size > self.context.max_record_bytes:
-                raise Malformed(self.context.too_large)
             return self.context.document(value, self.field)
         except (Malformed, UnicodeDecodeError) as error:
             problem = str(error) if isinstance(error, Malformed) else NOT_UTF8
@@ -72,10 +73,7 @@ class ColumnBlock:
         name = text_field(self.context, fields)
         if name and isinstance(fields[name], bytes):
             fields[name] = fields[name].decode()
-        record = mixed_record(self.context, fields, partial(BadRecord, self.file, place))
-        if isinstance(record, Document) and len(record) > self.context.max_record_bytes:
-            raise Malformed(self.context.too_large)
-        return record
+        return mixed_record(self.context, fields, partial(BadRecord, self.file, place))
 
 
 @dataclass(frozen=True)
@@ -113,17 +111,21 @@ class ParquetGroups:
     def blocks(self, group: int) -> Iterator[Block]:
         row, end = self.edges[group : group + 2]
         step = self.block_rows(group)
-        if self._size(group) > (end - row) * self._context.max_record_bytes:
-            # The footer shows that they are too large, so they are not read.
-            for start in range(row, end, step):
-                places = (f"row {n + 1}" for n in range(start, min(start + step, end)))
-                problem = self._context.too_large
-                yield ListBlock([BadRecord(self._file, place, problem) for place in places], 0)
+        context, size = self._context, self._size(group)
+        if end - row == 1 and size > context.max_record_bytes:
+            yield ListBlock([BadRecord(self._file, f"row {end}", context.too_large)], 0)
             return
+        source = self._open()
+        # To skip a large record its page must be decoded after all, for the others in it.
+        is_doubtful = size > max(context.max_record_bytes, LARGEST_WHOLE_GROUP)
+        if is_doubtful and not context.max_bad_records:
+            if size > (end - row) * context.max_record_bytes:
+                raise self._too_large(row)
+            source = self._watched(group) if self._file.has_ranges else source
         # With a buffer, pages are fetched as they are needed, not the whole column at once.
         buffer_size = 0 if step == end - row else 1 << 20
         reader = pq.ParquetFile(
-            self._open(), metadata=self._metadata, buffer_size=buffer_size, pre_buffer=False
+            source, metadata=self._metadata, buffer_size=buffer_size, pre_buffer=False
         )
         held, field = None, self._columns.field
         for batch in reader.iter_batches(step, [group], self._columns.names, use_threads=False):
@@ -143,6 +145,27 @@ class ParquetGroups:
     def _size(self, group: int) -> int:
         described = self._metadata.row_group(group)
         return sum(described.column(leaf).total_uncompressed_size for leaf in self._leaves)
+
+    def _watched(self, group: int) -> WatchedFile:
+        storage, schema = self._context.storage, self._metadata.schema
+        chunk, row = self._metadata.row_group(group).column, self.edges[group]
+        columns = [
+            ColumnPages(storage, self._file, schema.column(leaf), chunk(leaf), row)
+            for leaf in self._leaves
+        ]
+
+        def watch(start: int, content: bytes) -> None:
+            for pages in columns:
+                found = pages.large_record(start, content, self._context.max_record_bytes)
+                if found is not None:
+                    raise self._too_large(found)
+
+        return WatchedFile(storage, self._file, watch)
+
+    def _too_large(self, row: int) -> UserError:
+        """Nulls and repeated values are not in the page, so the row may be a later one."""
+        place = f"row {row + 1} or one after it"
+        return bad_record_error(BadRecord(self._file, place, self._context.too_large), 0)
 
     def _footer(self) -> Any:
         """pyarrow would read the last 64 KiB, which pays only where it saves a request."""
@@ -256,6 +279,18 @@ def arrow_records(
         for index in range(len(block)):
             yield partial(block.__getitem__, index), size
         row += len(block)
+
+
+def _content_bytes(cell: Any) -> int:
+    if not cell.is_valid:
+        return 0
+    if isinstance(cell, pa.StructScalar):
+        return sum(map(_content_bytes, cell.values()))
+    if isinstance(cell, pa.DictionaryScalar):
+        return _content_bytes(cell.value)
+    if isinstance(cell, pa.ListScalar):
+        return cell.values.nbytes
+    return cell.as_buffer().size if isinstance(cell, pa.BinaryScalar) else 0
 
 
 def _boundary(edges: list[int], at: int, piece: Piece) -> int:

@@ -39,7 +39,7 @@ def bounded_lines(text: io.TextIOWrapper, limit: int) -> Iterator[str | None]:
     """None stands for a line above the limit, whose rest is skipped only if the caller goes on."""
     while line := text.readline(limit + 1):
         if len(line) <= limit or line.endswith("\n"):
-            yield line
+            yield None if is_above(limit + line.endswith("\n"), line) else line
         else:
             yield None
             while line and not line.endswith("\n"):
@@ -48,6 +48,11 @@ def bounded_lines(text: io.TextIOWrapper, limit: int) -> Iterator[str | None]:
 
 def as_bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
+
+
+def is_above(limit: int, text: str) -> bool:
+    """In bytes of UTF-8, of which a character has at most 4."""
+    return 4 * len(text) > limit and len(as_bytes(text)) > limit
 
 
 def is_utf8(text: str) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from flame.data.formats.decoding import NOT_UTF8, as_text, bounded_lines, is_utf8
+from flame.data.formats.decoding import NOT_UTF8, as_text, bounded_lines, is_above, is_utf8
 from flame.data.formats.fields import mixed_record
 from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
 from flame.data.storage import DataFile
@@ -86,7 +86,7 @@ class _Values:
             try:
                 if not is_utf8(source):
                     raise Malformed(NOT_UTF8)
-                if len(source) > self._context.max_record_bytes:
+                if is_above(self._context.max_record_bytes, source):
                     raise Malformed(self._context.too_large)
                 is_bare = value is None or isinstance(value, str)
                 record = (value or None) if is_bare else _record(self._context, value, bad)

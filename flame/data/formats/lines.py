@@ -90,14 +90,14 @@ class LineReader:
         last = max(content.rfind(b"\n", 0, inside) + 1, first)
         parts, reached = [content], offset + len(content)
         stop = content.find(b"\n", inside) + 1
-        while not stop and reached < self._size:
-            so_far = reached - offset - last
-            if so_far > self._context.max_record_bytes:
-                return offset + first, content[first:last], offset + last
+        longest = self._context.max_record_bytes + len(b"\r\n")
+        while not stop and reached < self._size and (so_far := reached - offset - last) <= longest:
             parts.append(read(reached, reached + min(max(so_far, _OVERSHOOT_BYTES), 4 << 20)))
             if found := parts[-1].find(b"\n") + 1:
                 stop = reached - offset + found
             reached += len(parts[-1])
+        if (stop or reached - offset) - last > longest:
+            return offset + first, content[first:last], offset + last
         return offset + first, b"".join(parts)[first : stop or None], None
 
     def _bad(self, offset: int, problem: str, lines_on: int = 0) -> BadRecord:

@@ -80,6 +80,7 @@ class ReadContext:
     max_record_bytes: int
     max_text_bytes: int
     text_piece_bytes: int
+    max_bad_records: int
     # None for a task that reads only text.
     images: ImageDataConfig | None = None
     # For positions of version 1, which count line ends and unread columns too.

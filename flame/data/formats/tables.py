@@ -9,7 +9,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from flame.data.formats.decoding import NOT_UTF8, as_text, bounded_lines, is_utf8
+from flame.data.formats.decoding import NOT_UTF8, as_text, bounded_lines, is_above, is_utf8
 from flame.data.formats.fields import image_field, listed_cells, mixed_record, text_field
 from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
 from flame.data.storage import DataFile
@@ -37,12 +37,14 @@ def table_records(
         try:
             if (row := next(rows, None)) is None:
                 return
-            if not "".join(row).strip() or row == header:
+            if not (content := "".join(row)).strip() or row == header:
                 continue
+            if is_above(context.max_record_bytes, content):
+                raise Malformed(context.too_large)
             if len(header) == 1 and delimiter.join(row[1:]).strip(delimiter):
                 row = [delimiter.join(row)]  # With one column, a delimiter can only be text.
             if has_images:
-                if not is_utf8("".join(row)):
+                if not is_utf8(content):
                     raise Malformed(NOT_UTF8)
                 cells = listed_cells(dict(zip_longest(header, row[: len(header)], fillvalue="")))
                 record = mixed_record(
