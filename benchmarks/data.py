@@ -65,10 +65,9 @@ def in_new_process(function, *arguments):
 
 
 def timed(action):
-    """Tokens a second of wall time, and of CPU time."""
-    wall, cpu = time.perf_counter(), time.process_time()
-    tokens = action()
-    return tokens / (time.perf_counter() - wall), tokens / (time.process_time() - cpu)
+    """Tokens a second."""
+    began = time.perf_counter()
+    return action() / (time.perf_counter() - began)
 
 
 def drain(config, tokenizer, steps, rows=32, **where):
@@ -101,9 +100,9 @@ def tokenizer(scratch):
 
         for _ in range(21):
             take(config.prefetch_factor + 3)  # What was loaded ahead does not count.
-            own = timed(lambda: take(16))[0]
+            own = timed(lambda: take(16))
             time.sleep(0.6)  # Until the stream has loaded ahead again, and rests.
-            rounds.append([own, *(own / timed(case)[0] for case in bare.values())])
+            rounds.append([own, *(own / timed(case) for case in bare.values())])
     speeds, *ratios = zip(*rounds, strict=True)
     print(f"JSONL and GPT-2: {statistics.median(speeds) / 1e6:.2f}M tokens/s")
     for name, each in zip(bare, ratios, strict=True):
@@ -112,16 +111,16 @@ def tokenizer(scratch):
 
 
 def shards(scratch):
-    for length in (1000, 100):
+    for length in (1000, 250, 100):
         folder = scratch / str(length)
         folder.mkdir()
         ids = BYTES.encode_documents([text[:length] for text in texts(20)])
         write_shards(folder, ids * (100_000 // length // 4), BYTES, shard_tokens=1 << 25)
         config = DataConfig(dataset=(str(folder),), varlen=True)
-        wall, cpu = max(timed(lambda c=config: drain(c, BYTES, 400)) for _ in range(3))
+        speeds = [timed(lambda c=config: drain(c, BYTES, 400)) / 1e6 for _ in range(9)]
         print(
-            f"Shards, documents of {length} tokens: {wall / 1e6:.0f}M tokens/s "
-            f"({cpu / 1e6:.0f}M by CPU time); the aim is 20M"
+            f"Shards, documents of {length} tokens: {statistics.median(speeds):.0f}M tokens/s "
+            f"({min(speeds):.0f}-{max(speeds):.0f}); the aim is 20M"
         )
 
 
@@ -139,14 +138,13 @@ def ranks(scratch):
     print(f"8 ranks tokenise {tokenised(8) / tokenised(1):.3f}x what one does; the aim is 1.2x")
 
 
-def one_of_64(sources, checkpoints):
+def one_of_64(sources, steps):
     config = DataConfig(dataset=sources, seq_len=8192)
     before, figures, tokens = process_figure("io", "rchar"), [], 0
     with closing(open_stream(config, BYTES, global_rows=1024, replica=17, replicas=64)) as stream:
-        for step in range(1, max(checkpoints) + 1):
+        for _ in range(steps):
             tokens += next(stream).arrays["input_ids"].size
-            if step in checkpoints:
-                figures.append((step, tokens, process_figure("io", "rchar") - before))
+            figures.append((tokens, process_figure("io", "rchar") - before))
     return figures, process_figure("status", "VmHWM") / MIB
 
 
@@ -154,15 +152,20 @@ def parquet(scratch):
     documents, file = texts(90), scratch / "a.parquet"
     pq.write_table(pa.table({"text": documents}), file, row_group_size=1000)
     stored_a_token = file.stat().st_size / sum(len(text.encode()) + 1 for text in documents)
-    for copies, checkpoints in ((1000, (2000, 5000, 12000)), (20, (1200, 2000, 5000))):
+    steps = 10_000  # The default length of a run.
+    for copies in (1000, 20):
         sources = tuple(linked(file, scratch / f"{copies}-{n}", copies) for n in range(6))
-        figures, peak = in_new_process(one_of_64, sources, checkpoints)
+        figures, peak = in_new_process(one_of_64, sources, steps)
         size = copies * file.stat().st_size / 2**30
         print(f"One rank of 64, 1,024 lanes, six Parquet sources of {size:.1f} GiB:")
         print(f"  peak memory {peak:.2f} GiB; the aim is 2")
-        for step, tokens, read in figures:
-            ratio = read / (tokens * stored_a_token)
-            print(f"  by step {step} it has read {ratio:.2f}x the bytes it used; the aim is 1.5x")
+        ratios = [read / (tokens * stored_a_token) for tokens, read in figures]
+        ahead = max(read - tokens * stored_a_token for tokens, read in figures) / MIB
+        last = max(step for step, ratio in enumerate(ratios, 1) if ratio > 1.5)
+        print(
+            f"  in {steps} steps it has read {ratios[-1]:.2f}x the bytes it used; the aim is 1.5x"
+        )
+        print(f"  at most {ahead:.0f} MiB were read and not used, above 1.5x until step {last}")
 
 
 def resume(config, state):

@@ -66,6 +66,21 @@ def test_shards_are_packed_and_counted_as_their_text_is(tmp_path, mix_by, contex
     assert state["lane_states"] == end["lane_states"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\r\n\r\n", "\r"])
+def test_a_large_remote_untidy_file_gives_the_shards_of_a_clean_one(
+    tmp_path, server, streamed, encoding, line_end
+):
+    records = [
+        {"text": text} | {"notes": "x" * n} if n % 3 else {"text": text}
+        for n, text in enumerate(TEXTS)
+    ]
+    (server.root / "a.jsonl").write_bytes(line_end.join(map(json.dumps, records)).encode(encoding))
+    (saved,), _ = tokenize(config_for(f"{server.url}/a.jsonl"), tmp_path / "saved")
+    (clean,), _ = tokenize(config_for(write(tmp_path / "a.jsonl", TEXTS)), tmp_path / "clean")
+    assert rows_of(config_for(saved), 40) == rows_of(config_for(clean), 40)
+
+
 def test_each_source_gets_a_folder(tmp_path):
     a, b = (write(tmp_path / f"{name}.jsonl", documents(20, name)) for name in "ab")
     folders, _ = tokenize(config_for(a, b), tmp_path / "out")
