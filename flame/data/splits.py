@@ -21,7 +21,8 @@ _SHAPES = ("(^|/|{gap})({words})({gap}[^/]*)?/", "(^|/|{gap})({words}){gap}[^/]*
 _GAP = "[-._ 0-9]"
 _SHARDED = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|copying|notice|changelog)(\.\w+)?"
+    r"(readme|licen[cs]e|copying|notice|changelog)"
+    r"(\.(?!(jsonl|ndjson|parquet|pq|arrow|feather)$)\w+)?"
     # Only as text: readme-00.jsonl is a corpus of READMEs.
     r"|readme[-_. ].*\.(txt|text|md|rst)|(.*[-_.])?((md5|sha\d+)sums?|checksums?)\.txt"
     r"|(config|dataset_infos?|dataset_dict|state)\.json",

@@ -24,6 +24,8 @@ MOST_FOOTERS = MOST_REMOTE_FILES = 32
 MOST_SCANNED_BYTES = 256 << 20
 CLOSEST_MARKS = 64 << 10
 _MOST_MARKS = 1024
+# How much of a pass stored sizes may give to the wrong files.
+_MOST_MISPLACED = 0.02
 
 
 def survey_files(
@@ -78,7 +80,17 @@ def _measure(context: ReadContext, files: list[DataFile], survey: Survey, worker
     walked = sum(file.extent for file in tables.values() if file.format == "arrow")
     if len(tables) <= MOST_FOOTERS and walked <= MOST_SCANNED_BYTES:
         sizes = parallel_map(partial(_column_bytes, context), list(tables.values()), workers)
-        survey.extents |= dict(zip(tables, sizes, strict=True))
+        rest = [survey.extents.get(n, f.extent) for n, f in seekable.items() if n not in tables]
+        stored, plain = ([size[side] for size in sizes] for side in (0, 1))
+        extents = stored if _are_in_proportion(stored + rest, plain + rest) else plain
+        survey.extents |= dict(zip(tables, extents, strict=True))
+
+
+def _are_in_proportion(stored: list[int], plain: list[int]) -> bool:
+    """If not, lanes that get the better compressed files would take longer over a pass."""
+    stored_total, plain_total = sum(stored) or 1, sum(plain) or 1
+    excess = (a / stored_total - b / plain_total for a, b in zip(stored, plain, strict=True))
+    return sum(share for share in excess if share > 0) <= _MOST_MISPLACED
 
 
 def _still_true(
@@ -123,8 +135,8 @@ def _checksum(context: ReadContext, file: DataFile) -> str:
     return hasher.hexdigest()
 
 
-def _column_bytes(context: ReadContext, file: DataFile) -> int:
+def _column_bytes(context: ReadContext, file: DataFile) -> list[int]:
     from flame.data.formats.columnar import row_groups
 
     with naming_failures(file):
-        return max(row_groups(context, file).column_bytes(), 1)
+        return [max(size, 1) for size in row_groups(context, file).column_bytes()]

@@ -44,22 +44,30 @@ class WebClient:
         return self._retrier.call(without_secrets(url), attempt)
 
     def read(self, url: str, start: int, end: int, size: int) -> bytes:
-        def attempt() -> bytes:
-            with self.request(url, start, end) as response:
+        """What a broken reply has brought is kept, and a server may give less than is asked."""
+        received = io.BytesIO()
+
+        def attempt() -> None:
+            if (at := start + received.tell()) >= end:
+                return
+            with self.request(url, at, end) as response:
                 if response.status_code == 200:
-                    if (start, end) != (0, size):
+                    if (at, end) != (0, size):
                         raise ConnectionError("the server ignored the byte range")
                     found = (0, int(response.headers.get("Content-Length", size)))
                 else:
                     found = _content_range(response)  # type: ignore[assignment]
-                if found != (start, size):
+                if found != (at, size):
                     raise FlameError(f"{without_secrets(url)} has changed since the run began.")
-                content = response.raw.read()
-            if len(content) != end - start:
-                raise ConnectionError(f"got {len(content)} of {end - start} bytes")
-            return content
+                while left := end - start - received.tell():
+                    if not received.write(response.raw.read(min(left, 1 << 18))):
+                        break
+            if start + received.tell() == at:
+                raise ConnectionError("the reply was empty")
 
-        return self._retrier.call(without_secrets(url), attempt)
+        while start + received.tell() < end:
+            self._retrier.call(without_secrets(url), attempt)
+        return received.getvalue()
 
     def open_whole(self, url: str) -> io.RawIOBase:
         return _WholeFile(self, self._retrier, url)

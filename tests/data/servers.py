@@ -47,6 +47,7 @@ class FileHandler(BaseHTTPRequestHandler):
             return self.answer(200, file.read_bytes(), headers)
         first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", asked).groups()
         first, last = int(first), min(int(last or size), size - 1)
+        last = min(last, first + self.server.longest_range - 1)
         if first >= size:
             return self.answer(416, b"", {"Content-Range": f"bytes */{size}"})
         with file.open("rb") as opened:
@@ -120,6 +121,7 @@ class HubHandler(FileHandler):
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
     block_on_close = False
+    longest_range = 1 << 40
 
     def handle_error(self, request, client_address):
         pass  # A client that hangs up is part of several tests.

@@ -30,6 +30,12 @@ from tests.data.corpus import (
 AWKWARD = ['a "quoted", one', "two\nlines", "tab\there; é 中文 🙂", " spaces ", "\u2028\x85\x0c"]
 TEXTS = [*documents(40), *AWKWARD]
 BOM = b"\xef\xbb\xbf"
+COMPRESS = {
+    "gz": gzip.compress,
+    "zst": zstandard.ZstdCompressor(write_checksum=True).compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+}
 SAVED_AS = {
     "bom": lambda content: BOM + content,
     "crlf": lambda content: content.replace(b"\n", b"\r\n"),
@@ -67,12 +73,41 @@ def test_ordinary_files_read_like_clean_ones(tmp_path, either_path, kind, varian
         'id, text\n1, one\n2, "two"\n',
         "sep=;\nid; text \n1;one\n2;two\n",
         "Export of Monday,\n,\nid,text\n1,one\nid,text\n2,two\n",
+        "# made by x, y, z\nTable 1, May\nid,text,more\n1,one,\n2,two,\n",
         '"id"|"content"\n"1"|"one"\n"2"|"two"\n',
     ],
 )
 def test_tables_from_spreadsheets(tmp_path, content):
     (tmp_path / "a.csv").write_text(content)
     assert set(one_pass(config_for(tmp_path / "a.csv"), 8)) == {"one", "two"}
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        ("id,type,body\n0,html,one\n1,text,two\n2,pdf,three\n", 3),
+        (",type,body\n\n0,text,one\n\n1,pdf,two\n", 3),
+        ("id;body\n0;one\ntext\n1;two\n", 3),
+        ('body\n"Table of\nContent\nand more"\ntwo\n', 3),
+    ],
+)
+def test_a_row_that_spells_the_field_is_no_header(tmp_path, content, line):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(UserError, match=f"the fields are .*'body'.*If line {line} is the header"):
+        run(config_for(tmp_path), 0)
+
+
+@pytest.mark.parametrize("later_quote", [False, True])
+def test_skipping_an_open_quote_keeps_the_rows_after_it(tmp_path, either_path, later_quote, caplog):
+    texts = documents(200)
+    texts[120] += ' a 12" record' * later_quote
+    lines = [f"{n}\t{text}\n".encode() for n, text in enumerate(texts)]
+    lines[150:150] = [b"-\tcaf\xe9\n"]
+    lines[50:50] = [b'-\t"never closed\n']
+    (tmp_path / "a.tsv").write_bytes(b"id\ttext\n" + b"".join(lines))
+    assert sorted(one_pass(config_for(tmp_path, max_bad_records=2), 200)) == sorted(texts)
+    assert "line 52: the quotes do not match" in caplog.text
+    assert "line 153: the text is not valid" in caplog.text
 
 
 def test_a_table_of_one_column_keeps_its_commas(tmp_path):
@@ -105,16 +140,9 @@ def test_array_values_may_lie_across_reads(tmp_path, monkeypatch):
     assert sorted(one_pass(config_for(write(tmp_path / "a.json", TEXTS)), 45)) == sorted(TEXTS)
 
 
-@pytest.mark.parametrize(
-    ("suffix", "compress"),
-    [
-        ("gz", gzip.compress),
-        ("zst", zstandard.compress),
-        ("bz2", bz2.compress),
-        ("xz", lzma.compress),
-    ],
-)
-def test_compressed_files_may_be_joined_but_not_cut_short(tmp_path, either_path, suffix, compress):
+@pytest.mark.parametrize("suffix", COMPRESS)
+def test_compressed_files_may_be_joined_but_not_cut_short(tmp_path, either_path, suffix):
+    compress = COMPRESS[suffix]
     content = write(tmp_path / "plain.jsonl", TEXTS).read_bytes()
     path = tmp_path / f"a.jsonl.{suffix}"
     path.write_bytes(compress(content[:100]) + compress(content[100:]))
@@ -122,6 +150,59 @@ def test_compressed_files_may_be_joined_but_not_cut_short(tmp_path, either_path,
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(UserError, match=f"{path} is damaged, cut short"):
         one_pass(config_for(path), len(TEXTS))
+
+
+def two_streams(folder, suffix):
+    lines = write(folder / "plain.jsonl", TEXTS).read_bytes().splitlines(keepends=True)
+    return (bytearray(COMPRESS[suffix](b"".join(part))) for part in (lines[:20], lines[20:]))
+
+
+@pytest.mark.parametrize("suffix", COMPRESS)
+@pytest.mark.parametrize("damaged_byte", [0, 60])
+def test_a_damaged_later_stream_is_not_the_end(tmp_path, either_path, suffix, damaged_byte):
+    first, second = two_streams(tmp_path, suffix)
+    second[damaged_byte] ^= 0xFF
+    (path := tmp_path / f"a.jsonl.{suffix}").write_bytes(first + second)
+    with pytest.raises(UserError, match=f"{path} is damaged"):
+        one_pass(config_for(path), len(TEXTS))
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz"])
+@pytest.mark.parametrize("padding", [4, 200_000])
+def test_zeros_between_streams_are_padding(tmp_path, either_path, suffix, padding):
+    content = b"".join(stream + bytes(padding) for stream in two_streams(tmp_path, suffix))
+    (path := tmp_path / f"a.jsonl.{suffix}").write_bytes(content)
+    assert sorted(one_pass(config_for(path), len(TEXTS))) == sorted(TEXTS)
+
+
+def test_a_long_zstd_window_is_not_called_damage(tmp_path):
+    settings = zstandard.ZstdCompressionParameters(window_log=31)
+    stream = zstandard.ZstdCompressor(compression_params=settings).compressobj()
+    (tmp_path / "a.jsonl.zst").write_bytes(stream.compress(b'{"text": "a"}') + stream.flush())
+    with pytest.raises(UserError, match="zstd -d --long=31"):
+        run(config_for(tmp_path), 0)
+
+
+def test_a_data_frame_saved_by_columns_is_told_how(tmp_path):
+    (tmp_path / "a.json").write_text('{"text":{"0":"one","1":"two"}}')
+    with pytest.raises(UserError, match='orient="records"'):
+        run(config_for(tmp_path), 0)
+
+
+def test_parquet_page_checksums_are_checked(tmp_path, either_path):
+    options = {"compression": "none", "write_page_checksum": True, "write_statistics": False}
+    pq.write_table(pa.table({"text": TEXTS}), path := tmp_path / "a.parquet", **options)
+    path.write_bytes(path.read_bytes().replace(b"d17:", b"D17:"))
+    with pytest.raises(UserError, match=f"{path} is damaged"):
+        one_pass(config_for(path), len(TEXTS))
+
+
+def test_two_columns_of_one_name_are_refused_only_if_they_are_read(tmp_path):
+    table = pa.table([TEXTS, TEXTS, TEXTS], names=["text", "text", "body"])
+    pq.write_table(table, tmp_path / "a.parquet")
+    with pytest.raises(UserError, match="several columns named text"):
+        run(config_for(tmp_path), 0)
+    assert sorted(one_pass(config_for(tmp_path, text_field=("body",)), 45)) == sorted(TEXTS)
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow"])

@@ -2,7 +2,10 @@
 
 import io
 import random
+import subprocess
+import sys
 import tracemalloc
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -96,11 +99,26 @@ def test_what_the_pages_do_not_show_is_still_refused(tmp_path, options):
         run(config_for(tmp_path, **LIMIT), 1)
 
 
-@pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.string_view(), pa.binary()])
+@pytest.mark.parametrize("count", [1, 2])
+def test_parquet_records_of_exactly_the_limit_are_read(tmp_path, count):
+    texts = [letter * (1 << 18) for letter in "ab"[:count]]
+    path = write(tmp_path / "a.parquet", texts)
+    assert sorted(one_pass(config_for(path, seq_len=4096, **LIMIT), count)) == texts
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary()),
+        pa.dictionary(pa.int8(), pa.string()),
+    ],
+)
 def test_one_in_an_arrow_file_is_not_copied(tmp_path, kind):
     table = pa.table({"text": pa.array(among_small(2, 3), kind)})
     with pa.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
         writer.write_table(table)
+    kept = one_pass(config_for(tmp_path, max_bad_records=1, **LIMIT), 2)
+    assert sorted(kept) == documents(3)[::2]
     tracemalloc.start()
     try:
         with pytest.raises(UserError, match=f"row 2: {TOO_LARGE}"):
@@ -136,3 +154,27 @@ def test_the_head_of_a_snappy_page_is_that_of_its_content(wanted):
     head = parquet_pages._decompress_head("SNAPPY", stored, wanted)
     assert wanted <= len(head) < wanted + 64
     assert content.startswith(head)
+
+
+PEAK_OF_REFUSAL = """
+import re, sys
+from pathlib import Path
+from flame.errors import UserError
+from tests.data.corpus import config_for, run
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) << 10
+before = peak()
+try:
+    run(config_for(sys.argv[1], max_record_mib=1), 1)
+except UserError:
+    print(peak() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_one_in_an_arrow_file_is_not_copied_by_pyarrow(tmp_path):
+    """Its scalars are outside both Python's allocator and its own pools."""
+    size = 100 << 20
+    path = write(tmp_path / "a.arrow", ["small", "x" * size])
+    command = [sys.executable, "-c", PEAK_OF_REFUSAL, path]
+    assert int(subprocess.check_output(command, cwd=Path(__file__).parents[2])) < size / 2

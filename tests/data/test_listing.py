@@ -42,6 +42,13 @@ def test_every_way_to_name_files_gives_the_same_rows(tmp_path, either_path, monk
         assert rows_of(config) == expected, config
 
 
+@pytest.mark.parametrize("name", ["license.jsonl", "README.parquet", "notice.arrow"])
+def test_a_corpus_may_be_named_like_a_note(tmp_path, name):
+    write(tmp_path / name, ["named"])
+    write(tmp_path / "news.jsonl", ["news"])
+    assert texts_in(tmp_path) == {"named", "news"}
+
+
 def test_what_else_lies_in_a_folder_is_left_alone(tmp_path, caplog):
     write_many(tmp_path, TEXTS, "jsonl", 2)
     expected = rows_of(config_for(tmp_path))

@@ -10,6 +10,7 @@ import pytest
 
 from flame.data.retry import Retrier
 from flame.data.stream import open_stream
+from flame.data.web import WebClient
 from flame.errors import FlameError, UserError
 from tests.data.corpus import (
     BYTES,
@@ -68,6 +69,30 @@ def test_streaming_one_file_reads_a_small_part_of_it(server, kind):
     path.write_text("\n".join(texts)) if kind == "txt" else write(path, texts, group_rows=100)
     run(config_for(f"{server.url}/a.{kind}"), 5)
     assert server.bytes_sent < 0.25 * path.stat().st_size
+
+
+@pytest.mark.parametrize("kind", ["csv", "json", "jsonl", "jsonl.gz"])
+def test_a_file_is_fetched_in_few_requests(server, kind):
+    write(server.root / f"a.{kind}", [os.urandom(1000).hex() for _ in range(1500)])
+    run(config_for(f"{server.url}/a.{kind}"), 1)
+    assert len(server.requests) < 30
+
+
+def test_what_a_cut_reply_has_brought_is_kept(server):
+    path = write(server.root / "a.jsonl", TEXTS)
+    turns = itertools.cycle(["cut", "cut", "cut", None])
+    server.fault = lambda path: next(turns)
+    with closing(WebClient(Retrier(3, 0), {})) as client:
+        size = path.stat().st_size
+        assert client.read(f"{server.url}/a.jsonl", 10, size, size) == path.read_bytes()[10:]
+    assert server.bytes_sent == size - 10
+
+
+def test_a_server_may_give_less_than_is_asked(server, either_path):
+    write(server.root / "a.jsonl", TEXTS)
+    server.longest_range = 500
+    config = config_for(f"{server.url}/a.jsonl", data_retries=0)
+    assert rows_of(config) == rows_of(config_for(server.root))
 
 
 def test_streaming_off_downloads_once(server, either_path):

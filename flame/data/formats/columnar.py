@@ -1,6 +1,7 @@
 """Parquet and Arrow, of which only the columns of text and images are read."""
 
 import io
+import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,6 +35,8 @@ from flame.errors import UserError
 # A larger row group is decoded a block at a time.
 LARGEST_WHOLE_GROUP = 16 << 20
 _COLUMN_CHUNK_METADATA_BYTES = 1000
+# A row group's size counts its page headers, whose statistics hold values of up to 4 KiB.
+_PAGE_HEADER_BYTES = 32 << 10
 
 
 @dataclass
@@ -54,7 +57,7 @@ class ColumnBlock:
     def __getitem__(self, index: int) -> Record:
         try:
             limit = self.context.max_record_bytes
-            if self.nbytes > limit and _content_bytes(self.values[index]) > limit:
+            if self.nbytes > limit and _content_bytes(self.values.slice(index, 1)) > limit:
                 raise Malformed(self.context.too_large)
             cell = self.values[index]
             if self.field is None:
@@ -112,20 +115,25 @@ class ParquetGroups:
         row, end = self.edges[group : group + 2]
         step = self.block_rows(group)
         context, size = self._context, self._size(group)
-        if end - row == 1 and size > context.max_record_bytes:
+        is_mean_too_large = size > (end - row) * (context.max_record_bytes + _PAGE_HEADER_BYTES)
+        if end - row == 1 and is_mean_too_large:
             yield ListBlock([BadRecord(self._file, f"row {end}", context.too_large)], 0)
             return
         source = self._open()
         # To skip a large record its page must be decoded after all, for the others in it.
         is_doubtful = size > max(context.max_record_bytes, LARGEST_WHOLE_GROUP)
         if is_doubtful and not context.max_bad_records:
-            if size > (end - row) * context.max_record_bytes:
+            if is_mean_too_large:
                 raise self._too_large(row)
             source = self._watched(group) if self._file.has_ranges else source
         # With a buffer, pages are fetched as they are needed, not the whole column at once.
         buffer_size = 0 if step == end - row else 1 << 20
         reader = pq.ParquetFile(
-            source, metadata=self._metadata, buffer_size=buffer_size, pre_buffer=False
+            source,
+            metadata=self._metadata,
+            buffer_size=buffer_size,
+            pre_buffer=False,
+            page_checksum_verification=True,
         )
         held, field = None, self._columns.field
         for batch in reader.iter_batches(step, [group], self._columns.names, use_threads=False):
@@ -138,9 +146,12 @@ class ParquetGroups:
         if held is not None:
             yield ColumnBlock(self._context, self._file, field, row, held)
 
-    def column_bytes(self) -> int:
+    def column_bytes(self) -> tuple[int, int]:
+        """Of the columns that are read: as they are stored, and without compression."""
         groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
-        return sum(g.column(leaf).total_compressed_size for g in groups for leaf in self._leaves)
+        chunks = [group.column(leaf) for group in groups for leaf in self._leaves]
+        stored = sum(chunk.total_compressed_size for chunk in chunks)
+        return stored, sum(chunk.total_uncompressed_size for chunk in chunks)
 
     def _size(self, group: int) -> int:
         described = self._metadata.row_group(group)
@@ -216,9 +227,10 @@ class ArrowGroups:
         values = self._columns.of(self._batch(group))
         yield ColumnBlock(self._context, self._file, self._columns.field, self.edges[group], values)
 
-    def column_bytes(self) -> int:
+    def column_bytes(self) -> tuple[int, int]:
         batches = map(self._batch, range(len(self.edges) - 1))
-        return sum(batch.select(self._columns.names).nbytes for batch in batches)
+        size = sum(batch.select(self._columns.names).nbytes for batch in batches)
+        return size, size
 
 
 def row_groups(context: ReadContext, file: DataFile) -> ParquetGroups | ArrowGroups:
@@ -282,15 +294,25 @@ def arrow_records(
 
 
 def _content_bytes(cell: Any) -> int:
-    if not cell.is_valid:
+    """Of an array of one value. A scalar would be a copy of it."""
+    if cell.null_count:
         return 0
-    if isinstance(cell, pa.StructScalar):
-        return sum(map(_content_bytes, cell.values()))
-    if isinstance(cell, pa.DictionaryScalar):
-        return _content_bytes(cell.value)
-    if isinstance(cell, pa.ListScalar):
-        return cell.values.nbytes
-    return cell.as_buffer().size if isinstance(cell, pa.BinaryScalar) else 0
+    if isinstance(cell, pa.StructArray):
+        return sum(map(_content_bytes, cell.flatten()))
+    if isinstance(cell, pa.DictionaryArray):
+        return _content_bytes(cell.dictionary.slice(cell.indices[0].as_py(), 1))
+    if isinstance(cell, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        return cell[0].values.nbytes
+    # The layouts of Arrow's columnar format: a view begins with its length, the rest have offsets.
+    if cell.type in (pa.string_view(), pa.binary_view()):
+        return struct.unpack_from("i", cell.buffers()[1], 16 * cell.offset)[0]
+    if cell.type in (pa.string(), pa.binary()):
+        start, end = struct.unpack_from("2i", cell.buffers()[1], 4 * cell.offset)
+    elif cell.type in (pa.large_string(), pa.large_binary()):
+        start, end = struct.unpack_from("2q", cell.buffers()[1], 8 * cell.offset)
+    else:
+        return 0
+    return end - start
 
 
 def _boundary(edges: list[int], at: int, piece: Piece) -> int:
@@ -304,7 +326,10 @@ def _boundary(edges: list[int], at: int, piece: Piece) -> int:
 def _columns(context: ReadContext, file: DataFile, names: list[str]) -> _Columns:
     if (field := text_field(context, names)) is None:
         raise UserError(f"{file}: {context.missing_field(names)}.")
-    if images := image_field(context, names):
+    images = image_field(context, names)
+    if twice := next((name for name in (field, images) if name and names.count(name) > 1), None):
+        raise UserError(f"{file} has several columns named {twice}. Rename all but one.")
+    if images:
         return _Columns([field, images], None)
     is_mixed = context.images is not None and (file.is_metadata or field == TEXTS_FIELD)
     return _Columns([field], None if is_mixed else field)

@@ -6,8 +6,9 @@ import gzip
 import io
 import lzma
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
+from flame.data.formats.joined import JoinedStreams
 from flame.data.storage import DataFile
 
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -23,16 +24,21 @@ def decompressed(file: DataFile, stored: io.BufferedReader) -> io.BufferedReader
         import pyarrow
 
         stream = pyarrow.CompressedInputStream(stored, "zstd")
+    elif file.compression == "gzip":
+        stream = gzip.open(stored)  # noqa: SIM115 (it holds no file of its own)
     else:
-        stream = {"gzip": gzip, "bz2": bz2, "xz": lzma}[file.compression].open(stored)
+        is_bz2 = file.compression == "bz2"
+        stream = JoinedStreams(stored, bz2.BZ2Decompressor if is_bz2 else lzma.LZMADecompressor)
     return io.BufferedReader(stream, 1 << 16)
 
 
 def as_text(stream: io.BufferedReader) -> io.TextIOWrapper:
     """Without a BOM, and with LF line ends. Bytes that are not UTF-8 become lone surrogates."""
+    # TextIOWrapper reads 8 KiB at a time, past its stream's buffer. Each would be a request.
+    shielded = io.BufferedReader(cast(io.RawIOBase, stream))
     if stream.peek(2)[:2] in UTF16_MARKS:
-        return io.TextIOWrapper(stream, "utf-16")
-    return io.TextIOWrapper(stream, "utf-8-sig", errors="surrogateescape")
+        return io.TextIOWrapper(shielded, "utf-16")
+    return io.TextIOWrapper(shielded, "utf-8-sig", errors="surrogateescape")
 
 
 def bounded_lines(text: io.TextIOWrapper, limit: int) -> Iterator[str | None]:

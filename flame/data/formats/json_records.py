@@ -64,6 +64,8 @@ def _record(context: ReadContext, value: Any, bad: Callable[[str], BadRecord]) -
     usual = context.field or "text"
     if (field := usual if usual in value else context.find_field(value)) is None:
         raise Malformed(context.missing_field(value))
+    if isinstance(value[field], dict) and "0" in value[field]:
+        raise Malformed(f'{field} is a whole column (save a data frame with orient="records")')
     return context.document(value[field], field)
 
 

@@ -94,6 +94,11 @@ def naming_failures(file: DataFile) -> Iterator[None]:
     ) as error:
         if isinstance(error, OSError) and error.errno:
             raise FlameError(f"Cannot read {file}: {error.strerror}.") from error
+        if file.compression == "zstd" and "too much memory" in str(error):
+            raise UserError(
+                f"{file} was compressed with a window above 128 MiB, which every lane would have "
+                "to hold. Decompress it with zstd -d --long=31."
+            ) from error
         kind = " ".join(filter(None, [file.compression, file.format]))
         raise UserError(
             f"{file} is damaged, cut short, or not {kind}: {str(error).strip().rstrip('.')}. "

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import zip_longest
@@ -54,6 +55,7 @@ def table_records(
                 record = _cell(context, row[column] if column < len(row) else "", field)
         except csv.Error as error:
             record = BadRecord(file, f"line {lines.first}", f"the quotes do not match ({error})")
+            lines.give_back_all_but_first()
         except Malformed as error:
             record = BadRecord(file, f"line {lines.first}", str(error))
         yield record, context.block_share(record, lines.size)
@@ -79,6 +81,8 @@ def _find_header(
     """The first line that names the field. A title, or Excel's sep= line, may come before it."""
     delimiters = "\t,;|" if ".tsv" in file.name.lower() else DELIMITERS
     first: list[str] | None = None
+    before: list[str] = []
+    doubt = ""
     for line in lines:
         lines.begin_record()
         if not line.strip(f"{DELIMITERS} \n"):
@@ -92,13 +96,30 @@ def _find_header(
         readings.sort(key=lambda reading: -len(reading[0]))
         for header, dialect in readings:
             if field := text_field(context, header):
-                return dialect, header, field
+                if _is_preamble(before, header, [dialect] if header[1:] else dialects):
+                    return dialect, header, field
+                doubt = doubt or f" If line {lines.number} is the header, remove those before it."
         first = first or readings[0][0]
+        if not line.startswith(("#", "sep=")):
+            before.append(line)
         if lines.number >= _LINES_BEFORE_HEADER:
             break
     if first is None:
         return None
-    raise UserError(f"{file}, header line: {context.missing_field(first)}.")
+    raise UserError(f"{file}, header line: {context.missing_field(first)}.{doubt}")
+
+
+def _is_preamble(lines: list[str], header: list[str], dialects: list[dict[str, Any]]) -> bool:
+    """Otherwise the table has begun, and the header is only a row or a part of a cell."""
+    if sum(line.count('"') for line in lines) % 2:
+        return False
+    rows = (next(csv.reader([line], **dialect)) for line in lines for dialect in dialects)
+    return all(_width(row) < max(_width(header), 2) for row in rows)
+
+
+def _width(row: list[str]) -> int:
+    """A spreadsheet fills up a title's line with empty cells."""
+    return max((place for place, cell in enumerate(row, 1) if cell.strip()), default=0)
 
 
 class _Lines:
@@ -107,15 +128,22 @@ class _Lines:
     def __init__(self, context: ReadContext, file: DataFile, lines: Iterator[str | None]) -> None:
         self._context, self._file, self._lines = context, file, lines
         self.number, self.first, self.size = 0, 1, 0
+        self._record: list[str] = []
+        self._given_back: deque[str] = deque()
 
     def begin_record(self) -> None:
-        self.first, self.size = self.number + 1, 0
+        self.first, self.size, self._record = self.number + 1, 0, []
+
+    def give_back_all_but_first(self) -> None:
+        """A quote that is left open has swallowed the records after it."""
+        self._given_back.extendleft(reversed(self._record[1:]))
+        self.number = self.first
 
     def __iter__(self) -> "_Lines":
         return self
 
     def __next__(self) -> str:
-        line = next(self._lines)
+        line = self._given_back.popleft() if self._given_back else next(self._lines)
         self.number += 1
         self.size += len(line or "")
         if line is None or self.size > self._context.max_record_bytes:
@@ -123,4 +151,5 @@ class _Lines:
                 f"{self._file}, line {self.first}: {self._context.too_large}, or a quote is "
                 "never closed. The records after it cannot be found, so it cannot be skipped."
             )
+        self._record.append(line)
         return line
