@@ -34,7 +34,7 @@ USAGE = """usage: flame data show [job flags] --from A --to B
        flame data tokenize [job flags] --output DIR"""
 
 # The keys whose change between a run's stages gives other rows from the same files.
-ROW_KEYS = ("seq_len", "varlen", "context_len", "data_probs", "mix_by")
+ROW_KEYS = ("seq_len", "varlen", "context_len", "data_probs", "mix_by", "text_field")
 
 
 def main(argv: list[str]) -> int:
@@ -87,15 +87,16 @@ def replay(
         after = _state(saved, min((step for step in saved if step >= first), default=None))
         done, position = (before["step"], before["data"]) if before else (0, None)
         if after:
-            global_rows, until = after["global_rows"], min(after["step"], last)
+            until = min(after["step"], last)
+            global_rows, position = _start_of_stretch(config, done, position, after)
             _warn_if_other_stage(config, after, first)
         else:
             layout = resolve_layout(config.parallelism, world_size())
             resumed = before["global_rows"] if before else None
             plan = plan_batch(config.training, config.parallelism, layout, resumed)
             global_rows, until = plan.global_rows, last
-        if position and _starts_afresh(config, done, position, after):
-            position = None
+            if "dataloader" in config.checkpoint.exclude_from_loading:
+                position = None
         with closing(open_rows(global_rows=global_rows, state=position)) as stream:
             for step in range(done + 1, until + 1):
                 batch = next(stream)
@@ -180,13 +181,23 @@ def _state(saved: dict[int, Path], step: int | None) -> dict[str, Any] | None:
     return None if step is None else read_state(saved[step])
 
 
-def _starts_afresh(
-    config: JobConfig, step: int, position: dict[str, Any], after: dict[str, Any] | None
-) -> bool:
-    """Whether the run left this position behind, through exclude_from_loading."""
-    if after is None:
-        return "dataloader" in config.checkpoint.exclude_from_loading
-    return after["data"]["rows"] == (after["step"] - step) * after["global_rows"]
+def _start_of_stretch(
+    config: JobConfig, step: int, position: dict[str, Any] | None, after: dict[str, Any]
+) -> tuple[int, dict[str, Any] | None]:
+    """The global batch and the position with which a run went from a step to a checkpoint."""
+    global_rows, end = after["global_rows"], after["data"]
+    taken = (after["step"] - step) * global_rows
+    if end["rows"] == taken:  # The data began here, with a seed and sources that it has kept.
+        return global_rows, end | {"rows": 0, "lane_states": {}}
+    if end["rows"] != taken + (position["rows"] if position else 0):
+        logger.warning(
+            "Between steps %d and %d the global batch changed or the data started afresh, at a "
+            "step whose checkpoint is gone. With the earlier training.global_batch_size, the rows "
+            "up to that step are right; the later ones cannot be replayed.",
+            *(step + 1, after["step"]),
+        )
+        return config.training.global_batch_size or global_rows, position
+    return global_rows, position
 
 
 def _warn_if_other_stage(config: JobConfig, state: dict[str, Any], first: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import xxhash
 
+from flame.data.formats.fields import TEXT_ALONE_FIELDS
 from flame.data.formats.readers import naming_failures
 from flame.data.source import Identity
 from flame.data.storage import DataFile, Storage
@@ -54,6 +55,17 @@ def digest_of(*parts: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(parts).encode())
 
 
+def is_same_source(old: Identity, new: Identity) -> bool:
+    return old.fingerprint == new.fingerprint and _may_be_same_field(old.text_field, new.text_field)
+
+
+def _may_be_same_field(old: str | None, new: str | None) -> bool:
+    if old is None or new is None:
+        return True
+    shorter, longer = sorted((old.lower(), new.lower()), key=len)
+    return shorter == longer or (not shorter and longer in TEXT_ALONE_FIELDS)
+
+
 def have_files_in_common(old: Identity, new: Identity) -> bool:
     """By size and digest, or by size and name where no digest speaks against it."""
     contents = {(size, digest) for _, size, digest in old.files if digest and size != 0}
@@ -77,6 +89,9 @@ def changed_files_error(source: str, change: str) -> UserError:
 
 
 def describe_change(old: Identity, new: Identity) -> str:
+    if not _may_be_same_field(old.text_field, new.text_field):
+        was, now = (side.text_field or "unset" for side in (old, new))
+        return f"a key that decides how they are read, text_field, was {was} and is now {now}"
     is_comparable = _places(old.file_count) == _places(new.file_count)
     before, after = ({name: rest for name, *rest in side.files} for side in (old, new))
     changes = [

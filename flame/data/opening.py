@@ -227,7 +227,7 @@ class SourceOpener:
         cut = context.max_text_bytes if any(file.format == "text" for file in files) else None
         layout = (units.ranges, units.count, cut, *filter(None, (f.clean_size for f in files)))
         fingerprint = digest_of(listed, content, opening, layout)
-        identity = Identity(fingerprint, units.count)
+        identity = Identity(fingerprint, units.count, text_field=context.field or "")
         return StreamedSource(context, files, units, identity)
 
     def _first_document(

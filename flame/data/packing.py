@@ -20,7 +20,7 @@ class Packing:
 
     def describe(self) -> dict[str, str]:
         """What a saved position depends on, since it counts tokens."""
-        return {"name": self.tokenizer.name, "fingerprint": self.tokenizer.fingerprint}
+        return self.tokenizer.describe()
 
     def opener(self, lanes: int) -> SourceOpener:
         return SourceOpener(self.config, self.tokenizer, lanes)

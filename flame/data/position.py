@@ -9,9 +9,11 @@ from flame.data.fingerprint import (
     changed_files_error,
     describe_change,
     have_files_in_common,
+    is_same_source,
 )
 from flame.data.lanes import Cursor, LaneState
 from flame.data.source import WHOLE_UNIT, Identity, Position, Survey
+from flame.data.tokenizer_probes import is_same_tokenizer
 from flame.errors import FlameError, UserError
 
 logger = logging.getLogger(__name__)
@@ -29,7 +31,7 @@ class SavedSource:
 class StreamPosition:
     lanes: int
     seed: int
-    # Its name and fingerprint, and under "images" the image processor's fingerprint, if any.
+    # Its name and digests, and under "images" the image processor's fingerprint, if any.
     tokenizer: dict[str, str]
     rows: int = 0
     # Every source that the run has had. One that leaves the mix can come back to its cursor.
@@ -85,7 +87,7 @@ class StreamPosition:
         return cls(*head, sources, lane_states, state["version"])
 
     def check_resume(self, tokenizer: dict[str, str], global_rows: int, seed: int) -> None:
-        if tokenizer["fingerprint"] != self.tokenizer["fingerprint"]:
+        if not is_same_tokenizer(self.tokenizer, tokenizer):
             raise UserError(
                 f"The tokenizer has changed: the checkpoint was made with {self.tokenizer['name']}"
                 f", and {tokenizer['name']} now gives other ids. Restore it, {WAY_FORWARD}."
@@ -121,7 +123,7 @@ class StreamPosition:
         for by_name in (True, False):
             for index, source in enumerate(opened):
                 for number, saved in enumerate(self.sources):
-                    is_same = saved.identity.fingerprint == source.identity.fingerprint
+                    is_same = is_same_source(saved.identity, source.identity)
                     is_free = index not in numbers and number not in numbers.values()
                     if is_same and is_free and (saved.name == source.name or not by_name):
                         numbers[index] = number

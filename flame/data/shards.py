@@ -18,6 +18,7 @@ from flame.data.indexed import IndexedSource
 from flame.data.source import Identity
 from flame.data.spec import SHARDS_MANIFEST
 from flame.data.tokenizer import Tokenizer
+from flame.data.tokenizer_probes import is_same_tokenizer
 from flame.errors import UserError
 from flame.files import write_text_atomically
 
@@ -57,7 +58,7 @@ def write_shards(
         shards.append({"file": name, **counts, "digest": hasher.hexdigest()})
     manifest = {
         "version": SHARDS_VERSION,
-        "tokenizer": {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint},
+        "tokenizer": tokenizer.describe(),
         "dtype": dtype,
         "shards": shards,
     }
@@ -98,7 +99,7 @@ class ShardSource(IndexedSource):
 
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         manifest = _read_manifest(folder)
-        if manifest["tokenizer"]["fingerprint"] != tokenizer.fingerprint:
+        if not is_same_tokenizer(manifest["tokenizer"], tokenizer.describe()):
             raise UserError(
                 f"{folder} was tokenised with {manifest['tokenizer']['name']}, and "
                 f"{tokenizer.name} gives other ids. Set model.tokenizer_path to the former, or "

@@ -56,6 +56,8 @@ class Identity:
     empty: int = 0
     bad: int = 0
     survey: Survey | None = None
+    # Where the fingerprint covers only the first document: training.text_field, or "" if unset.
+    text_field: str | None = None
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Identity":

@@ -134,6 +134,11 @@ class _Prefetcher:
             item = self._loader.load()
         except Exception as error:
             item = error
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # A panic in Rust. The step would wait for ever.
+            item = RuntimeError(f"Loading data failed: {error!r}")
+            item.__cause__ = error
         with self._changed:
             self._ready.append(item)
             self._changed.notify_all()

@@ -46,25 +46,32 @@ class TiktokenTokenizer(Tokenizer):
         self._ranks, self._pattern = encoding._mergeable_ranks, encoding._pat_str
         by_id = {id_: token for token, id_ in reversed(encoding._special_tokens.items())}
         self._specials = {token: id_ for id_, token in sorted(by_id.items())}
+        self._holes = set(range(self.vocab_size)).difference(self._ranks.values(), by_id)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [self._encoding.encode_ordinary(text) for text in texts]
+        return [self._encode(text) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
-        known = self._specials.values()
-        last_rank = len(self._ranks)
-        return self._encoding.decode([id_ for id_ in ids if id_ < last_rank or id_ in known])
+        return self._encoding.decode([id_ for id_ in ids if id_ not in self._holes])
 
     def vocabulary(self) -> dict[str, int]:
         named = {spell_bytes(token): rank for token, rank in self._ranks.items()} | self._specials
         # transformers numbers added tokens from the vocabulary's length, so it may have no holes.
-        holes = set(range(self.vocab_size)) - set(named.values())
-        return named | {f"<|unused_{id_}|>": id_ for id_ in sorted(holes)}
+        return named | {f"<|unused_{id_}|>": id_ for id_ in sorted(self._holes)}
 
     def save(self, folder: Path) -> None:
         # To Oniguruma, {1,3}+ repeats the group and $ ends any line; tiktoken means neither.
         pattern = self._pattern.replace("{1,3}+", "{1,3}").replace(r"\s++$", r"\s++\z")
         save_byte_level(folder, self.vocabulary(), self._merges(), pattern, list(self._specials))
+
+    def _encode(self, text: str) -> list[int]:
+        try:
+            return self._encoding.encode_ordinary(text)
+        except BaseException as error:
+            # Its pattern overflows on about a million spaces in a row, and Rust then panics.
+            if "StackOverflow" not in str(error):
+                raise
+        return self._encode(text[: len(text) // 2]) + self._encode(text[len(text) // 2 :])
 
     def _merges(self) -> list[tuple[str, str]]:
         """Every way to make a token from two others, since tiktoken merges by the result's rank."""

@@ -14,17 +14,12 @@ import numpy as np
 import xxhash
 
 from flame.data.tokenizer_class import PINNING_MODULE
+from flame.data.tokenizer_probes import PROBE_TEXT, vocabulary_probes
 from flame.errors import UserError
 
 END_OF_TEXT = "<|endoftext|>"
 # Words whose ids are remembered, by all of the tokenizer's threads together, and by one at least.
 _CACHED_WORDS, _FEWEST_CACHED_WORDS = 1 << 18, 10_000
-
-# Exercises casing, digits, white space and Unicode, where tokenizers with one vocabulary differ.
-PROBE_TEXT = (
-    "The quick brown Fox's 1234567 jumps, don't they?\n\n\tdef f(x):  return x**2  \r\n"
-    "na\u00efve cafe\u0301 \ufb01n \u4e2d\u6587 \u043c\u0438\u0440 \U0001f642"
-)
 
 
 class Tokenizer(ABC):
@@ -66,12 +61,21 @@ class Tokenizer(ABC):
         start = int(self.adds_bos and end > 0 and ids[0] == self.bos_id)
         return self._framed(ids[start:end])
 
+    def describe(self) -> dict[str, str]:
+        """The digests are equal for tokenizers that give the same ids, wherever they come from."""
+        return {"name": self.name, "fingerprint": self.fingerprint, "words": self._words_digest}
+
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers that give the same ids, wherever they were loaded from."""
         probe = self.encode_documents([PROBE_TEXT])[0].tolist()
         described = json.dumps([sorted(self.vocabulary().items()), probe])
         return xxhash.xxh3_64_hexdigest(described.encode())
+
+    @cached_property
+    def _words_digest(self) -> str:
+        byte_of = {spell_bytes(bytes([byte])): byte for byte in range(256)}
+        documents = self.encode_documents(vocabulary_probes(self.vocabulary(), byte_of))
+        return xxhash.xxh3_64_hexdigest(np.concatenate(documents).astype("<i4").tobytes())
 
     def _framed(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
         document = np.empty(self.adds_bos + len(ids) + 1, dtype=np.int32)

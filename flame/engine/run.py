@@ -126,7 +126,11 @@ def _log_start(config: JobConfig, start: Start | None, task: Task) -> None:
         return
     logger.info("Resuming from %s.", start.path)
     if excluded := config.checkpoint.exclude_from_loading:
-        logger.info("Starting afresh: %s.", ", ".join(excluded))
+        logger.warning(
+            "Starting afresh: %s. Leave out checkpoint.exclude_from_loading at the next start, or "
+            "that starts afresh too.",
+            ", ".join(excluded),
+        )
     for change in changed_settings(start.state, config, task):
         logger.info("Changed: %s.", change)
 
@@ -179,7 +183,13 @@ def _finish(trainer: Trainer, saver: Saver) -> int:
         raise FlameError(f"Stopped at step {step}. Checkpoints are off, so nothing was saved.")
     if step < config.training.steps:
         is_planned = step == config.training.stop_at_step
-        advice = "without training.stop_at_step " if is_planned else ""
+        once = {
+            "training.stop_at_step": is_planned,
+            "checkpoint.load_step": config.checkpoint.load_step >= 0,
+            "checkpoint.exclude_from_loading": config.checkpoint.exclude_from_loading,
+        }
+        keys = " and ".join(key for key, is_set in once.items() if is_set)
+        advice = f"without {keys} " if keys else ""
         logger.info("Stopped at step %d. Run the same command %sto go on.", step, advice)
         return 0 if is_planned else EXIT_STOPPED
     saver.export(trainer)

@@ -1,5 +1,6 @@
 """A checkpoint as a folder that transformers loads."""
 
+import json
 import logging
 import math
 import shutil
@@ -11,18 +12,20 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 
+from flame.checkpoint.manifest import DamagedCheckpoint, read_state
 from flame.checkpoint.matching import require_same_shapes, weight_keys
 from flame.checkpoint.reading import StoredTensors
 from flame.config.schema import ModelConfig
 from flame.data.tokenizer import load_tokenizer
 from flame.data.tokenizer_class import pin_tokenizer_class
+from flame.data.tokenizer_probes import is_same_tokenizer
 from flame.errors import UserError
 from flame.export.adapter import BASE, AdaptedTensors, is_published, write_adapter
 from flame.export.request import Request
 from flame.export.shards import write_shards
 from flame.families.model_config import read_model_fields
 from flame.families.vision import VISION_FAMILIES
-from flame.models.assets import TOKENIZER
+from flame.models.assets import TOKENIZER, TOKENIZER_DIGESTS
 from flame.models.build import build_on_meta, hf_config, stored_tensors
 from flame.models.code import store_code
 from flame.models.pretrained import vocabulary_names
@@ -41,6 +44,8 @@ def writer(request: Request) -> Callable[[Path], None]:
             "A vision-language model is exported with the config and processor that its run has "
             "stored, since they have to agree. Leave out --config and --tokenizer."
         )
+    if assets and not request.tokenizer:
+        _require_same_tokenizer(request.source.checkpoint, assets / TOKENIZER_DIGESTS)
     model, keys = _matching_model(config, stored, request.trusted)
     cast = getattr(torch, request.dtype) if request.dtype else None
     main_dtype = cast or _main_dtype(stored, keys)
@@ -63,6 +68,21 @@ def writer(request: Request) -> Callable[[Path], None]:
         pin_tokenizer_class(folder)
 
     return write
+
+
+def _require_same_tokenizer(checkpoint: Path, digests: Path) -> None:
+    try:
+        state = read_state(checkpoint) if digests.is_file() else None
+    except DamagedCheckpoint:  # Whole weights can be exported without it.
+        return
+    if state is None:
+        return
+    trained, kept = state["data"]["tokenizer"], json.loads(digests.read_bytes())
+    if not is_same_tokenizer(trained, kept):
+        raise UserError(
+            f"{checkpoint} was trained with the tokenizer {trained['name']}, and the run has since "
+            f"changed to {kept['name']}, which gives other ids. Give the former as --tokenizer."
+        )
 
 
 def _absolute(model: str, is_path: bool) -> str:

@@ -1,6 +1,7 @@
 """What an export of a transformers model needs besides its weights."""
 
 import copy
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -8,6 +9,8 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
 TOKENIZER = "tokenizer"
+# Tells the steps of the latest stage from those that an earlier one trained with another tokenizer.
+TOKENIZER_DIGESTS = "tokenizer-digests.json"
 
 
 class Saveable(Protocol):
@@ -23,3 +26,7 @@ def write_assets(folder: Path, config: "PretrainedConfig", tokenizer: Saveable |
     if tokenizer is not None:
         (folder / TOKENIZER).mkdir()
         tokenizer.save(folder / TOKENIZER)
+
+
+def write_tokenizer_digests(folder: Path, described: dict[str, str]) -> None:
+    (folder / TOKENIZER_DIGESTS).write_text(json.dumps(described, indent=1) + "\n")

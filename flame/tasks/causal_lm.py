@@ -24,7 +24,7 @@ from flame.families.shape import Shape, is_described
 from flame.kernels.loss import IGNORED_LABEL
 from flame.models import vocabulary
 from flame.models.assembly import Assembly
-from flame.models.assets import write_assets
+from flame.models.assets import write_assets, write_tokenizer_digests
 from flame.models.build import build_on_meta, hf_config, hidden_matrices
 from flame.models.init import initial_weights
 from flame.models.libraries import package_of
@@ -185,3 +185,4 @@ class CausalLM(Task):
 
     def store_assets(self, folder: Path) -> None:
         write_assets(folder, self.config, self.tokenizer)
+        write_tokenizer_digests(folder, self.tokenizer.describe())

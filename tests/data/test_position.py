@@ -1,10 +1,13 @@
 """What may change between a run's stages, and what is refused."""
 
+import gzip
 import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from flame.data.stream import merge_states
@@ -152,6 +155,20 @@ def test_another_text_field_is_refused(tmp_path, either_path):
     run(config_for(path, text_field=("text",)), 1, state=state)
     with pytest.raises(UserError, match="a key that decides how they are read"):
         run(config_for(path, text_field=("title",)), 1, state=state)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "jsonl.gz", "parquet"])
+@pytest.mark.parametrize("first", [(), ("text",)])
+def test_another_field_is_refused_though_it_begins_alike(tmp_path, streamed, kind, first):
+    records = [{"text": t, "clean": t.upper() if n else t} for n, t in enumerate(documents(50))]
+    path, content = tmp_path / f"a.{kind}", "\n".join(map(json.dumps, records)).encode()
+    if kind == "parquet":
+        pq.write_table(pa.Table.from_pylist(records), path, compression="none")
+    else:
+        path.write_bytes(gzip.compress(content) if kind.endswith("gz") else content)
+    _, state = run(config_for(path, text_field=first), 1)
+    with pytest.raises(UserError, match=r"text_field, was (unset|text) and is now clean"):
+        run(config_for(path, text_field=("clean",)), 1, state=state)
 
 
 def test_a_changed_tokenizer_is_refused(folder):

@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -84,8 +86,22 @@ def test_no_repeat_before_70_percent_and_all_by_150(tmp_path, either_path, kind,
     texts = documents(sum(sizes), shortest=90, longest=150)
     for n, end in enumerate(np.cumsum(sizes)):
         write(tmp_path / f"{n}.{kind}", texts[end - sizes[n] : end])
+    check_a_pass(tmp_path, texts, lanes)
+
+
+@pytest.mark.parametrize("first", ["0.parquet", "0.jsonl"])
+def test_files_may_be_compressed_differently(tmp_path, streamed, first):
+    texts = [text + "z" * 100 for text in documents(800)]
+    write(tmp_path / first, texts[:400])
+    if first.endswith("parquet"):
+        pq.write_table(pa.table({"text": texts[:400]}), tmp_path / first, 25, compression="none")
+    pq.write_table(pa.table({"text": texts[400:]}), tmp_path / "1.parquet", 25, compression="zstd")
+    check_a_pass(tmp_path, texts, lanes=8)
+
+
+def check_a_pass(folder, texts, lanes):
     pass_rows = sum(len(text) + 1 for text in texts) / 64
-    rows = rows_of(config_for(tmp_path, seq_len=64), int(1.5 * pass_rows / lanes), rows=lanes)
+    rows = rows_of(config_for(folder, seq_len=64), int(1.5 * pass_rows / lanes), rows=lanes)
     seen = [found for lane in lane_documents(rows, lanes) for found in lane]
     early = [text for row, text in seen if row < 0.7 * pass_rows]
     assert len(early) == len(set(early)) > 0.65 * len(texts)
@@ -283,3 +299,21 @@ def test_builtin_is_the_standard_library():
     assert any("def namedtuple(" in text for text in corpus)
     assert any('The "assert" statement' in text for text in corpus)
     assert set(one_pass(config_for("builtin", seq_len=512), 5)) <= set(corpus)
+
+
+@pytest.mark.parametrize("workers", [0, 1, 3])
+def test_a_panic_in_a_library_ends_the_stream(tmp_path, workers):
+    class Panic(BaseException):
+        pass
+
+    class Panicking(type(BYTES)):
+        def encode(self, texts):
+            if texts[0] == "boom":
+                raise Panic("in Rust")
+            return super().encode(texts)
+
+    config = config_for(write(tmp_path / "a.jsonl", ["boom"]), num_workers=workers)
+    with closing(open_stream(config, Panicking(), global_rows=4)) as stream:
+        assert stream.wait(60)
+        with pytest.raises(RuntimeError, match="in Rust"):
+            next(stream)

@@ -12,9 +12,12 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from flame.data import tiktokens
 from flame.data.builtin import builtin_documents
-from flame.data.tokenizer import load_tokenizer
+from flame.data.shards import write_shards
+from flame.data.tokenizer import load_tokenizer, save_byte_level
 from flame.data.tokenizer_class import pin_tokenizer_class
+from flame.data.tokenizer_probes import is_same_tokenizer
 from flame.errors import UserError
+from tests.data.corpus import config_for, run, write
 
 CHANCE = random.Random(0)
 TRICKY = [
@@ -41,7 +44,7 @@ def test_bytes_exports_with_the_same_ids(tmp_path, model_type):
         assert ours.encode_documents([text])[0].tolist() == [*text.encode(), 256]
         assert exported.encode(text) == list(text.encode())
         assert exported.decode(list(text.encode())) == ours.decode(list(text.encode())) == text
-    assert load_tokenizer(str(tmp_path)).fingerprint == ours.fingerprint
+    assert is_same_tokenizer(load_tokenizer(str(tmp_path)).describe(), ours.describe())
 
 
 def test_only_a_tokenizer_that_would_be_swapped_gets_a_module(tmp_path, monkeypatch):
@@ -106,7 +109,7 @@ def test_tiktoken_by_name_exports_with_the_same_ids(tmp_path, ranks, name, model
             *oracle.encode_ordinary(text),
             ours.eos_id,
         ]
-    assert load_tokenizer(str(tmp_path)).fingerprint == ours.fingerprint
+    assert is_same_tokenizer(load_tokenizer(str(tmp_path)).describe(), ours.describe())
 
 
 def test_a_ranks_file_is_read_anew_each_time(tmp_path, ranks):
@@ -116,6 +119,51 @@ def test_a_ranks_file_is_read_anew_each_time(tmp_path, ranks):
     assert first.decode(first.encode([TRICKY[1]])[0]) == TRICKY[1]
     write_ranks(tmp_path / "mine.tiktoken", dict(list(ranks.items())[:300]))
     assert load_tokenizer(path).fingerprint != first.fingerprint
+
+
+def test_ranks_may_have_gaps(tmp_path, ranks):
+    spread = {token: 2 * rank for token, rank in ranks.items()}
+    ours = load_tokenizer(write_ranks(tmp_path / "ranks", spread))
+    text = builtin_documents()[0]
+    assert ours.decode([1, *ours.encode([text])[0], 3]) == text
+
+
+def test_a_million_spaces_are_tokenised(tmp_path, ranks):
+    ours = load_tokenizer(write_ranks(tmp_path / "ranks", ranks))
+    text = f"a{' ' * 1_100_000}b"
+    assert ours.decode(ours.encode([text])[0]) == text
+
+
+def without_a_merge(described):
+    described["model"]["merges"].remove(["q", "z"])
+
+
+def stripping(described):
+    described["normalizer"] = {"type": "Strip", "strip_left": True, "strip_right": True}
+
+
+@pytest.mark.parametrize("change", [without_a_merge, stripping])
+def test_a_change_that_keeps_the_vocabulary_is_refused(tmp_path, change):
+    vocabulary = load_tokenizer("bytes").vocabulary() | {"qz": 257}
+    save_byte_level(tmp_path, vocabulary, [("q", "z")], None, ["<|endoftext|>"])
+    first, source = load_tokenizer(str(tmp_path)), write(tmp_path / "a.jsonl", [" qz "])
+    _, state = run(config_for(source), 1, tokenizer=first)
+    (shards := tmp_path / "shards").mkdir()
+    write_shards(shards, first.encode_documents([" qz "]), first)
+    described = json.loads((tmp_path / "tokenizer.json").read_text())
+    change(described)
+    (tmp_path / "tokenizer.json").write_text(json.dumps(described))
+    second = load_tokenizer(str(tmp_path))
+    assert second.encode([" qz "]) != first.encode([" qz "])
+    with pytest.raises(UserError, match="The tokenizer has changed"):
+        run(config_for(source), 1, state=state, tokenizer=second)
+    with pytest.raises(UserError, match="gives other ids"):
+        run(config_for(shards), 1, tokenizer=second)
+
+
+def test_stored_digests_stay_valid():
+    saved = {"fingerprint": "d410a40189fb8e26", "words": "fb634bf6f817f065"}
+    assert is_same_tokenizer(saved, load_tokenizer("bytes").describe())
 
 
 @pytest.mark.parametrize(("content", "told"), [("YQ== 0\nno rank here", "line 2"), ("", "all 256")])
@@ -190,7 +238,8 @@ def test_hub_tokenizers(tmp_path, name):
         exported = saved_and_loaded(ours, tmp_path / model_type, model_type)
         assert exported(TRICKY)["input_ids"] == library(TRICKY)["input_ids"]
         assert exported.encode("<|endoftext|>") == [ours.eos_id]
-        assert load_tokenizer(str(tmp_path / model_type)).fingerprint == ours.fingerprint
+        again = load_tokenizer(str(tmp_path / model_type))
+        assert is_same_tokenizer(again.describe(), ours.describe())
 
 
 @pytest.mark.slow
