@@ -188,7 +188,11 @@ def _start_of_stretch(
     global_rows, end = after["global_rows"], after["data"]
     taken = (after["step"] - step) * global_rows
     if end["rows"] == taken:  # The data began here, with a seed and sources that it has kept.
-        return global_rows, end | {"rows": 0, "lane_states": {}}
+        start = end | {"rows": 0, "lane_states": {}}
+        if "dataloader" in config.checkpoint.exclude_from_loading:  # Any files and tokenizer do.
+            processor = {key: value for key, value in end["tokenizer"].items() if key == "images"}
+            start |= {"sources": [], "tokenizer": processor}
+        return global_rows, start
     if end["rows"] != taken + (position["rows"] if position else 0):
         logger.warning(
             "Between steps %d and %d the global batch changed or the data started afresh, at a "

@@ -97,6 +97,7 @@ class StreamPosition:
                 "The image processor has changed since the checkpoint, and now gives other tokens "
                 f"or pixels. Restore it, {WAY_FORWARD}."
             )
+        self.tokenizer = tokenizer | self.tokenizer  # It gains any digest that it lacked.
         if global_rows % self.lanes and self.lanes % global_rows:
             raise UserError(
                 f"The run's data has {self.lanes} lanes, so the global batch must be a multiple "

@@ -59,15 +59,15 @@ class WebClient:
                     found = _content_range(response)  # type: ignore[assignment]
                 if found != (at, size):
                     raise FlameError(f"{without_secrets(url)} has changed since the run began.")
-                while left := end - start - received.tell():
-                    if not received.write(response.raw.read(min(left, 1 << 18))):
-                        break
+                # Only a reply that is read to its end leaves its connection for the next.
+                while received.tell() <= end - start and (part := response.raw.read(1 << 18)):
+                    received.write(part)
             if start + received.tell() == at:
                 raise ConnectionError("the reply was empty")
 
         while start + received.tell() < end:
             self._retrier.call(without_secrets(url), attempt)
-        return received.getvalue()
+        return received.getvalue()[: end - start]
 
     def open_whole(self, url: str) -> io.RawIOBase:
         return _WholeFile(self, self._retrier, url)

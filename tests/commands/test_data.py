@@ -71,6 +71,17 @@ def test_show_keeps_the_first_seed_as_the_run_does(tmp_path, capsys):
     assert hashes(shown(capsys, later, 1, 4)) == trained
 
 
+def test_show_refuses_changed_files_unless_the_data_starts_afresh(tmp_path, capsys):
+    (path := tmp_path / "own.jsonl").write_text('{"text": "before"}\n')
+    argv = tiny_job(tmp_path, training__dataset=path, training__stop_at_step=1)
+    assert run_tiny(argv) == 0
+    path.write_text('{"text": "after"}\n')
+    with pytest.raises(UserError, match="exclude_from_loading dataloader"):
+        shown(capsys, argv, 1, 1)
+    afresh = [*argv, "--checkpoint.exclude_from_loading", "dataloader"]
+    assert shown(capsys, afresh, 1, 1)[0]["text"].startswith("after")
+
+
 def test_show_warns_if_the_checkpoint_between_two_stages_is_gone(tmp_path, capsys, caplog):
     def job(rows, **settings):
         return tiny_job(tmp_path, training__global_batch_size=rows, **settings)

@@ -74,6 +74,7 @@ def test_ordinary_files_read_like_clean_ones(tmp_path, either_path, kind, varian
         "sep=;\nid; text \n1;one\n2;two\n",
         "Export of Monday,\n,\nid,text\n1,one\nid,text\n2,two\n",
         "# made by x, y, z\nTable 1, May\nid,text,more\n1,one,\n2,two,\n",
+        'Reviews of 27" monitors\nid,text\n1,one\n2,two\n',
         '"id"|"content"\n"1"|"one"\n"2"|"two"\n',
     ],
 )

@@ -22,6 +22,7 @@ from tests.data.corpus import (
     write,
     write_many,
 )
+from tests.data.servers import FileHandler, serve
 
 TEXTS = documents(200)
 
@@ -86,6 +87,23 @@ def test_what_a_cut_reply_has_brought_is_kept(server):
         size = path.stat().st_size
         assert client.read(f"{server.url}/a.jsonl", 10, size, size) == path.read_bytes()[10:]
     assert server.bytes_sent == size - 10
+
+
+def test_chunked_replies_share_a_connection(tmp_path):
+    class Chunking(FileHandler):
+        def answer(self, status, content, headers=None):
+            ports.add(self.client_address[1])
+            self.send_response(status)
+            for name, value in {"Transfer-Encoding": "chunked", **headers}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(b"%x\r\n%s\r\n0\r\n\r\n" % (len(content), content))
+
+    ports = set()
+    (tmp_path / "a").write_bytes(b"0123456789")
+    with serve(tmp_path, Chunking) as server, closing(WebClient(Retrier(0, 0), {})) as client:
+        parts = [client.read(f"{server.url}/a", at, at + 2, 10) for at in range(0, 10, 2)]
+    assert (b"".join(parts), len(ports)) == (b"0123456789", 1)
 
 
 def test_a_server_may_give_less_than_is_asked(server, either_path):

@@ -111,10 +111,11 @@ def _find_header(
 
 def _is_preamble(lines: list[str], header: list[str], dialects: list[dict[str, Any]]) -> bool:
     """Otherwise the table has begun, and the header is only a row or a part of a cell."""
-    if sum(line.count('"') for line in lines) % 2:
-        return False
-    rows = (next(csv.reader([line], **dialect)) for line in lines for dialect in dialects)
-    return all(_width(row) < max(_width(header), 2) for row in rows)
+    for dialect in dialects:
+        *rows, last = csv.reader([*lines, "end"], **dialect)
+        if last != ["end"] or any(_width(row) >= max(_width(header), 2) for row in rows):
+            return False
+    return True
 
 
 def _width(row: list[str]) -> int:
