@@ -137,7 +137,7 @@ def test_an_array_among_files_of_lines(tmp_path, streamed):
 
 
 def test_array_values_may_lie_across_reads(tmp_path, monkeypatch):
-    monkeypatch.setattr("flame.data.formats.json_records._CHUNK", 7)
+    monkeypatch.setattr("flame.data.formats.json_records.PART_CHARACTERS", 7)
     assert sorted(one_pass(config_for(write(tmp_path / "a.json", TEXTS)), 45)) == sorted(TEXTS)
 
 

@@ -1,5 +1,6 @@
 """A record above the limit is refused before it is in memory, also among small ones."""
 
+import gzip
 import io
 import random
 import subprocess
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from flame.data.formats import columnar, parquet_pages
+from flame.data.formats import columnar, decoding, parquet_pages
 from flame.errors import UserError
 from tests.data.corpus import config_for, documents, one_pass, rows_of, run, write
 
@@ -143,6 +144,62 @@ def test_the_limit_is_in_bytes_in_every_format(tmp_path, either_path, kind):
     assert any(0xE4 in row for row in rows_of(config_with(3400), 400, rows=1))
     with pytest.raises(UserError, match="the record is larger"):
         run(config_with(3600), 400, rows=1)
+
+
+def sequential_file(folder, kind, text):
+    content = {
+        "jsonl": f'{{"text": "{text}"}}\n{{"text": "after"}}\n',
+        "json": f'[{{"text": "{text}"}}, {{"text": "after"}}]',
+        "txt": f"{text}\nafter\n",
+        "csv": f"text\n{text}\nafter\n",
+        "tsv": 'text\n"' + text.replace(text[:999], text[:999] + "\n") + '"\nafter\n',
+    }[kind]
+    (path := folder / f"a.{kind}.gz").write_bytes(gzip.compress(content.encode(), 1))
+    return path
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "json", "txt", "csv", "tsv"])
+@pytest.mark.parametrize("letter", ["a", "é", "中", "😀"])
+def test_reading_stops_near_the_limit_in_any_script(tmp_path, monkeypatch, streamed, kind, letter):
+    limit, reached = 4 << 20, []
+
+    class Watched(gzip.GzipFile):
+        def read(self, size=-1):
+            content = super().read(size)
+            reached.append(self.tell())
+            return content
+
+    path = sequential_file(tmp_path, kind, letter * (3 * limit // len(letter.encode())))
+    monkeypatch.setattr(gzip, "open", lambda stored: Watched(fileobj=stored))
+    with pytest.raises(UserError, match="the record is larger"):
+        run(config_for(path, max_record_mib=4), 1, rows=1)
+    assert limit < max(reached) < 1.5 * limit
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "json", "csv", "tsv"])
+@pytest.mark.parametrize("letter", ["a", "😀"])
+def test_one_just_below_the_limit_is_read_whole(tmp_path, kind, letter):
+    text = letter * (((2 << 20) - 3000) // len(letter.encode()))
+    config = config_for(sequential_file(tmp_path, kind, text), max_record_mib=2, seq_len=4096)
+    assert {found.replace("\n", "") for found in one_pass(config, 2)} == {text, "after"}
+
+
+@pytest.mark.parametrize("limit", [1, 3, 4, 7, 8, 20, 33])
+@pytest.mark.parametrize("last_end", ["", "\n"])
+def test_exactly_the_lines_above_the_limit_are_left_out(limit, last_end):
+    chance = random.Random(limit)
+    for _ in range(200):
+        lines = [
+            "".join(chance.choices("aaé中😀\udcff", k=chance.randrange(limit + 3)))
+            for _ in range(4)
+        ]
+        content = ("\n".join(lines) + last_end).encode(errors="surrogateescape")
+        expected = [
+            line.decode(errors="surrogateescape") if len(line.rstrip(b"\n")) <= limit else None
+            for line in io.BytesIO(content)
+        ]
+        text = io.TextIOWrapper(io.BytesIO(content), "utf-8", errors="surrogateescape")
+        assert list(decoding.bounded_lines(text, limit)) == expected
 
 
 @pytest.mark.parametrize("wanted", [1, 59, 61, 1000, 70_000, 300_000])

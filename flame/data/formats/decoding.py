@@ -13,6 +13,8 @@ from flame.data.storage import DataFile
 
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 NOT_UTF8 = "the text is not valid UTF-8 (save the file as UTF-8)"
+# Text is read by the character but limited in bytes, so a long record is measured in parts.
+PART_CHARACTERS = 1 << 18
 
 
 def decompressed(file: DataFile, stored: io.BufferedReader) -> io.BufferedReader:
@@ -43,22 +45,33 @@ def as_text(stream: io.BufferedReader) -> io.TextIOWrapper:
 
 def bounded_lines(text: io.TextIOWrapper, limit: int) -> Iterator[str | None]:
     """None stands for a line above the limit, whose rest is skipped only if the caller goes on."""
-    while line := text.readline(limit + 1):
-        if len(line) <= limit or line.endswith("\n"):
-            yield None if is_above(limit + line.endswith("\n"), line) else line
-        else:
-            yield None
-            while line and not line.endswith("\n"):
-                line = text.readline(1 << 20)
+    step = min(limit // 4 + 1, PART_CHARACTERS)
+    while part := text.readline(step):
+        if len(part) < step:  # The whole line, and within the limit at 4 bytes a character.
+            yield part
+            continue
+        parts, size = [part], utf8_size(part)
+        while size <= limit and not part.endswith("\n") and (part := text.readline(step)):
+            parts.append(part)
+            size += utf8_size(part)
+        line = "".join(parts) if size <= limit + part.endswith("\n") else None
+        del parts
+        yield line
+        while part and not part.endswith("\n"):
+            part = text.readline(PART_CHARACTERS)
 
 
 def as_bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
+def utf8_size(text: str) -> int:
+    return len(text) if text.isascii() else len(as_bytes(text))
+
+
 def is_above(limit: int, text: str) -> bool:
     """In bytes of UTF-8, of which a character has at most 4."""
-    return 4 * len(text) > limit and len(as_bytes(text)) > limit
+    return 4 * len(text) > limit and utf8_size(text) > limit
 
 
 def is_utf8(text: str) -> bool:

@@ -7,7 +7,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from flame.data.formats.decoding import NOT_UTF8, as_text, bounded_lines, is_above, is_utf8
+from flame.data.formats.decoding import (
+    NOT_UTF8,
+    PART_CHARACTERS,
+    as_text,
+    bounded_lines,
+    is_above,
+    is_utf8,
+    utf8_size,
+)
 from flame.data.formats.fields import mixed_record
 from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
 from flame.data.storage import DataFile
@@ -16,7 +24,6 @@ from flame.errors import UserError
 # Not strict: a raw tab inside a string has only one meaning.
 _DECODER = json.JSONDecoder(strict=False)
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
-_CHUNK = 1 << 18
 
 
 def is_one_a_line(head: bytes) -> bool:
@@ -112,7 +119,7 @@ class _Values:
             except json.JSONDecodeError as error:
                 # An error close to the buffer's end may only mean that the rest is unread.
                 may_go_on = "Unterminated" in error.msg or error.pos > len(self._buffer) - 16
-                if may_go_on and len(self._buffer) - self._at > self._context.max_record_bytes:
+                if may_go_on and is_above(self._context.max_record_bytes, self._buffer[self._at :]):
                     raise self._broken(self._line, self._context.too_large) from None
                 if not (may_go_on and self._read_more()):
                     line = self._line + self._buffer.count("\n", self._at, error.pos)
@@ -130,11 +137,16 @@ class _Values:
         self._at = to
 
     def _read_more(self) -> bool:
-        held = len(self._buffer) - self._at
-        more = self._text.read(max(_CHUNK, min(held, self._context.max_record_bytes - held + 1)))
-        if more:
-            self._buffer, self._at = self._buffer[self._at :] + more, 0
-        return bool(more)
+        parts = [self._buffer[self._at :]]
+        size = utf8_size(parts[0])
+        # Doubling keeps the cost linear, although each try parses the value from its start.
+        wanted = max(size, min(2 * size, self._context.max_record_bytes))
+        while size <= wanted and (part := self._text.read(PART_CHARACTERS)):
+            parts.append(part)
+            size += utf8_size(part)
+        if has_more := len(parts) > 1:
+            self._buffer, self._at = "".join(parts), 0
+        return has_more
 
     def _broken(self, line: int, problem: str) -> UserError:
         return UserError(

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from flame.data.formats.decoding import NOT_UTF8, as_text, bounded_lines, is_above, is_utf8
+from flame.data.formats.decoding import NOT_UTF8, as_text, bounded_lines, is_utf8, utf8_size
 from flame.data.formats.fields import image_field, listed_cells, mixed_record, text_field
 from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
 from flame.data.storage import DataFile
@@ -40,8 +40,6 @@ def table_records(
                 return
             if not (content := "".join(row)).strip() or row == header:
                 continue
-            if is_above(context.max_record_bytes, content):
-                raise Malformed(context.too_large)
             if len(header) == 1 and delimiter.join(row[1:]).strip(delimiter):
                 row = [delimiter.join(row)]  # With one column, a delimiter can only be text.
             if has_images:
@@ -58,7 +56,7 @@ def table_records(
             lines.give_back_all_but_first()
         except Malformed as error:
             record = BadRecord(file, f"line {lines.first}", str(error))
-        yield record, context.block_share(record, lines.size)
+        yield record, context.block_share(record, lines.characters)
 
 
 def _cell(context: ReadContext, cell: str, field: str) -> Record:
@@ -128,12 +126,12 @@ class _Lines:
 
     def __init__(self, context: ReadContext, file: DataFile, lines: Iterator[str | None]) -> None:
         self._context, self._file, self._lines = context, file, lines
-        self.number, self.first, self.size = 0, 1, 0
+        self.number, self.first, self.characters, self._size = 0, 1, 0, 0
         self._record: list[str] = []
         self._given_back: deque[str] = deque()
 
     def begin_record(self) -> None:
-        self.first, self.size, self._record = self.number + 1, 0, []
+        self.first, self.characters, self._size, self._record = self.number + 1, 0, 0, []
 
     def give_back_all_but_first(self) -> None:
         """A quote that is left open has swallowed the records after it."""
@@ -146,8 +144,9 @@ class _Lines:
     def __next__(self) -> str:
         line = self._given_back.popleft() if self._given_back else next(self._lines)
         self.number += 1
-        self.size += len(line or "")
-        if line is None or self.size > self._context.max_record_bytes:
+        self.characters += len(line or "")
+        self._size += utf8_size(line or "")
+        if line is None or self._size > self._context.max_record_bytes:
             raise UserError(
                 f"{self._file}, line {self.first}: {self._context.too_large}, or a quote is "
                 "never closed. The records after it cannot be found, so it cannot be skipped."
