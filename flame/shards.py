@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from flame.torch_compat import foreach_norm, is_strided, make_dtensor, without_float8_wrapper
 
@@ -72,7 +72,12 @@ def gather(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return tensor.detach()
     spread: Any = shaped_like(tensor, local(tensor).to(tensor.device_mesh.device_type))
-    return spread.full_tensor()
+    # An axis at a time, innermost first: torch 2.11 cannot join the axes of a reordered mesh.
+    placements = list(spread.placements)
+    for axis in reversed(range(len(placements))):
+        placements[axis] = Replicate()
+        spread = spread.redistribute(placements=placements)
+    return local(spread)
 
 
 def copies(tensor: Tensor) -> int:

@@ -20,6 +20,8 @@ aten = torch.ops.aten
 cpu_attention = aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_attention_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
+# Compiled with these options, a function is one operator to per-op recomputation.
+AS_ONE_OPERATOR: dict[str, Any] = {"wrap_inductor_compiled_regions": True}
 MATMUL_OPS = {aten.mm.default, aten.addmm.default, aten._scaled_mm.default}
 
 
@@ -30,6 +32,8 @@ def attention_and_scatter_ops() -> set[Any]:
         aten._scaled_dot_product_efficient_attention.default,
         aten._scaled_dot_product_cudnn_attention.default,
         torch.ops.higher_order.flex_attention,
+        # Flex attention that is compiled on its own, within a block that is not.
+        torch.ops.higher_order.inductor_compiled_code,
         torch.ops._c10d_functional.reduce_scatter_tensor.default,
     }
 
@@ -37,6 +41,11 @@ def attention_and_scatter_ops() -> set[Any]:
 def set_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     public = getattr(dist, "set_timeout", None)
     (public or dist.distributed_c10d._set_pg_timeout)(timeout, group)
+
+
+def set_gpu_allocator(settings: str) -> None:
+    """PYTORCH_ALLOC_CONF is read when CUDA starts, which importing a transformers model does."""
+    torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def foreach_norm(tensors: list[Tensor]) -> Tensor:
@@ -69,6 +78,13 @@ def recompute_pointwise_results() -> None:
     partitioner.ban_recompute_used_far_apart = False
     partitioner.ban_recompute_long_fusible_chains = False
     partitioner.ban_recompute_materialized_backward = False
+
+
+def compile_every_cast() -> None:
+    """Have fused kernels round to bfloat16 wherever eager code does."""
+    import torch._inductor.config as inductor
+
+    inductor.emulate_precision_casts = True
 
 
 @cache

@@ -3,8 +3,8 @@
 
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd -P)
 
-# use_python [EXTRA...]: sets $python to a Python that has the dependencies, making .venv if the
-# active one does not, and puts this checkout and those in 3rdparty/ ahead of installed packages.
+# use_python [ARGUMENT...]: sets $python to the Python that setup_env.py finds or makes for those
+# arguments, and puts this checkout and those in 3rdparty/ ahead of installed packages.
 use_python() {
     local candidate found='' checkout paths=$root
     local if_recent='import sys; sys.stdout.write(sys.executable * (sys.version_info >= (3, 11)))'

@@ -1,13 +1,17 @@
 """Print the Python that train.sh and test.sh run, after making .venv if that is needed.
 
-    python scripts/setup_env.py [EXTRA...]
+    python scripts/setup_env.py [--torch VERSION] [EXTRA...]
 
-It runs before anything is installed, so it needs only the standard library.
+With --torch, it is always an environment of its own, which holds that release of torch. VERSION may
+also be oldest or newest. This runs before anything is installed, so it needs only the standard
+library.
 """
 
+import argparse
 import fcntl
 import importlib.metadata
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,18 +19,27 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-VENV = ROOT / ".venv"
-VENV_PYTHON = VENV / "bin" / "python"
-CONSTRAINTS = ROOT / "constraints.txt"
-LOCK = ROOT / ".venv.lock"
-# Exists from before an install begins until it has succeeded.
-UNFINISHED = ROOT / ".venv.unfinished"
 # Small beside torch, and with them every shipped recipe but fla's runs from one command.
 LIGHT_EXTRAS = ("s3", "lora", "vision", "video")
+# The ends of the range that is tested. constraints.txt has the usual release.
+TORCH_RELEASES = {"oldest": "2.11.0", "newest": "2.14.1"}
 
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def requirements(extras: list[str]) -> list[str]:
+    """Those of pyproject.toml, with its own extras spelled out."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    found, pending = list(project["dependencies"]), list(extras)
+    while pending:
+        for line in project["optional-dependencies"][pending.pop()]:
+            if own := re.fullmatch(rf"{project['name']}\[(.*)\]", line):
+                pending += own[1].split(",")
+            else:
+                found.append(line)
+    return found
 
 
 def has_dependencies(extras: list[str]) -> bool:
@@ -35,15 +48,8 @@ def has_dependencies(extras: list[str]) -> bool:
         from packaging.requirements import Requirement
     except ImportError:
         return False
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    optional = project["optional-dependencies"]
-    pending = [*project["dependencies"], *(line for extra in extras for line in optional[extra])]
-    while pending:
-        requirement = Requirement(pending.pop())
+    for requirement in map(Requirement, requirements(extras)):
         if requirement.marker and not requirement.marker.evaluate():
-            continue
-        if requirement.name == project["name"]:
-            pending += [line for extra in requirement.extras for line in optional[extra]]
             continue
         try:
             version = importlib.metadata.version(requirement.name)
@@ -54,84 +60,110 @@ def has_dependencies(extras: list[str]) -> bool:
     return True
 
 
-def venv_is_ready(extras: list[str]) -> bool:
-    if not VENV_PYTHON.exists() or UNFINISHED.exists():
-        return False
-    meets = subprocess.run([VENV_PYTHON, __file__, "--check", *extras]).returncode == 0
-    # Another node may have begun an install in the meantime.
-    return meets and not UNFINISHED.exists()
+class Venv:
+    def __init__(self, torch: str | None) -> None:
+        self.torch = torch
+        self.folder = ROOT / (f".venv-torch-{torch}" if torch else ".venv")
+        self.python = self.folder / "bin" / "python"
+        self.lock = ROOT / f"{self.folder.name}.lock"
+        # Exists from before an install begins until it has succeeded.
+        self.unfinished = ROOT / f"{self.folder.name}.unfinished"
 
+    def is_ready(self, extras: list[str]) -> bool:
+        if not self.python.exists() or self.unfinished.exists():
+            return False
+        meets = subprocess.run([self.python, __file__, "--check", *extras]).returncode == 0
+        # Another node may have begun an install in the meantime.
+        return meets and not self.unfinished.exists()
 
-def forget_half_installed_packages() -> None:
-    """pip writes INSTALLER after a package's files, yet trusts a package that lacks it."""
-    for record in VENV.glob("lib/python*/site-packages/*.dist-info"):
-        if not (record / "INSTALLER").exists():
-            shutil.rmtree(record)
+    def set_up(self, extras: list[str]) -> None:
+        lock = os.open(self.lock, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say(f"Waiting for another process to set up {self.folder}.")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        except OSError as error:
+            if os.environ.get("NNODE", "1") not in ("", "1"):
+                sys.exit(
+                    f"error: nodes cannot take turns to set up {self.folder}: its file system has "
+                    f"no locks ({error.strerror}). Run once on one node first."
+                )
+        if not self.is_ready(extras):
+            self._install([*LIGHT_EXTRAS, *extras], lock)
 
+    def _install(self, extras: list[str], lock: int) -> None:
+        def run(*command: str | Path) -> None:
+            # The child shares the lock, so a pip that outlives us still keeps other nodes out.
+            subprocess.run(command, check=True, stdout=sys.stderr, cwd=ROOT, pass_fds=[lock])
 
-def install(extras: list[str], lock: int) -> None:
-    def run(*command: str | Path) -> None:
-        # The child shares the lock, so a pip that outlives us still keeps other nodes out.
-        subprocess.run(command, check=True, stdout=sys.stderr, cwd=ROOT, pass_fds=[lock])
-
-    if VENV_PYTHON.is_symlink() and not VENV_PYTHON.exists():
-        sys.exit(f"error: the Python that made {VENV} is gone. Delete that folder and run again.")
-    say(f"Setting up {VENV}. This takes a few minutes, once.")
-    if UNFINISHED.exists():
-        forget_half_installed_packages()
-    UNFINISHED.touch()
-    if not VENV_PYTHON.exists():
-        run(sys.executable, "-m", "venv", "--without-pip", VENV)
-    if not any(VENV.glob("lib/python*/site-packages/pip-*.dist-info")):
-        run(VENV_PYTHON, "-m", "ensurepip", "--default-pip")
-    pip = (VENV_PYTHON, "-m", "pip", "install", "--quiet", "--constraint", CONSTRAINTS.name)
-    # torch first and by its exact version, so that no other package's range picks the build.
-    pins = CONSTRAINTS.read_text(encoding="utf-8").split()
-    run(*pip, next(pin for pin in pins if pin.startswith("torch==")))
-    run(*pip, "--editable", f".[{','.join([*LIGHT_EXTRAS, *extras])}]")
-    UNFINISHED.unlink()
-
-
-def set_up(extras: list[str]) -> None:
-    lock = os.open(LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        say(f"Waiting for another process to set up {VENV}.")
-        fcntl.flock(lock, fcntl.LOCK_EX)
-    except OSError as error:
-        if os.environ.get("NNODE", "1") not in ("", "1"):
+        if self.python.is_symlink() and not self.python.exists():
             sys.exit(
-                f"error: nodes cannot take turns to set up {VENV}: its file system has no locks "
-                f"({error.strerror}). Run once on one node first."
+                f"error: the Python that made {self.folder} is gone. Delete that folder and run "
+                "again."
             )
-    if not venv_is_ready(extras):
-        install(extras, lock)
+        say(f"Setting up {self.folder}. This takes a few minutes, once.")
+        if self.unfinished.exists():
+            self._forget_half_installed_packages()
+        self.unfinished.touch()
+        if not self.python.exists():
+            run(sys.executable, "-m", "venv", "--without-pip", self.folder)
+        if not any(self.folder.glob("lib/python*/site-packages/pip-*.dist-info")):
+            run(self.python, "-m", "ensurepip", "--default-pip")
+        pins = (ROOT / "constraints.txt").read_text(encoding="utf-8")
+        if self.torch:
+            pins = re.sub(r"(?m)^torch==.*", f"torch=={self.torch}", pins)
+        (constraints := self.folder / "constraints.txt").write_text(pins, encoding="utf-8")
+        pip = (self.python, "-m", "pip", "install", "-q", "-c", constraints.relative_to(ROOT))
+        # torch first and by its exact version, so that no other package's range picks the build.
+        run(*pip, next(pin for pin in pins.split() if pin.startswith("torch==")))
+        # Only .venv gets the flame command, since two builds in one checkout would collide.
+        run(*pip, *(requirements(extras) if self.torch else ["-e", f".[{','.join(extras)}]"]))
+        self.unfinished.unlink()
+
+    def _forget_half_installed_packages(self) -> None:
+        """pip writes INSTALLER after a package's files, yet trusts a package that lacks it."""
+        for record in self.folder.glob("lib/python*/site-packages/*.dist-info"):
+            if not (record / "INSTALLER").exists():
+                shutil.rmtree(record)
 
 
-def main(arguments: list[str]) -> int:
-    if arguments[:1] == ["--check"]:
-        return 0 if has_dependencies(arguments[1:]) else 1
-    in_venv = Path(sys.prefix).resolve() == VENV.resolve()
-    if has_dependencies(arguments) and not (in_venv and UNFINISHED.exists()):
+def torch_release(text: str) -> str:
+    if not re.fullmatch(r"\d+\.\d+\.\d+", release := TORCH_RELEASES.get(text, text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not oldest, newest or such as 2.11.0")
+    return release
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--check", action="store_true")
+    parser.add_argument("--torch", type=torch_release)
+    parser.add_argument("extras", nargs="*")
+    arguments = parser.parse_args()
+    extras, venv = arguments.extras, Venv(arguments.torch)
+    if arguments.check:
+        return 0 if has_dependencies(extras) else 1
+    is_unfinished = Path(sys.prefix).resolve() == venv.folder.resolve() and venv.unfinished.exists()
+    if not venv.torch and has_dependencies(extras) and not is_unfinished:
         print(sys.executable)
         return 0
     try:
-        if not venv_is_ready(arguments):
-            set_up(arguments)
+        if not venv.is_ready(extras):
+            venv.set_up(extras)
     except (OSError, subprocess.CalledProcessError) as error:
         cause = error if isinstance(error, OSError) else "see the messages above"
+        other = "" if venv.torch else ", or activate a Python that has the dependencies"
         say(
-            f"error: setting up {VENV} failed: {cause}. Run the command again to go on from here, "
-            "or activate a Python that has the dependencies in pyproject.toml."
+            f"error: setting up {venv.folder} failed: {cause}. Run the command again to go on from "
+            f"here{other}."
         )
         return 1
     except KeyboardInterrupt:
         say("Interrupted. Run the command again to go on from here.")
         return 1
-    print(VENV_PYTHON)
+    print(venv.python)
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -183,8 +183,9 @@ class Feed:
             name: list(map(self._on_device, array)) if is_ragged(array) else self._on_device(array)
             for name, array in arrays.items()
         }
+        inputs: dict[str, Any] = moved | self._task.host_inputs(arrays)
         return [
-            {name: whole[first : first + rows] for name, whole in moved.items()}
+            {name: whole[first : first + rows] for name, whole in inputs.items()}
             for first in range(0, rows * count, rows)
         ]
 

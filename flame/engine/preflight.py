@@ -1,6 +1,7 @@
 """Every check that needs no torch, so that a mistake is caught before any rank starts."""
 
 import logging
+from importlib.metadata import version
 from pathlib import Path
 
 from flame.config.consistency import check_consistency, check_float8_tokens
@@ -9,13 +10,14 @@ from flame.config.lora import check_lora
 from flame.config.notices import batch_notices, config_notices
 from flame.config.schema import JobConfig
 from flame.engine.tasks import checks_of
-from flame.errors import FlameError
+from flame.errors import FlameError, UserError
 
 logger = logging.getLogger(__name__)
 
 
 def preflight(config: JobConfig, world_size: int) -> None:
     check_consistency(config)
+    _check_torch_release(config)
     layout = resolve_layout(config.parallelism, world_size)
     resumed_rows = _resumed_global_rows(config)
     if resumed_rows or not _may_resume_elsewhere(config):
@@ -35,6 +37,15 @@ def log_notices(config: JobConfig, world_size: int) -> None:
         notices += batch_notices(config, layout, plan)
     for notice in notices + checks_of(config).notices(config):
         logger.info("%s", notice)
+
+
+def _check_torch_release(config: JobConfig) -> None:
+    release = tuple(map(int, version("torch").split(".")[:2]))
+    if config.parallelism.splits_backward and release < (2, 13):
+        raise UserError(
+            f"The InterleavedZeroBubble schedule needs torch 2.13 or later: in {version('torch')}, "
+            "its split backward pass crashes. Upgrade torch, or use Interleaved1F1B."
+        )
 
 
 def _may_resume_elsewhere(config: JobConfig) -> bool:

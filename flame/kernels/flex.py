@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 
+from flame.torch_compat import AS_ONE_OPERATOR
+
 BLOCK = 128
 
 
@@ -51,7 +53,9 @@ def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
 @cache
 def _compiled() -> Callable[..., Tensor]:
     # Uncompiled, flex_attention builds the whole score matrix.
-    return torch.compile(flex.flex_attention, dynamic=False, fullgraph=True)
+    return torch.compile(
+        flex.flex_attention, dynamic=False, fullgraph=True, options=AS_ONE_OPERATOR
+    )
 
 
 def flex_attention(

@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # Ids in a tile. A chunk's tile then fits a CPU's cache.
 TILE_IDS = 1024
+# cuBLAS has its fast kernels only for matrices whose rows are aligned.
+ALIGNED_IDS = 64
 
 
 class Slopes(NamedTuple):
@@ -17,6 +20,12 @@ class Slopes(NamedTuple):
     by_probability: Tensor
     column: Tensor
     by_label: Tensor
+
+
+def aligned(weight: Tensor) -> Tensor:
+    """A head with rows of zeros added. Their logits must be left out."""
+    padding = -len(weight) % ALIGNED_IDS
+    return F.pad(weight, (0, 0, 0, padding)) if padding else weight
 
 
 def _capped(logits: Tensor, softcap: float | None) -> Tensor:
@@ -44,7 +53,7 @@ class WholeLogits:
     def __init__(
         self, weight: Tensor, softcap: float | None, normalise: Callable, differentiate: Callable
     ) -> None:
-        self._weight = weight
+        self._weight, self._ids = aligned(weight), len(weight)
         self._softcap = softcap
         self._normalise = normalise
         self._differentiate = differentiate
@@ -53,7 +62,7 @@ class WholeLogits:
         """Each token's log-sum-exp, and its logit at `columns`."""
         self._logits = rows @ self._weight.T
         picked = _capped(self._logits.gather(1, columns[:, None])[:, 0], self._softcap)
-        return self._normalise(self._logits, self._softcap), picked
+        return self._normalise(self._logits[:, : self._ids], self._softcap), picked
 
     def add_gradients(
         self, rows: Tensor, slopes: Slopes, grad_rows: Tensor | None, grad_weight: Tensor | None
@@ -61,10 +70,12 @@ class WholeLogits:
         """Sets `grad_rows`, and adds to `grad_weight`."""
         gradient = self._differentiate(self._logits, self._softcap, *slopes)
         del self._logits
+        # Where all real logits are far below 0, as GPT-2's are, the padding's gradient overflows.
+        gradient[:, self._ids :] = 0
         if grad_rows is not None:
             torch.mm(gradient, self._weight, out=grad_rows)
         if grad_weight is not None:
-            grad_weight += gradient.T @ rows
+            grad_weight += (gradient.T @ rows)[: self._ids]
 
 
 class TiledLogits:

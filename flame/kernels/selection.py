@@ -111,7 +111,8 @@ def _fault(
     except Exception as error:  # A kernel that cannot be built may raise anything.
         return f"{type(error).__name__}: {str(error).strip().splitlines()[:1]}"
     errors = torch.stack([(found.float() - exact).norm() / exact.norm() for found, exact in pairs])
-    return None if errors.max() <= TOLERANCES[dtype] else f"it is off by {errors.max():.1%}"
+    worst = errors.max().item()
+    return None if worst <= TOLERANCES[dtype] else f"it is off by {worst:.1%}"
 
 
 def _samples(

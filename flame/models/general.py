@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,7 +15,7 @@ from transformers import PreTrainedModel
 from flame.errors import UserError
 from flame.kernels.loss import IGNORED_LABEL, FusedLoss, plain_loss
 from flame.models import l2warp
-from flame.models.torch_private import let_length_vary
+from flame.models.bounds import cu_seqlens
 
 ROUTER_LOSS = "router_loss"
 # How a model is told where packed documents begin.
@@ -38,25 +40,20 @@ class Traits:
     packing: Packing = "position_ids"
 
 
-def document_bounds(position_ids: Tensor) -> Tensor:
-    """Where each document starts in the rows laid end to end, and where the last one stops."""
-    starts = F.pad(position_ids.flatten(), (0, 1)) == 0
-    return let_length_vary(starts.nonzero()[:, 0].int())
-
-
 def call_model(
     model: PreTrainedModel,
     packing: Packing,
     input_ids: Tensor,
     position_ids: Tensor | None = None,
     labels: Tensor | None = None,
+    document_starts: np.ndarray | None = None,
 ) -> Any:
     """`labels` are in transformers' form: each token's own id, which the model shifts."""
     given = {"input_ids": input_ids, "position_ids": position_ids, "labels": labels}
     inputs: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if packing == "cu_seqlens" and position_ids is not None:
         inputs = {name: value.reshape(1, -1) for name, value in inputs.items()}
-        inputs["cu_seqlens"] = document_bounds(position_ids)
+        inputs["cu_seqlens"] = cu_seqlens(position_ids, document_starts)
     if hasattr(model.config.get_text_config(), "output_router_logits"):
         inputs["output_router_logits"] = True
     # With a cache, transformers would let packed documents see each other.
@@ -65,14 +62,14 @@ def call_model(
 
 
 @contextmanager
-def _handed_down(model: Any, cu_seqlens: Tensor | None) -> Iterator[None]:
+def _handed_down(model: Any, bounds: Tensor | None) -> Iterator[None]:
     """fla's linear_attn takes cu_seqlens, as its blocks do, but does not pass it on to them."""
 
     def add(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        return args, kwargs | {"cu_seqlens": cu_seqlens}
+        return args, kwargs | {"cu_seqlens": bounds}
 
     with ExitStack() as hooks:
-        if cu_seqlens is not None and model.config.model_type == "linear_attn":
+        if bounds is not None and model.config.model_type == "linear_attn":
             for block in model.base_model.layers:
                 hooks.enter_context(block.register_forward_pre_hook(add, with_kwargs=True))
         yield
@@ -109,22 +106,28 @@ class WholeModel(nn.Module):
         self.scalars: dict[str, Any] = {} if traits.router_weight is None else {ROUTER_LOSS: 0.0}
 
     def forward(
-        self, *, input_ids: Tensor, labels: Tensor, position_ids: Tensor | None = None
+        self,
+        *,
+        input_ids: Tensor,
+        labels: Tensor,
+        position_ids: Tensor | None = None,
+        document_starts: np.ndarray | None = None,
     ) -> Tensor:
         inputs = (self.model, self.traits.packing, input_ids, position_ids)
+        run = partial(call_model, *inputs, document_starts=document_starts)
         count = (labels != IGNORED_LABEL).sum()
         dummy_labels = torch.zeros_like(labels) if self.traits.router_needs_labels else None
         if self.traits.loss == "own":
-            loss, output = self._own_loss(inputs, labels, count)
+            loss, output = self._own_loss(run, input_ids, labels, count)
         elif self.fused is None:
-            output = call_model(*inputs, dummy_labels)
+            output = run(dummy_labels)
             loss = plain_loss(output.logits, labels, self.z_loss)
             if self.traits.l2warp:
                 loss = loss + l2warp.penalty(output.logits.amax(-1), labels, position_ids)
         else:
             head: Any = self.model.get_output_embeddings()
             with bypassed(head) as seen:
-                output = call_model(*inputs, dummy_labels)
+                output = run(dummy_labels)
             hidden, weight = _with_bias(seen[0].to(head.weight.dtype), head)
             loss = self.fused(hidden, weight, labels)
             if self.traits.l2warp:
@@ -139,11 +142,11 @@ class WholeModel(nn.Module):
         applied = 0 if self.traits.loss == "own" else router_loss
         return loss + self.traits.router_weight * (applied - router_loss.detach())
 
-    def _own_loss(self, inputs: Any, labels: Tensor, count: Tensor) -> tuple[Tensor, Any]:
+    def _own_loss(
+        self, run: Callable[[Tensor], Any], input_ids: Tensor, labels: Tensor, count: Tensor
+    ) -> tuple[Tensor, Any]:
         # A mean over no labels is NaN, so rows that carry no weight get some, and count as none.
-        model, packing, input_ids, position_ids = inputs
-        own_ids = torch.where(count > 0, labels.roll(1, 1), input_ids)
-        output = call_model(model, packing, input_ids, position_ids, own_ids)
+        output = run(torch.where(count > 0, labels.roll(1, 1), input_ids))
         return output.loss.float() * count, output
 
 

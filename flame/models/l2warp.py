@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flame.kernels.logits import aligned
 from flame.kernels.loss import CHUNK_LOGITS, IGNORED_LABEL
 
 STRENGTH = 1e-4
@@ -14,7 +15,9 @@ def largest_logits(hidden: Tensor, weight: Tensor) -> Tensor:
     hidden = hidden.flatten(0, -2)
     chunk = max(1, CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cuda"]) // len(weight))
     with torch.no_grad():
-        ids = torch.cat([F.linear(part, weight).argmax(-1) for part in hidden.split(chunk)])
+        head = aligned(weight)
+        logits = (F.linear(part, head)[:, : len(weight)] for part in hidden.split(chunk))
+        ids = torch.cat([part.argmax(-1) for part in logits])
     return (hidden * F.embedding(ids, weight)).sum(-1, dtype=torch.float32)
 
 

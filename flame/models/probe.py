@@ -1,8 +1,10 @@
 """Learning how a model computes by running it on a few tokens, in place of keeping lists."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -210,21 +212,13 @@ def isolation_fault(model: PreTrainedModel, forward: Forward, seq_len: int) -> s
     ids = _sample_ids(model, min(seq_len, PACKED_TOKENS))
     places = torch.arange(ids.shape[1], device=ids.device)[None]
     cut = max(1, ids.shape[1] * 3 // 8)
-    embedded: list[Tensor] = []
-
-    def start_graph(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()  # Some models scale it in place.
-
     positions = torch.where(places < cut, places, places - cut)
     # As it will be run: fla's mom keeps documents apart only when it is not training.
     model.train()
     try:
         with _own_randomness(ids.device):
-            with model.get_input_embeddings().register_forward_hook(start_graph):
-                second = forward(ids, positions)[:, cut:]
-            (gradient,) = torch.autograd.grad(second, embedded[0], torch.randn_like(second))
-            by_token = gradient.reshape(ids.shape[1], -1)
+            by_token = _gradient_by_token(model, lambda: forward(ids, positions)[:, cut:])
+            by_token = by_token.reshape(ids.shape[1], -1)
             if by_token[:cut].any() or not by_token[cut:].any():
                 return "a document depends on the one before it"
             # No gradient follows a path through ids or positions. In bfloat16, rounding can flip
@@ -236,6 +230,40 @@ def isolation_fault(model: PreTrainedModel, forward: Forward, seq_len: int) -> s
     except Exception as error:
         return f"it fails with {describe(error)}"
     return None
+
+
+def _gradient_by_token(model: PreTrainedModel, forward: Callable[[], Tensor]) -> Tensor:
+    """Of a random sum of the results, by the tokens' embeddings."""
+    embedded: list[Tensor] = []
+
+    def start_graph(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()  # Some models scale it in place.
+
+    with model.get_input_embeddings().register_forward_hook(start_graph):
+        results = forward()
+    return torch.autograd.grad(results, embedded[0], torch.randn_like(results))[0]
+
+
+def check_fla_backward(model: PreTrainedModel, seq_len: int) -> None:
+    """Triton 3.4 to 3.7.0 miscompiles fla's gated kernels for Hopper. fla says so in backward."""
+    if model.device.type != "cuda" or "fla" not in sys.modules:
+        return
+    ids, forward = (
+        _sample_ids(model, min(seq_len, PACKED_TOKENS)),
+        own_forward(model, "position_ids"),
+    )
+    try:
+        with _own_randomness(ids.device):
+            _gradient_by_token(model.train(), lambda: forward(ids, None))
+    except Exception as error:
+        # Any other failure is for the probes or the first step to explain.
+        if "Hopper" in str(error):
+            raise UserError(
+                f"This {model.config.model_type} model cannot train on this GPU with Triton "
+                f"{version('triton')}, which gives fla's gated kernels wrong gradients. Install "
+                "torch 2.12.1 or later, which brings a Triton without the fault."
+            ) from error
 
 
 def forward_fault(model: PreTrainedModel, other: Forward, seq_len: int) -> str | None:

@@ -5,6 +5,7 @@ Parallelism reaches it only through its two splits, which by default split nothi
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from flame.families.family import Family
 from flame.kernels.attention import Attend, Kernel, Visibility, prepare_attention
 from flame.kernels.loss import FusedLoss
-from flame.models.general import document_bounds
+from flame.models.bounds import cu_seqlens
 from flame.models.torch_private import let_length_vary
 
 ATTENTION_NAME = "flame"
@@ -118,9 +119,10 @@ class DecoderStage(nn.Module):
         labels: Tensor,
         position_ids: Tensor | None = None,
         inserted: Inserted | None = None,
+        document_starts: np.ndarray | None = None,
     ) -> Tensor:
         """The keyword tensors hold whole rows, on every rank and stage."""
-        hidden = self.hidden_states(hidden, input_ids, position_ids, inserted)
+        hidden = self.hidden_states(hidden, input_ids, position_ids, inserted, document_starts)
         if self.norm is None:
             hidden = self.tensor_split.leave(hidden)
             return (
@@ -135,6 +137,7 @@ class DecoderStage(nn.Module):
         input_ids: Tensor,
         position_ids: Tensor | None,
         inserted: Inserted | None = None,
+        document_starts: np.ndarray | None = None,
     ) -> Tensor:
         """Up to the head, or to the end of this stage."""
         if self.own_kernels and position_ids is not None:
@@ -146,7 +149,11 @@ class DecoderStage(nn.Module):
         assert hidden is not None
         if inserted is not None:
             hidden = self._with_inserted(hidden, inserted)
-        inputs = self._block_inputs(hidden, input_ids, position_ids)
+        inputs: dict[str, Any] = {}
+        if not self.own_kernels:
+            inputs = self._block_inputs(hidden, input_ids, position_ids)
+        elif position_ids is not None:
+            inputs["cu_seqlens"] = cu_seqlens(position_ids, document_starts)
         hidden = self.tensor_split.enter(hidden)
         for block in self.blocks:
             output = block(self._of_any_length(hidden), **inputs)
@@ -165,8 +172,6 @@ class DecoderStage(nn.Module):
     def _block_inputs(
         self, hidden: Tensor, input_ids: Tensor, position_ids: Tensor | None
     ) -> dict[str, Any]:
-        if self.own_kernels:
-            return {} if position_ids is None else {"cu_seqlens": document_bounds(position_ids)}
         places = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
         positions = places if position_ids is None else position_ids
         kernels = self._prepare_kernels((places - positions).expand_as(input_ids), places)

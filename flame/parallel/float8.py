@@ -12,6 +12,7 @@ from flame.config.schema import Float8Config
 from flame.errors import UserError
 from flame.models.assembly import Assembly
 from flame.parallel.mesh import Mesh
+from flame.torch_compat import compile_every_cast
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,10 @@ def convert_model(model: Assembly, config: Float8Config, mesh: Mesh) -> bool:
     blocks = [block for stage in model.stages.values() for block in stage.blocks.values()]
     gathers = config.enable_fsdp_float8_all_gather and _can_gather(blocks, mesh.layout)
     left_out = convert_blocks(blocks, config, mesh.layout.tensor, gathers)
+    if config.recipe_name != "tensorwise":
+        # Otherwise a compiled RMSNorm before row-wise scales leads to NaNs within some dozens of steps:
+        # https://github.com/pytorch/pytorch/issues/150859
+        compile_every_cast()
     _report(model.root, left_out, mesh.layout.tensor)
     return gathers
 

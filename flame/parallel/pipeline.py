@@ -1,7 +1,9 @@
 """Pipeline parallelism: this rank's stages, run by one of torch's schedules."""
 
 from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -45,6 +47,9 @@ class Pipeline:
             # Its split backward detaches each output in place, which a view does not allow.
             for module in stages.values():
                 module.register_forward_hook(lambda _, args, output: output.clone())
+        self._on_host: set[str] = set()
+        for module in stages.values():
+            module.register_forward_pre_hook(self._as_arrays, with_kwargs=True, prepend=True)
         self._rows = len(carried) * microbatches
         self._dtype = carried.dtype
         self._is_first, self._is_last = 0 in stages, count - 1 in stages
@@ -56,7 +61,7 @@ class Pipeline:
             scale_grads=False,
         )
 
-    def run(self, batch: Mapping[str, Tensor], scale: float) -> Tensor:
+    def run(self, batch: Mapping[str, Any], scale: float) -> Tensor:
         """The scaled loss on the last stage, and 0 elsewhere. Backward too, unless in no_grad."""
         if not self._is_connected:
             # NCCL connects a group at its first collective, which needs every rank. The exchange
@@ -70,8 +75,15 @@ class Pipeline:
         first = (nothing,) if self._is_first else ()
         last = {"target": nothing, "losses": losses} if self._is_last else {}
         run = self._schedule.step if torch.is_grad_enabled() else self._schedule.eval
-        run(*first, **last, **batch, return_outputs=False)
+        # Schedules cut only tensors into microbatches.
+        self._on_host = {name for name, rows in batch.items() if isinstance(rows, np.ndarray)}
+        tensors = {name: torch.as_tensor(rows) for name, rows in batch.items()}
+        run(*first, **last, **tensors, return_outputs=False)
         return sum((loss.detach() for loss in losses), torch.zeros((), device=self._device))
+
+    def _as_arrays(self, _: nn.Module, args: Any, inputs: dict[str, Any]) -> tuple[Any, Any]:
+        """Ahead of FSDP's hook, which would move every tensor to the device."""
+        return args, inputs | {name: inputs[name].numpy() for name in self._on_host}
 
     def sum_between_ends(self, gradient: Tensor) -> None:
         """The first and the last stage each hold a copy of a tied weight, and half its gradient."""

@@ -1,7 +1,6 @@
 """Trading time for activation memory: recomputing in the backward pass, or offloading."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -27,8 +26,7 @@ def recompute_block(block: nn.Module, index: int, config: RecomputeConfig) -> No
         return
     options: dict[str, Any] = {"use_reentrant": False}
     if is_per_op(config):
-        costly = attention_and_scatter_ops() | {torch.ops.flame.tiled_attention.default}
-        options["context_fn"] = partial(_keep_costly_results, costly)
+        options["context_fn"] = _keep_costly_results
     elif config.mode == "selective" and index % int(config.selective_ac_option):
         # The first of each n: the model's last block is needed again at once, so saves nothing.
         return
@@ -40,8 +38,9 @@ def recompute_block(block: nn.Module, index: int, config: RecomputeConfig) -> No
     block.forward = recomputed
 
 
-def _keep_costly_results(costly: set[Any]) -> Any:
+def _keep_costly_results() -> Any:
     """Keep attention, reduce-scatters and every second matmul; recompute the rest."""
+    costly = attention_and_scatter_ops() | {torch.ops.flame.tiled_attention.default}
     matmuls = {False: 0, True: 0}
 
     def policy(ctx: Any, op: Callable, *args: Any, **kwargs: Any) -> CheckpointPolicy:

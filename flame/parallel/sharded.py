@@ -14,7 +14,7 @@ from flame.parallel.mesh import Mesh
 from flame.parallel.pipeline import Pipeline
 from flame.shards import copies, fill, local, shaped_like, squared_norm
 
-# By name: a tensor of rows, or a list of rows that differ in shape.
+# By name: a tensor of rows, a list of rows that differ in shape, or an array kept on the host.
 Microstep = Mapping[str, Any]
 
 

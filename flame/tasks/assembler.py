@@ -20,7 +20,7 @@ from flame.models.assembly import Assembly, Stage
 from flame.models.build import block_names
 from flame.models.general import Traits, WholeModel, check_length
 from flame.models.libraries import package_of, require_fla_device
-from flame.models.probe import fill_for_probing, probe_loss, probe_packing
+from flame.models.probe import check_fla_backward, fill_for_probing, probe_loss, probe_packing
 from flame.models.staged import ATTENTION_NAME, DecoderStage
 from flame.parallel.compile import make_compiler
 from flame.parallel.fsdp import Precision
@@ -89,6 +89,7 @@ class Assembler:
         check_length(root, training.seq_len)
         if self._stock_shape is None:
             probed = self._probed(attention)
+            check_fla_backward(probed, training.seq_len)
             traits = probe_loss(probed, training.seq_len)
             if training.varlen:
                 traits = replace(traits, packing=probe_packing(probed, training.seq_len))
@@ -171,6 +172,7 @@ class Assembler:
     def _probe_family(self, family: Family, shape: Shape | None) -> Traits:
         seq_len = self._training.seq_len
         own = self._probed(None)
+        check_fla_backward(own, seq_len)
         traits = probe_loss(own, seq_len)
         model = own if family.own_kernels else self._probed(ATTENTION_NAME)
         kernels: dict[int | None, Kernel] = dict.fromkeys(shape.windows if shape else (), "eager")

@@ -163,6 +163,14 @@ class CausalLM(Task):
             "position_ids": positions,
         }
 
+    def host_inputs(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        is_stock_family = (
+            self._shape is not None and package_of(type(self.config)) == "transformers"
+        )
+        if is_stock_family or "position_ids" not in arrays:
+            return {}
+        return {"document_starts": arrays["position_ids"] == 0}
+
     @cached_property
     def _cost(self) -> Shape | LinearCost | None:
         if package_of(type(self.config)) != "fla" or self.config.model_type not in FLA_FAMILIES:

@@ -104,6 +104,10 @@ class Task(Protocol):
     def weightless_rows(self, count: int) -> dict[str, np.ndarray]:
         """Rows that add nothing to the loss, for a replica that got fewer than the others."""
 
+    def host_inputs(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """More of the model's inputs for these rows, with an entry a row. They stay arrays."""
+        return {}
+
     def flops(self, arrays: dict[str, np.ndarray]) -> float | None:
         """Of the forward and backward pass over these rows, if known."""
 

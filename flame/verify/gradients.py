@@ -1,5 +1,6 @@
 """One step's gradients: from the job's layout, and from the library's own model in one process."""
 
+import math
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -58,8 +59,11 @@ def on_layout(config: JobConfig, world: World, task: Task) -> Outcome:
     return Outcome(report.loss.item(), report.grad_norm.item(), gradients)
 
 
-def in_one_process(config: JobConfig, world: World, task: Task) -> Outcome:
-    """At the config's precision, with none of flame's kernels, forward or parallelism."""
+def in_one_process(config: JobConfig, world: World, task: Task, nudged: bool = False) -> Outcome:
+    """At the config's precision, with none of flame's kernels, forward or parallelism.
+
+    If `nudged`, each weight is moved in its last bit, so that every sum is rounded differently.
+    """
     device, model = world.device, task.reference()
     stage = model.stages[0]
     if config.uses_float8:
@@ -67,6 +71,8 @@ def in_one_process(config: JobConfig, world: World, task: Task) -> Outcome:
         convert_blocks(list(stage.blocks.values()), config.float8, tensor_degree, gathers=False)
     tensors = allocate(model.root, [stage.module], stored_names(model.root), device, device)
     for name, value in task.initial_weights(list(tensors), device):
+        if nudged:
+            value = value.nextafter(torch.randn_like(value) * math.inf).where(value != 0, 0)
         # Not model.to(dtype), which would round RoPE's frequencies too.
         tensors[name].data = value.to(device, Precision.of(config.training, device).compute)
 

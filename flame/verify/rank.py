@@ -21,10 +21,15 @@ from flame.verify.verdict import Check, errors, judge, render
 logger = logging.getLogger("flame.verify")
 
 
+def _turn_tf32_off() -> None:
+    """It errs by 1e-3. Triton and cuDNN use it by default, and so do NVIDIA's containers."""
+    os.environ["TRITON_F32_DEFAULT"] = "ieee"
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+
+
 def verify_job(config: JobConfig) -> list[Check]:
     """Collective. Every rank gets the checks."""
-    # Otherwise Triton kernels multiply float32 as TF32, which errs by 1e-3.
-    os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
     world = World(config.comm)
     fields = world.together(lambda: build_task(config).model_fields())
     real = cut_down(config, world.size, fields)
@@ -33,6 +38,8 @@ def verify_job(config: JobConfig) -> list[Check]:
         logger.warning("This hybrid's attention layers are not checked: they have no float32 form.")
     task = world.together(lambda: build_task(plain))
     task.prepare(world)
+    # After a model's own code has been imported, since that may turn it on.
+    _turn_tf32_off()
 
     def on_first(work: Callable[[], Outcome]) -> Outcome | None:
         return world.together(lambda: work() if world.rank == 0 else None)
@@ -45,12 +52,14 @@ def verify_job(config: JobConfig) -> list[Check]:
 
     logger.info("Computing the reference: the library's own model, in one process.")
     exact = on_first(lambda: in_one_process(plain, world, task))
-    one_process = errors_of(on_first(lambda: in_one_process(real, world, task)))
+    float32_noise = errors_of(on_first(lambda: in_one_process(plain, world, task, nudged=True)))
+    real_noise = errors_of(on_first(lambda: in_one_process(real, world, task)))
     logger.info("Checking the layout in float32.")
     float32 = errors_of(on_layout(plain, world, task))
     logger.info("Checking the layout with the job's precision, compilation and kernels.")
     as_real = errors_of(on_layout(real, world, world.together(lambda: build_task(real))))
-    return world.share(judge(float32, as_real, one_process) if world.rank == 0 else [])[0]
+    checks = judge(float32, float32_noise, as_real, real_noise) if world.rank == 0 else []
+    return world.share(checks)[0]
 
 
 def main(argv: list[str]) -> int:

@@ -78,6 +78,15 @@ def test_bfloat16_is_within_its_rounding(device):
     assert_near(found, with_gradients(plain, *given), 2**-7)
 
 
+def test_the_padding_of_an_odd_vocabulary_takes_no_part():
+    """All logits are near -100, as GPT-2's are, so the padding's 0 would outweigh them."""
+    hidden, weight, labels = inputs()
+    hidden[..., 0], weight[:, 0] = 10, -10
+    # With a softcap, float32 on a CPU takes the GPU's path.
+    expected = with_gradients(partial(plain, softcap=1e3), hidden, weight, labels)
+    assert_near(with_gradients(FusedLoss(softcap=1e3), hidden, weight, labels), expected, 1e-4)
+
+
 def test_no_labels_give_no_loss_and_no_gradient():
     hidden, weight, labels = inputs()
     found = with_gradients(FusedLoss(), hidden, weight, torch.full_like(labels, -100))

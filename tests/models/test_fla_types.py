@@ -1,9 +1,5 @@
-"""Each of fla's model types against fla's own model.
+"""Each of fla's model types against fla's own model."""
 
-Most are trained only with FLAME_TEST_FLA=all, since each takes about half a minute.
-"""
-
-import os
 import re
 import sys
 
@@ -39,12 +35,13 @@ from tests.models.fla_ranks import (
 )
 from tests.models.fla_types import TYPES
 from tests.support.jobs import tiny_job
+from tests.support.marks import in_ci
 from tests.support.ranks import run_ranks
 
 pytestmark = MARKS
 # One has a buffer that counts; one drops cu_seqlens; one has l2warp and sets its own weights.
 IN_CI = ["cat", "linear_attn", "rwkv7"]
-TRAINED = sorted(TYPES) if os.environ.get("FLAME_TEST_FLA") == "all" else IN_CI
+TRAINED = in_ci(sorted(TYPES), IN_CI)
 TRANSFORMS = {
     "activation_checkpoint__mode": "full",
     "training__compile": True,

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from flame.kernels import loss
+from flame.models import l2warp
 from flame.models.general import Traits, WholeModel
 from flame.models.probe import probe_loss
 from tests.models.test_probe import LLAMA, after_forward, probed
@@ -55,3 +56,9 @@ def test_each_document_is_pulled_as_it_is_alone(monkeypatch, fused, lengths):
     assert_gradients_match(
         *(dict(zip(names, torch.autograd.grad(x, weights), strict=True)) for x in (found, expected))
     )
+
+
+def test_the_largest_logit_is_a_real_one_where_all_are_negative():
+    hidden, weight = torch.rand(2, 5, 8), -torch.rand(101, 8)
+    expected = (hidden @ weight.T).amax(-1).flatten()
+    torch.testing.assert_close(l2warp.largest_logits(hidden, weight), expected)

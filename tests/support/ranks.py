@@ -11,6 +11,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 PRELOAD = [
+    "tests.support.no_gpu",
     "torch",
     "torch._dynamo",
     "torch.distributed.checkpoint",
@@ -22,10 +23,11 @@ PRELOAD = [
     "pytest",
     "tests.support.jobs",
 ]
-# Otherwise a library that asks for GPUs on import would leave CUDA unusable after a fork.
-os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(PRELOAD)
+# Importing a transformers model starts CUDA, which does not survive a fork. So the server sees no
+# GPU, and a rank that needs one starts afresh.
+SPAWN = multiprocessing.get_context("spawn")
 
 
 def free_port():
@@ -57,7 +59,7 @@ def _rank_main(rank, world, environment, folder, init_group, function, args):
     os._exit(0)
 
 
-def run_ranks(world, function, *args, init_group=True, on_gpu=False, timeout=900):
+def run_ranks(world, function, *args, init_group=True, on_gpu=False, timeout=900, context=None):
     """Call a module-level `function(*args)` on each rank, and return the results by rank.
 
     Ranks get torchrun's environment variables. With `init_group`, they also get a default group.
@@ -70,11 +72,12 @@ def run_ranks(world, function, *args, init_group=True, on_gpu=False, timeout=900
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(free_port()),
     )
+    context = context or (SPAWN if on_gpu else CONTEXT)
     if not on_gpu:
         environment["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory() as folder:
         shared = (world, environment, folder, init_group, function, args)
-        ranks = [CONTEXT.Process(target=_rank_main, args=(rank, *shared)) for rank in range(world)]
+        ranks = [context.Process(target=_rank_main, args=(rank, *shared)) for rank in range(world)]
         for process in ranks:
             process.start()
         deadline = time.monotonic() + timeout

@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -15,27 +14,20 @@ from flame.engine.preflight import preflight
 from flame.models.wan_builtin import save_builtin_pipeline
 from flame.models.wan_encoders import Vae
 from flame.optim.schedule import lr_factor
-from tests.data.video.clips import decoded, write
-from tests.support.jobs import read_metrics
+from tests.data.video.clips import decoded
+from tests.support.jobs import flags, read_metrics
+from tests.support.published import wan_settings
 from tests.support.ranks import run_ranks
 from tests.tasks.video_support import plain_pipeline
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-# The sizes of Wan2.1-T2V-1.3B. The rest are diffusers' defaults.
-WAN_1_3B = {
-    "model_index.json": {"_class_name": "WanPipeline"},
-    "transformer/config.json": {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30},
-    "vae/config.json": {},
-    "scheduler/scheduler_config.json": {"use_flow_sigmas": True, "flow_shift": 3.0},
-}
 
 
 @pytest.mark.slow
 def test_the_wan_recipe_builds_the_real_architecture(tmp_path):
-    write(tmp_path, {name: json.dumps(fields) for name, fields in WAN_1_3B.items()})
     recipe = ["--job.config_file", str(CONFIGS / "wan_lora.toml")]
     assert load_config(recipe).model.pretrained == "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
-    config = load_config([*recipe, "--model.pretrained", str(tmp_path)])
+    config = load_config([*recipe, *flags(**wan_settings(tmp_path))])
     preflight(config, 8)
     task = build_task(config)
     (stage,) = task.reference().stages.values()

@@ -1,6 +1,5 @@
 """The shipped vision-language recipes."""
 
-import json
 import os
 import subprocess
 import sys
@@ -13,13 +12,9 @@ from flame.config.loading import load_config
 from flame.data.images.shapes import draw_shapes
 from flame.engine.build import build_task
 from tests.support.jobs import flags
+from tests.support.published import vision_8b_settings
 
 ROOT = Path(__file__).parents[2]
-# The sizes of the two models that the recipe names, so that no test needs the hub.
-QWEN3_8B = {"model_type": "qwen3", "num_hidden_layers": 36, "num_key_value_heads": 8}
-QWEN3_8B |= {"intermediate_size": 12288}
-SO400M = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
-SO400M |= {"num_attention_heads": 16, "image_size": 384, "patch_size": 14}
 
 
 @pytest.mark.slow
@@ -43,19 +38,11 @@ def test_the_quickstart_names_nine_in_ten_new_pictures(tmp_path):
 
 @pytest.fixture
 def cluster_recipe(tmp_path):
-    published = {"language": QWEN3_8B, "encoder": {"model_type": "siglip", "vision_config": SO400M}}
-    for name, fields in published.items():
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "config.json").write_text(json.dumps(fields))
     (tmp_path / "shards").mkdir()
     for name in ("captions", "documents", "text", "held_out"):
         (tmp_path / f"shards/{name}.txt").write_text(f"s3://bucket/{name}/{{00000..00999}}.tar\n")
-    return flags(
-        job__config_file=ROOT / "configs/vision_8B_s3.toml",
-        model__pretrained=tmp_path / "language",
-        model__tokenizer_path="bytes",
-        vision__encoder=tmp_path / "encoder",
-    )
+    recipe = ROOT / "configs/vision_8B_s3.toml"
+    return flags(job__config_file=recipe, **vision_8b_settings(tmp_path))
 
 
 def test_the_cluster_recipe_passes_the_checks_and_gives_a_script(tmp_path, cluster_recipe):

@@ -35,13 +35,27 @@ def verify_with_fault(argv, factor, only_in):
 def failures(argv, ranks, factor=1.0, only_in=(torch.float32, torch.bfloat16)):
     checks = run_ranks(ranks, verify_with_fault, argv, factor, only_in, init_group=False)[-1]
     failed = {check.name for check in checks if not check.passed}
-    assert render(checks).splitlines()[-1].startswith("FAIL" if failed else "PASS")
+    verdict = render(checks).splitlines()[-1]
+    assert ("rounding does not explain" in verdict) if failed else verdict.startswith("PASS")
     return failed
 
 
 def test_a_planted_error_of_five_percent_fails(tmp_path):
     argv = tiny_job(tmp_path, parallelism__pipeline_parallel_degree=2)
     assert failures(argv, 2, 1.05) == {TARGET, "(gradient norm)"}
+
+
+def test_a_model_that_magnifies_rounding_is_told_from_a_fault(tmp_path):
+    argv = tiny_job(
+        tmp_path, TINY | {"initializer_range": 0.7}, parallelism__tensor_parallel_degree=2
+    )
+    checks = run_ranks(2, verify_with_fault, argv, 1.0, (), init_group=False)[0]
+    worst = max(checks, key=lambda check: check.float32_error)
+    lines = render(checks).splitlines()
+    row = next(line for line in lines if line.startswith(worst.name)).split()
+    assert row[1:3] == [f"{worst.float32_error:.1e}", f"{worst.float32_noise:.1e}"]
+    assert worst.float32_noise > 1e-5
+    assert lines[-1].startswith("FAIL") and "may be only rounding" in lines[-1]
 
 
 @pytest.mark.slow

@@ -1,0 +1,83 @@
+"""A job's first steps on the null GPU, each start in forked ranks."""
+
+import logging
+import multiprocessing
+import os
+from dataclasses import replace
+
+import torch
+
+from flame.config.validation import ValidationConfig
+from flame.engine import run
+from flame.engine.saving import Saver
+from flame.shards import local
+from tests.null_gpu.peers import pretend_peers
+from tests.null_gpu.stand_ins import stand_in
+from tests.null_gpu.watch import watch_steps
+from tests.support.ranks import run_ranks
+
+FIRST_STEPS, RESUMED_STEPS = 3, 2
+LARGEST_SAVE_GIB = 2
+
+logger = logging.getLogger("flame.rehearsal")
+
+
+def on_forked_ranks(ranks, function, *args, **options):
+    """The imports have started CUDA. A real GPU would not survive a fork, but this one does."""
+    torch.cuda._is_in_bad_fork = lambda: False
+    fork = multiprocessing.get_context("fork")
+    return run_ranks(ranks, function, *args, init_group=False, on_gpu=True, context=fork, **options)
+
+
+def in_scratch(config, folder):
+    """The job cut to a few steps, with all that it writes in `folder`.
+
+    A real run that found these zeros as its checkpoint or its cache would train on from them.
+    """
+    cache = str(folder / "video") if config.job.task == "flow_matching" else None
+    return replace(
+        config,
+        job=replace(config.job, dump_folder=str(folder)),
+        training=replace(config.training, steps=FIRST_STEPS + RESUMED_STEPS),
+        checkpoint=replace(
+            config.checkpoint, folder="checkpoint", load_step=-1, create_seed_checkpoint=False
+        ),
+        metrics=replace(config.metrics, enable_wandb=False, save_tb_folder="tb"),
+        profiling=type(config.profiling)(),
+        video=replace(config.video, cache_folder=cache),
+    )
+
+
+def one_start(config, stop_at_step=None, size=1, rank=0):
+    """Train as one rank, and return what each step did. With a `size`, the others are pretended."""
+    stand_in()
+    if size > 1:
+        os.environ["LOCAL_RANK"] = "0"
+        pretend_peers(size, rank)
+    if rank:  # Rank 0 would deal out the rows.
+        config = replace(config, validation=ValidationConfig())
+    _save_what_is_small()
+
+    def finish(trainer, saver):
+        # An export needs every rank's shards.
+        if stop_at_step is None and size == 1:
+            saver.export(trainer)
+
+    run._finish = finish
+    steps = watch_steps()
+    training = replace(config.training, stop_at_step=stop_at_step)
+    run.run_job(replace(config, training=training), lambda: False)
+    return steps
+
+
+def _save_what_is_small():
+    save = Saver.save
+
+    def save_if_small(saver, trainer):
+        state = [*trainer.model.tensors().values(), *trainer.optimizer.tensors().values()]
+        gib = sum(local(tensor).nbytes for tensor in state) / 2**30
+        if gib <= LARGEST_SAVE_GIB:
+            return save(saver, trainer)
+        logger.info("No checkpoint is rehearsed: it would write %.1f GiB of zeros.", gib)
+
+    Saver.save = save_if_small

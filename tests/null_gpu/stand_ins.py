@@ -1,0 +1,50 @@
+"""What has to differ on a device that has no values, no clock, no cuDNN and no real peers."""
+
+from unittest.mock import Mock
+
+import torch
+import torch._inductor.config
+import torch.distributed._symmetric_memory as symmetric
+from triton.runtime.autotuner import Autotuner
+
+from flame.models.general import Traits
+from flame.models.libraries import package_of
+from flame.models.probe import fill_for_probing
+from flame.tasks import assembler, decoders
+
+_held = []
+
+
+def stand_in():
+    torch.backends.cudnn.enabled = False
+    # Every choice takes the same time here, so only one is compiled.
+    torch._inductor.config.triton.autotune_pointwise = False
+    Autotuner.prune_configs = lambda tuner, arguments: tuner.configs[:1]
+    Autotuner._bench = lambda *args, **options: [1.0] * 3
+    # Asynchronous tensor parallelism is compiled, and then runs as plain collectives.
+    symmetric.rendezvous = symmetric.empty = symmetric.enable_symm_mem_for_group = Mock()
+    _held.append(symmetric._test_mode())
+    _held[-1].__enter__()
+    _answer_probes()
+
+
+def _answer_probes():
+    """Probes read values, so they run on the CPU. fla's kernels cannot: they get stock answers."""
+    on_device = assembler.Assembler._probed
+
+    def probed(own, attention):
+        if any(package_of(type(module)) == "fla" for module in own._blueprint.modules()):
+            _assume_answers(own._blueprint)
+            return on_device(own, attention)
+        model = own._build(attention)
+        fill_for_probing(model, torch.device("cpu"), torch.float32)
+        return model
+
+    assembler.Assembler._probed = probed
+
+
+def _assume_answers(model):
+    traits = Traits(l2warp=getattr(model.config, "use_l2warp", False))
+    assembler.probe_loss = lambda *_: traits
+    assembler.probe_packing = lambda *_: "cu_seqlens"
+    decoders.check_staged_forward = decoders.check_staged_isolation = lambda *_: None

@@ -1,0 +1,72 @@
+"""Each shipped large recipe at its real size, as one rank of its world."""
+
+import pytest
+
+from tests.rehearsal.support import ROOT
+from tests.support.jobs import flags
+from tests.support.published import vision_8b_settings, wan_settings
+
+pytestmark = pytest.mark.rehearsal
+
+# An H100 has 79.2 GiB. NCCL's buffers and CUDA's own take some, which the null GPU does not see.
+ROOM_GIB = 76
+
+
+def text(_):
+    return {"model__tokenizer_path": "bytes"}
+
+
+def vision(folder):
+    return vision_8b_settings(folder) | {"validation__dataset": "mock"}
+
+
+def video(folder):
+    return wan_settings(folder) | {"video__prompts": "[]"}
+
+
+# The world's size, and a global batch that cuts any accumulation to two microsteps.
+RECIPES = {
+    "flame/models/fla.toml": (8, None, text),
+    "configs/llama_8B_float8.toml": (8, 16, text),
+    "configs/llama_8B_128k.toml": (32, 8, text),
+    "configs/llama_70B_3d.toml": (512, None, text),
+    "configs/vision_8B_s3.toml": (32, 64, vision),
+    "configs/wan_lora.toml": (1, None, video),
+}
+SMALL = {"configs/quickstart_video.toml", "configs/quickstart_vision.toml"}
+
+
+def test_no_recipe_is_left_out():
+    assert {f"configs/{path.name}" for path in ROOT.glob("configs/*.toml")} <= {*RECIPES, *SMALL}
+
+
+def leave_published_weights_out():
+    from flame.tasks.flow_matching import FlowMatching
+    from flame.tasks.vision_language import VisionLanguage
+
+    FlowMatching.initial_weights = VisionLanguage.initial_weights = lambda *_: iter(())
+
+
+@pytest.mark.parametrize(
+    ("recipe", "rank"),
+    [
+        *((recipe, 0) for recipe in RECIPES),
+        pytest.param("configs/llama_70B_3d.toml", 511, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_recipe_fits_an_h100_and_never_stalls_it(tmp_path, rehearse, recipe, rank):
+    size, rows, offline = RECIPES[recipe]
+    argv = flags(
+        job__config_file=ROOT / recipe,
+        job__dump_folder=tmp_path / "run",
+        training__dataset="mock",
+        training__global_batch_size=rows,
+        training__num_workers=0,
+        metrics__log_freq=100,
+        **offline(tmp_path),
+    )
+    start = {"stop_at_step": 2, "pretend": (size, rank), "before": leave_published_weights_out}
+    found = rehearse(argv, **start)
+    print(found.last)
+    assert found.faults() == []
+    assert 10 < found.last["peak_gib"] <= found.last["reserved_gib"] < ROOM_GIB

@@ -1,0 +1,88 @@
+"""Each feature's CUDA path: it runs, its ranks agree, and a steady step never stalls the device."""
+
+import pytest
+
+from tests.rehearsal.support import (
+    COMPILED,
+    CONTEXT,
+    FLOAT8,
+    PACKED,
+    PER_OP,
+    PIPELINE,
+    TENSOR,
+    TRACED,
+    job,
+)
+
+pytestmark = pytest.mark.rehearsal
+
+REPLICAS = {"parallelism__data_parallel_replicate_degree": 2, "training__batch_size": 1}
+ULYSSES = CONTEXT | {"parallelism__context_parallel_rotate_method": "ulysses"}
+TIED = {"model__overrides__tie_word_embeddings": True}
+FULL_RECOMPUTE = {"activation_checkpoint__mode": "full"}
+GATHERED = FLOAT8 | {
+    "float8__enable_fsdp_float8_all_gather": True,
+    "float8__precompute_float8_dynamic_scale_for_fsdp": True,
+}
+
+
+def schedule(name):
+    return PIPELINE | {"parallelism__pipeline_parallel_schedule": name}
+
+
+def recipe(name):
+    return FLOAT8 | {"float8__recipe_name": name}
+
+
+IN_CI = {
+    "alone": (1, {}),
+    "float32": (1, {"training__mixed_precision_param": "float32"}),
+    "flash": (1, {"model__attention": "flash"}),
+    "muon, spikes": (2, {"optimizer__name": "Muon", "training__skip_spike_factor": 3}),
+    "deterministic": (1, {"training__deterministic": True}),
+    "lora": (2, {"lora__rank": 8}),
+    "shards": (2, {}),
+    "hsdp with accumulation": (4, REPLICAS),
+    "tensor": (2, TENSOR),
+    "allgather, packed": (2, CONTEXT | PACKED),
+    "ulysses": (2, ULYSSES),
+    "1F1B, tied": (2, PIPELINE | TIED),
+    "GPipe": (2, schedule("GPipe")),
+    "interleaved": (2, schedule("Interleaved1F1B")),
+    "2x2x2x2": (
+        16,
+        TENSOR | ULYSSES | PIPELINE | TIED | {"model__overrides__num_key_value_heads": 4},
+    ),
+    "recomputed": (1, FULL_RECOMPUTE),
+    "compiled, packed": (1, COMPILED | PACKED),
+    "compiled x tensor, per-op": (2, TRACED | TENSOR | PER_OP),
+    "float8, gathered": (2, GATHERED),
+    "float8, rowwise": (1, recipe("rowwise")),
+    "float8, rowwise_with_gw_hp": (1, recipe("rowwise_with_gw_hp")),
+}
+EXHAUSTIVE = {
+    "compiled, packed, per-op": (1, COMPILED | PACKED | PER_OP),
+    "compiled, activation offload": (1, COMPILED | {"activation_offload__mode": "full"}),
+    "compiled x tensor, packed": (2, COMPILED | TENSOR | PACKED),
+    "compiled x allgather": (2, COMPILED | CONTEXT),
+    "compiled x ulysses": (2, COMPILED | ULYSSES),
+    "compiled x pipeline": (2, COMPILED | PIPELINE),
+    "asynchronous tensor": (
+        2,
+        COMPILED | TENSOR | {"parallelism__enable_async_tensor_parallel": True},
+    ),
+    "compiled float8 x tensor": (4, COMPILED | GATHERED | TENSOR),
+    "compiled rowwise_with_gw_hp": (1, COMPILED | recipe("rowwise_with_gw_hp")),
+}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [pytest.param(*case, id=name) for name, case in IN_CI.items()]
+    + [pytest.param(*c, id=name, marks=pytest.mark.exhaustive) for name, c in EXHAUSTIVE.items()],
+)
+def test_a_steady_step_has_no_fault(tmp_path, rehearse, ranks, settings):
+    found = rehearse(job(tmp_path, **settings), ranks)
+    assert found.faults() == []
+    assert any("H100" in line for line in found.log)
+    assert found.last["graphs"] or "training__compile" not in settings
