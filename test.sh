@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Sets up the test dependencies if needed, and runs the tests.
 #
-#   bash test.sh [pytest arguments]      -m '' adds the slow and SLURM tests
+#   bash test.sh [pytest arguments]      -m '' runs every test; -n 0 runs them in one process
 set -euo pipefail
 
 # shellcheck source=scripts/environment.sh
@@ -13,7 +13,7 @@ arguments=()
 previous=''
 for argument in "$@"; do
     case $previous:$argument in
-        -[kmpo]:* | *:/* | *:--*=/* | *:) ;;
+        -[kmnpo]:* | *:/* | *:--*=/* | *:) ;;
         --junit*xml:* | --basetemp:*) argument=$PWD/$argument ;;
         *:--junit*xml=* | *:--basetemp=*) argument=${argument%%=*}=$PWD/${argument#*=} ;;
         *) [[ ! -e ${argument%%::*} ]] || argument=$PWD/$argument ;;
@@ -23,4 +23,4 @@ for argument in "$@"; do
 done
 
 cd "$root"
-exec "$python" -m pytest ${arguments[@]+"${arguments[@]}"}
+exec "$python" -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile ${arguments[@]+"${arguments[@]}"}

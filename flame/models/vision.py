@@ -58,8 +58,16 @@ class ImageVectors(nn.Module):
     def forward(self, tiles: Tensor) -> Tensor:
         pixel_values = self.pixels(tiles, next(self.connector.parameters()).dtype)
         if self._features is None:
-            return self.connector(self.encoder(pixel_values).last_hidden_state)
+            return self.connector(self._encode_whole_tiles(pixel_values))
         return torch.stack(list(self._features(pixel_values=pixel_values).pooler_output))
+
+    def _encode_whole_tiles(self, pixel_values: Tensor) -> Tensor:
+        """Idefics3's own forward syncs with the host twice, to find that no patch is padding."""
+        encoder: Any = self.encoder
+        patches = [side // encoder.patch_size for side in pixel_values.shape[2:]]
+        is_real = pixel_values.new_ones(len(pixel_values), *patches, dtype=torch.bool)
+        hidden = encoder.encoder(encoder.embeddings(pixel_values, is_real)).last_hidden_state
+        return encoder.post_layernorm(hidden)
 
 
 class VisionStage(nn.Module):

@@ -27,7 +27,7 @@ def convert_model(model: Assembly, config: Float8Config, mesh: Mesh) -> bool:
     gathers = config.enable_fsdp_float8_all_gather and _can_gather(blocks, mesh.layout)
     left_out = convert_blocks(blocks, config, mesh.layout.tensor, gathers)
     if config.recipe_name != "tensorwise":
-        # Otherwise a compiled RMSNorm before row-wise scales leads to NaNs within some dozens of steps:
+        # Otherwise a compiled RMSNorm before row-wise scales leads to NaNs early in a run:
         # https://github.com/pytorch/pytorch/issues/150859
         compile_every_cast()
     _report(model.root, left_out, mesh.layout.tensor)

@@ -97,7 +97,7 @@ def test_data_parallel_cases_and_their_baselines_train_alike(tmp_path):
     assert_all_train_alike(group["rows"], steps=3)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("model", ["llama", "mistral-window"])
 def test_compiled_baselines_train_alike_one_at_a_time(tmp_path, model):
     flags = ["--baselines=trainer-compiled,plain-compiled", "--order=visits", "--tune-baselines"]

@@ -80,7 +80,7 @@ def test_the_block_mask_means_the_dense_mask(queries, window):
     assert torch.equal(whole | (partial & by_pair), dense_mask(queries, window))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_compiled_flex_kernel_follows_the_block_mask():
     """A CPU has only its forward pass."""
     queries = QUERIES["two distant chunks"]

@@ -10,10 +10,11 @@ import pytest
 
 from tests.launch.support import ROOT
 from tests.launch.test_snapshot import repository
+from tests.support.marks import in_ci
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", in_ci(["wheel", "git"], "wheel"))
 def test_the_quickstart_runs_from_an_installed_package(source, start, tmp_path):
     checkout, venv = tmp_path / "checkout", tmp_path / "venv"
     shutil.copytree(ROOT / "flame", checkout / "flame", ignore=shutil.ignore_patterns("*.pyc"))

@@ -37,12 +37,13 @@ from tests.models.fla_ranks import (
 from tests.models.table import read_table, trains
 from tests.support import ranks
 from tests.support.jobs import exported_weights, run_tiny, tiny_job
+from tests.support.marks import in_ci
 
 pytestmark = MARKS
 TP, PP = "parallelism__tensor_parallel_degree", "parallelism__pipeline_parallel_degree"
 
 
-@pytest.mark.parametrize("name", FLA)
+@pytest.mark.parametrize("name", in_ci(FLA, "gla"))
 def test_a_step_equals_flas_own_on_each_layout(tmp_path, name):
     cells = read_table()[0][name]
     rows = PACKED if cells["varlen"] else ROWS
@@ -58,7 +59,7 @@ def test_a_step_equals_flas_own_on_each_layout(tmp_path, name):
         assert_same_step(step_on(count, tiny_job(tmp_path, FLA[name], **rows, **layout)), expected)
 
 
-@pytest.mark.parametrize("name", FLA)
+@pytest.mark.parametrize("name", in_ci(FLA, "gla"))
 def test_the_rest_of_each_row_of_the_docs_table_is_true(tmp_path, name):
     cells = read_table()[0][name]
     for column in (column for column in cells if not cells[column]):
@@ -91,6 +92,7 @@ def test_flops_are_linear_in_the_length_but_for_a_hybrids_attention(tmp_path):
     assert four - 4 * one == 12 * fields["hidden_size"] * 6
 
 
+@pytest.mark.exhaustive
 def test_a_split_model_passes_its_probes(tmp_path):
     argv = tiny_job(tmp_path, FLA["gla"] | {"num_hidden_layers": 1}, **PACKED, **{TP: 2})
     found = step_on(2, argv, first_step)
@@ -105,6 +107,7 @@ def test_chunked_gla_keeps_documents_apart(tmp_path):
     assert_same_step(found, on_a_rank(flas_own_step, argv, found.weights))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("count", "settings"),
     [
@@ -132,7 +135,7 @@ def _check_export(argv, run, weights):
     assert type(load_exported(run)) is type(model)
 
 
-@pytest.mark.parametrize("name", FLA)
+@pytest.mark.parametrize("name", in_ci(FLA, "gla"))
 def test_the_loss_is_fused_and_fla_loads_the_export(tmp_path, name):
     argv = tiny_job(tmp_path, FLA[name], checkpoint__create_seed_checkpoint=True, **ROWS)
     on_a_rank(_export_seed, argv, tmp_path / "run")

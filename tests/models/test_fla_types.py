@@ -39,9 +39,8 @@ from tests.support.marks import in_ci
 from tests.support.ranks import run_ranks
 
 pytestmark = MARKS
-# One has a buffer that counts; one drops cu_seqlens; one has l2warp and sets its own weights.
-IN_CI = ["cat", "linear_attn", "rwkv7"]
-TRAINED = in_ci(sorted(TYPES), IN_CI)
+# It drops cu_seqlens on the way to its blocks.
+TRAINED = in_ci(sorted(TYPES), "linear_attn")
 TRANSFORMS = {
     "activation_checkpoint__mode": "full",
     "training__compile": True,

@@ -8,6 +8,7 @@ from tests.models.architectures import DESCRIBED, FLA, STOCK
 from tests.models.table import COLUMNS, read_table, trains
 from tests.models.test_custom import EXAMPLE, FIELDS
 from tests.support.jobs import tiny_job
+from tests.support.marks import in_ci
 from tests.support.ranks import run_ranks
 
 TRANSFORMER = {"model_type": "transformer", "hidden_size": 32, "num_heads": 2, "vocab_size": 257}
@@ -20,9 +21,7 @@ def test_the_table_has_every_architecture_that_is_tested():
     assert [rows.keys() for rows in read_table()] == [FLA.keys(), MODELS.keys()]
 
 
-@pytest.mark.parametrize(
-    "name", [n if n == "gpt2" else pytest.param(n, marks=pytest.mark.slow) for n in MODELS]
-)
+@pytest.mark.parametrize("name", in_ci(MODELS, "gpt2", "llama", "mixtral"))
 def test_each_cell_is_true(tmp_path, name):
     code = {"experimental__custom_model_path": EXAMPLE if name == "relu2" else None}
     found = {column: trains(tmp_path, MODELS[name], column, **code) for column in COLUMNS}

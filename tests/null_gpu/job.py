@@ -1,5 +1,6 @@
 """A job's first steps on the null GPU, each start in forked ranks."""
 
+import faulthandler
 import logging
 import multiprocessing
 import os
@@ -24,6 +25,7 @@ logger = logging.getLogger("flame.rehearsal")
 
 def on_forked_ranks(ranks, function, *args, **options):
     """The imports have started CUDA. A real GPU would not survive a fork, but this one does."""
+    faulthandler.enable()  # Host code that reads the device's memory ends in a segmentation fault.
     torch.cuda._is_in_bad_fork = lambda: False
     fork = multiprocessing.get_context("fork")
     return run_ranks(ranks, function, *args, init_group=False, on_gpu=True, context=fork, **options)

@@ -16,6 +16,7 @@ from tests.support.jobs import (
     tiny_job,
     trace_job,
 )
+from tests.support.marks import exhaustive
 from tests.support.ranks import run_ranks
 from tests.support.reference import assert_gradients_match
 
@@ -69,7 +70,7 @@ def error_against_float32(folder, found):
     [
         ("rowwise", {}),
         ("tensorwise", GATHERED),
-        (
+        exhaustive(
             "tensorwise",
             GATHERED | {"training__compile": True, "training__compile_backend": "aot_eager"},
         ),

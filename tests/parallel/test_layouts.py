@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support.jobs import MODELS, tiny_job, trace_job
+from tests.support.marks import in_ci, tiers
 from tests.support.reference import assert_same_training, stock_model, stock_trace
 
 PACKED = {"training__varlen": True, "training__context_len": 20}
@@ -49,21 +50,15 @@ QUICK = {
 }
 SLOW = {
     "alone, biases": ("llama-biased-tied", mesh()),
-    "alone, windows": ("qwen2-mixed-windows", mesh()),
     "replicas": ("qwen3-tied", mesh(2) | PACKED | rows(2)),
     "cpu offload": ("llama", mesh(shard=2) | rows(3) | {"training__enable_cpu_offload": True}),
     "never reshard": ("llama", mesh(shard=2) | {"training__fsdp_reshard_after_forward": "never"}),
     "foreach": ("llama", mesh(shard=2) | {"optimizer__implementation": "foreach"}),
     "for-loop": ("llama", mesh() | {"optimizer__implementation": "for-loop"}),
-    "eager attention": ("mistral-window", mesh(context=2) | PACKED | {"model__attention": "eager"}),
-    "tensor 4, biases": ("llama-biased-tied", mesh(tensor=4)),
-    "tensor, whole head": ("llama", mesh(tensor=2) | {"training__disable_loss_parallel": True}),
     "tensor, whole tied head": (
         "qwen3-tied",
         mesh(tensor=2) | PACKED | {"training__disable_loss_parallel": True},
     ),
-    "allgather 3, windows": ("qwen2-mixed-windows", mesh(context=3)),
-    "ulysses 4": ("llama", mesh(context=4, method="ulysses")),
     "GPipe": ("llama", mesh(pipeline=2, schedule="GPipe")),
     "1F1B on 3, split by hand": (
         "llama-biased-tied",
@@ -71,34 +66,42 @@ SLOW = {
     ),
     "interleaved": ("qwen3-tied", mesh(pipeline=2, schedule="Interleaved1F1B") | PACKED | rows(4)),
     "zero bubble": ("qwen3-tied", mesh(pipeline=2, schedule="InterleavedZeroBubble") | PACKED),
-    "zero bubble x shard x tensor": (
-        "llama",
-        mesh(shard=2, tensor=2, pipeline=2, schedule="InterleavedZeroBubble") | FULL_RECOMPUTE,
-    ),
     "3 shards x tensor": ("llama-biased-tied", mesh(shard=3, tensor=2)),
     "shard x context": ("mistral-window", mesh(shard=2, context=2) | PACKED),
     "shard x pipeline": ("llama-biased-tied", mesh(shard=2, pipeline=2) | rows(2)),
-    "tensor x allgather": ("qwen2-mixed-windows", mesh(context=2, tensor=2)),
     "tensor x ulysses": ("qwen3-tied", mesh(context=2, tensor=2, method="ulysses") | PACKED),
     "tensor x pipeline": ("qwen3-tied", mesh(tensor=2, pipeline=2) | PACKED),
     "context x pipeline": ("llama", mesh(context=2, pipeline=2)),
     "replicate x tensor": ("llama", mesh(2, tensor=2) | rows(3)),
     "replicate x context": ("qwen3-tied", mesh(2, context=2) | PACKED),
     "replicate x pipeline": ("qwen3-tied", mesh(2, pipeline=2) | PACKED | rows(2)),
-    "2x2x2x2": ("llama", mesh(1, 2, 2, 2, 2)),
     "2x2x2x2, tied and packed": ("qwen3-tied", mesh(1, 2, 2, 2, 2, "ulysses") | PACKED),
     "full recompute": ("qwen3-tied", mesh(shard=2, context=2) | PACKED | FULL_RECOMPUTE),
     "every second block": (
         "llama",
         mesh(pipeline=2) | {"activation_checkpoint__mode": "selective"},
     ),
+    "compile x allgather, offload": ("mistral-window", mesh(context=2) | PACKED | TRACED | OFFLOAD),
+    "compile x tensor, per-op": ("qwen3-tied", mesh(tensor=2) | PACKED | TRACED | PER_OP),
+}
+EXHAUSTIVE = {
+    "alone, windows": ("qwen2-mixed-windows", mesh()),
+    "eager attention": ("mistral-window", mesh(context=2) | PACKED | {"model__attention": "eager"}),
+    "tensor 4, biases": ("llama-biased-tied", mesh(tensor=4)),
+    "tensor, whole head": ("llama", mesh(tensor=2) | {"training__disable_loss_parallel": True}),
+    "allgather 3, windows": ("qwen2-mixed-windows", mesh(context=3)),
+    "ulysses 4": ("llama", mesh(context=4, method="ulysses")),
+    "zero bubble x shard x tensor": (
+        "llama",
+        mesh(shard=2, tensor=2, pipeline=2, schedule="InterleavedZeroBubble") | FULL_RECOMPUTE,
+    ),
+    "tensor x allgather": ("qwen2-mixed-windows", mesh(context=2, tensor=2)),
+    "2x2x2x2": ("llama", mesh(1, 2, 2, 2, 2)),
     "per-op recompute": ("qwen3-tied", mesh(context=2, tensor=2) | PACKED | PER_OP),
     "activation offload": ("qwen3-tied", mesh(shard=2, tensor=2) | PACKED | OFFLOAD),
     "compile x shard x tensor": ("qwen3-tied", mesh(shard=2, tensor=2) | PACKED | COMPILED),
     "compile x pipeline": ("llama", mesh(pipeline=2) | COMPILED),
-    "compile x allgather, offload": ("mistral-window", mesh(context=2) | PACKED | TRACED | OFFLOAD),
     "compile x ulysses, per-op": ("llama", mesh(context=2, method="ulysses") | TRACED | PER_OP),
-    "compile x tensor, per-op": ("qwen3-tied", mesh(tensor=2) | PACKED | TRACED | PER_OP),
     "compile x tensor x interleaved, recompute": (
         "llama",
         mesh(tensor=2, pipeline=2, schedule="Interleaved1F1B") | TRACED | FULL_RECOMPUTE,
@@ -124,8 +127,7 @@ def one_process(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("model", "settings"),
-    [pytest.param(*case, id=name) for name, case in QUICK.items()]
-    + [pytest.param(*case, id=name, marks=pytest.mark.slow) for name, case in SLOW.items()],
+    tiers(QUICK, SLOW, EXHAUSTIVE),
 )
 def test_trains_as_one_stock_process_does(tmp_path, one_process, model, settings):
     settings = dict(settings)
@@ -151,8 +153,9 @@ LONG_ROW_LAYOUTS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "settings"), LONG_ROW_LAYOUTS.values(), ids=LONG_ROW_LAYOUTS)
-def test_rows_long_enough_for_attention_in_strips(tmp_path, ranks, settings):
+@pytest.mark.parametrize("layout", in_ci(LONG_ROW_LAYOUTS, "op-recompute", "ulysses"))
+def test_rows_long_enough_for_attention_in_strips(tmp_path, layout):
+    ranks, settings = LONG_ROW_LAYOUTS[layout]
     model = MODELS["llama"] | {"max_position_embeddings": 400}
     sizes = {"training__seq_len": 400, "training__global_batch_size": 2, "training__steps": 3}
     argv = tiny_job(tmp_path, model, **sizes | settings)

@@ -121,7 +121,7 @@ def test_estimates_match_traces_on_each_axis(quick, case):
     assert_close(quick[case])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", THOROUGH)
 def test_estimates_match_traces_under_each_setting(thorough, case):
     assert_close(thorough[case])

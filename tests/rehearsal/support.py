@@ -1,6 +1,7 @@
 """Jobs for the null GPU, and what must hold of a steady step."""
 
 import os
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +35,13 @@ PER_OP = {
 def job(folder, model=MODEL, **settings):
     sizes = {"training__seq_len": 256, "training__global_batch_size": 8, "training__batch_size": 4}
     return tiny_job(folder, model, **sizes | {"metrics__log_freq": 100} | settings)
+
+
+def shell(*words, cwd=ROOT, **variables):
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    return subprocess.run(
+        ["bash", *words], cwd=cwd, env=environment, capture_output=True, text=True
+    )
 
 
 def on_a_rank(argv, traces, before, *start):

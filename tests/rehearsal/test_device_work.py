@@ -2,8 +2,6 @@
 
 import os
 from contextlib import closing
-from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +10,7 @@ from flame.config.loading import load_config
 from flame.verify.rank import verify_job
 from flame.verify.verdict import render
 from tests.null_gpu.traces import last_step
-from tests.rehearsal.support import COMPILED, FLOAT8, MODEL, PACKED, PER_OP, TENSOR, job
+from tests.rehearsal.support import FLOAT8, MODEL, PACKED, PER_OP, TENSOR, job
 from tests.support.jobs import make_trainer
 
 pytestmark = pytest.mark.rehearsal
@@ -52,7 +50,7 @@ def test_an_odd_vocabulary_gives_only_aligned_matmuls(tmp_path, rehearse, ranks,
     ids=["per-op", "full"],
 )
 def test_per_op_recomputation_keeps_flex_attention(tmp_path, rehearse, settings, passes):
-    found = rehearse(job(tmp_path, **PACKED, **settings))
+    found = rehearse(job(tmp_path, **PACKED, **settings, training__batch_size=8))
     kernels = [name for _, name in traced(found, "kernel") if name.startswith("triton_tem")]
     forward = [name for name in kernels if "backward" not in name]
     assert found.faults() == []
@@ -95,18 +93,16 @@ def test_verify_turns_tf32_off_and_gathers_tensor_shards(tmp_path, null_gpu):
     assert table.splitlines()[-1].startswith("FAIL"), "zeros prove nothing"
 
 
-def note_generated_code(path):
-    from torch._inductor.graph import GraphLowering
+def code_of_a_fused_product(argv):
+    from torch._inductor.utils import run_and_get_code
 
-    def note(code):
-        with Path(path).open("a") as file:
-            file.write(code)
-
-    GraphLowering.save_output_code = note
+    with closing(make_trainer(argv).feed):
+        values = torch.empty(64, dtype=torch.bfloat16, device="cuda")
+        return run_and_get_code(torch.compile(lambda x: (x * x).float() + 1), values)[1][0]
 
 
-def test_compiled_rowwise_float8_rounds_where_eager_code_does(tmp_path, rehearse):
-    argv = job(tmp_path, **COMPILED, **FLOAT8, float8__recipe_name="rowwise")
-    found = rehearse(argv, before=partial(note_generated_code, tmp_path / "code"))
-    assert found.faults() == []
-    assert ".to(tl.bfloat16)" in (tmp_path / "code").read_text()
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+def test_with_rowwise_float8_compiled_code_rounds_where_eager_code_does(tmp_path, null_gpu, recipe):
+    argv = job(tmp_path, **FLOAT8, float8__recipe_name=recipe)
+    (code,) = null_gpu(1, code_of_a_fused_product, argv)
+    assert (".to(tl.bfloat16)" in code) == (recipe == "rowwise")

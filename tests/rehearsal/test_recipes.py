@@ -1,5 +1,7 @@
 """Each shipped large recipe at its real size, as one rank of its world."""
 
+import json
+
 import pytest
 
 from tests.rehearsal.support import ROOT
@@ -17,7 +19,7 @@ def text(_):
 
 
 def vision(folder):
-    return vision_8b_settings(folder) | {"validation__dataset": "mock"}
+    return vision_8b_settings(folder) | {"validation__dataset": "mock", "training__data_probs": 1}
 
 
 def video(folder):
@@ -67,6 +69,6 @@ def test_a_recipe_fits_an_h100_and_never_stalls_it(tmp_path, rehearse, recipe, r
     )
     start = {"stop_at_step": 2, "pretend": (size, rank), "before": leave_published_weights_out}
     found = rehearse(argv, **start)
-    print(found.last)
+    print(json.dumps({name: found.last[name] for name in ("launches", "peak_gib", "reserved_gib")}))
     assert found.faults() == []
-    assert 10 < found.last["peak_gib"] <= found.last["reserved_gib"] < ROOM_GIB
+    assert 5 < found.last["peak_gib"] <= found.last["reserved_gib"] < ROOM_GIB

@@ -13,6 +13,7 @@ from tests.rehearsal.support import (
     TRACED,
     job,
 )
+from tests.support.marks import tiers
 
 pytestmark = pytest.mark.rehearsal
 
@@ -72,14 +73,14 @@ EXHAUSTIVE = {
         COMPILED | TENSOR | {"parallelism__enable_async_tensor_parallel": True},
     ),
     "compiled float8 x tensor": (4, COMPILED | GATHERED | TENSOR),
+    "compiled rowwise": (1, COMPILED | recipe("rowwise")),
     "compiled rowwise_with_gw_hp": (1, COMPILED | recipe("rowwise_with_gw_hp")),
 }
 
 
 @pytest.mark.parametrize(
     ("ranks", "settings"),
-    [pytest.param(*case, id=name) for name, case in IN_CI.items()]
-    + [pytest.param(*c, id=name, marks=pytest.mark.exhaustive) for name, c in EXHAUSTIVE.items()],
+    tiers(IN_CI, {}, EXHAUSTIVE),
 )
 def test_a_steady_step_has_no_fault(tmp_path, rehearse, ranks, settings):
     found = rehearse(job(tmp_path, **settings), ranks)

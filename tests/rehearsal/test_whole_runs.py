@@ -1,14 +1,12 @@
 """Saving, resuming and exporting on the null GPU, and the commands that use it."""
 
 import json
-import os
-import subprocess
 
 import pytest
 from transformers import AutoModelForCausalLM
 
 from tests.null_gpu.server import RUN
-from tests.rehearsal.support import MODEL, PIPELINE, ROOT, TENSOR, job
+from tests.rehearsal.support import MODEL, PIPELINE, ROOT, TENSOR, job, shell
 from tests.support.jobs import read_metrics
 
 pytestmark = pytest.mark.rehearsal
@@ -35,13 +33,6 @@ def test_a_run_validates_saves_resumes_on_another_layout_and_exports(
     )
     assert not any(loading.values())
     assert len(model.lm_head.weight) == MODEL["vocab_size"]
-
-
-def shell(*words, cwd=ROOT, **variables):
-    environment = os.environ | {name: str(value) for name, value in variables.items()}
-    return subprocess.run(
-        ["bash", *words], cwd=cwd, env=environment, capture_output=True, text=True
-    )
 
 
 def test_the_script_reports_the_last_step_and_leaves_the_run_folder_alone(tmp_path):

@@ -1,13 +1,23 @@
+"""Parameters that are shared out between the default run, CI and the weekly exhaustive run."""
+
 import pytest
 
 
-def in_ci(cases, kept):
-    """Parameters of which CI runs `kept`. The others wait for the exhaustive run."""
-    assert all(case in cases for case in kept)
+def tiers(quick, slow, exhaustive):
+    """Each holds tuples of arguments, by the name of their case."""
+    marked = ((quick, ()), (slow, pytest.mark.slow), (exhaustive, pytest.mark.exhaustive))
     return [
-        pytest.param(
-            *(case if isinstance(case, tuple) else [case]),
-            marks=() if case in kept else pytest.mark.exhaustive,
-        )
-        for case in cases
+        pytest.param(*case, id=name, marks=mark)
+        for cases, mark in marked
+        for name, case in cases.items()
     ]
+
+
+def in_ci(names, *kept):
+    """A sweep over `names`, of which CI runs those that are `kept`."""
+    assert set(kept) <= set(names)
+    return [name if name in kept else exhaustive(name) for name in names]
+
+
+def exhaustive(*arguments):
+    return pytest.param(*arguments, marks=pytest.mark.exhaustive)

@@ -18,6 +18,7 @@ from tests.parallel.test_layouts import (
     rows,
 )
 from tests.support.jobs import make_trainer, trace_job
+from tests.support.marks import exhaustive, tiers
 from tests.support.ranks import run_ranks
 from tests.support.reference import assert_same_training
 from tests.tasks.vision_support import (
@@ -38,13 +39,15 @@ QUICK = {
 }
 SLOW = {
     "smolvlm on 2 shards": ("smolvlm", mesh(shard=2) | OFFLOAD),
-    "llava under tensor": ("llava", mesh(tensor=2) | PER_OP),
     "two feature layers": ("llava-siglip", mesh(shard=2) | FULL_RECOMPUTE),
+    "ulysses": ("llava", mesh(context=2, method="ulysses")),
+    "compile x tensor": ("idefics3", mesh(tensor=2) | TRACED | FULL_RECOMPUTE),
+}
+EXHAUSTIVE = {
+    "llava under tensor": ("llava", mesh(tensor=2) | PER_OP),
     "hsdp": ("llava", mesh(2, 2)),
     "shard x tensor": ("idefics3", mesh(shard=2, tensor=2)),
     "allgather x tensor": ("idefics3", mesh(context=2, tensor=2)),
-    "ulysses": ("llava", mesh(context=2, method="ulysses")),
-    "compile x tensor": ("idefics3", mesh(tensor=2) | TRACED | FULL_RECOMPUTE),
     "inductor": ("llava", mesh() | COMPILED),
 }
 
@@ -65,8 +68,7 @@ def one_process(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("model", "settings"),
-    [pytest.param(*case, id=name) for name, case in QUICK.items()]
-    + [pytest.param(*case, id=name, marks=pytest.mark.slow) for name, case in SLOW.items()],
+    tiers(QUICK, SLOW, EXHAUSTIVE),
 )
 def test_trains_as_one_stock_process_does(tmp_path, one_process, model, settings):
     settings = dict(settings)
@@ -155,8 +157,10 @@ def _checks(argv):
     ("model", "settings"),
     [
         ("llava", {"training__mixed_precision_param": "bfloat16"}),
-        ("idefics3", {"parallelism__tensor_parallel_degree": 2, "vision__freeze": "encoder"}),
-        ("llava", FLOAT8 | {"training__enable_cpu_offload": True}),
+        exhaustive(
+            "idefics3", {"parallelism__tensor_parallel_degree": 2, "vision__freeze": "encoder"}
+        ),
+        exhaustive("llava", FLOAT8 | {"training__enable_cpu_offload": True}),
     ],
 )
 def test_verify_passes_a_right_layout(tmp_path, model, settings):

@@ -38,6 +38,12 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks, ncclUniqueId id
   return ncclCommInitRank(comm, ranks, id, rank);
 }
 
+/* torch's way for a group of more than 128 ranks. */
+ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int ranks, int rank, int, ncclUniqueId *ids,
+                                      ncclConfig_t *) {
+  return ncclCommInitRank(comm, ranks, *ids, rank);
+}
+
 /* The detail is the reduction, the root or the peer. */
 #define REDUCTION(name)                                                                           \
   ncclResult_t nccl##name(const void *, void *, size_t count, ncclDataType_t type, ncclRedOp_t op, \
