@@ -1,5 +1,9 @@
 """Packed documents as `cu_seqlens`, which fla's kernels take, made with no host sync."""
 
+import sys
+from functools import cache
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,9 +18,32 @@ def cu_seqlens(position_ids: Tensor, document_starts: np.ndarray | None = None) 
     """
     if document_starts is None:
         document_starts = (position_ids == 0).cpu().numpy()
-    bounds = torch.from_numpy(np.flatnonzero(np.append(document_starts, True))).int()
-    return let_length_vary(_on_device(bounds, position_ids.device))
+    on_host = torch.from_numpy(np.flatnonzero(np.append(document_starts, True))).int()
+    bounds: Any = _copy_to(position_ids.device, on_host)
+    if "fla.ops.utils" in sys.modules:
+        _index_chunks_on_host()
+        bounds.on_host = on_host
+    return let_length_vary(bounds)
 
 
-def _on_device(values: Tensor, device: torch.device) -> Tensor:
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+def _copy_to(device: torch.device, values: Tensor) -> Tensor:
+    source = values.pin_memory() if device.type == "cuda" else values
+    return source.to(device, non_blocking=True, copy=True)
+
+
+@cache
+def _index_chunks_on_host() -> None:
+    """fla reads `cu_seqlens` back to cut documents into chunks. Its layers take no host copy."""
+    from fla.ops.utils import prepare_chunk_indices as original
+    from fla.utils import tensor_cache
+
+    @torch.compiler.disable
+    @tensor_cache
+    def from_host_copy(cu_seqlens: Any, chunk_size: int, cu_seqlens_cpu: Any = None) -> Tensor:
+        if not hasattr(cu_seqlens, "on_host"):
+            return original(cu_seqlens, chunk_size, cu_seqlens_cpu)
+        return _copy_to(cu_seqlens.device, original(cu_seqlens.on_host, chunk_size))
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("fla.") and vars(module).get("prepare_chunk_indices") is original:
+            vars(module)["prepare_chunk_indices"] = from_host_copy

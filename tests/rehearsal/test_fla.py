@@ -3,19 +3,26 @@
 import pytest
 
 from tests.models.architectures import FLA
-from tests.rehearsal.support import PACKED, PIPELINE, job
+from tests.rehearsal.support import PACKED, PIPELINE, TRACED, job
+from tests.support.marks import exhaustive
 
 pytestmark = pytest.mark.rehearsal
 
 
 @pytest.mark.parametrize(
     ("ranks", "settings"),
-    [(1, {}), pytest.param(2, PIPELINE, marks=pytest.mark.exhaustive)],
-    ids=["alone", "pipeline"],
+    [
+        (1, {}),
+        exhaustive(2, PIPELINE),
+        exhaustive(1, TRACED | {"activation_checkpoint__mode": "full"}),
+    ],
+    ids=["alone", "pipeline", "compiled, recomputed"],
 )
-def test_with_packed_rows_only_flas_own_chunk_index_syncs(tmp_path, rehearse, ranks, settings):
-    found = rehearse(job(tmp_path, FLA["gla"], **PACKED, **settings), ranks)
-    assert [fault for fault in found.faults() if "fla/ops/utils/index.py" not in fault] == []
+def test_packed_rows_need_no_host_sync(tmp_path, rehearse, ranks, settings):
+    model = FLA["delta_net"] | {"attn_mode": "chunk"}
+    faults = rehearse(job(tmp_path, model, **PACKED, **settings), ranks).faults()
+    # fla keeps its kernels out of compiled graphs.
+    assert [fault for fault in faults if "torch.compiler.disable" not in fault] == []
 
 
 @pytest.mark.exhaustive
