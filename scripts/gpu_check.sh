@@ -46,8 +46,8 @@ part() {
     local limit=$((deadline > began ? deadline - began : 1))
     shift 3
     echo "=== $name: at most $limit s"
-    # timeout gives the part a process group of its own, which Ctrl-C does not reach.
-    timeout --kill-after=5 "$limit" "$@" </dev/null > >(tee "$out/$name.log") 2>&1 &
+    # On SIGINT, pytest still explains its failures. A real Ctrl-C does not reach timeout's group.
+    timeout --signal=INT --kill-after=10 "$limit" "$@" </dev/null > >(tee "$out/$name.log") 2>&1 &
     trap 'kill $!; exit 130' INT TERM
     wait $! || { result="FAILED (status $?)" status=1; }
     [[ $result == passed ]] || ((SECONDS - began < limit)) || result='OUT OF TIME'

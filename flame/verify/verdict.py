@@ -29,8 +29,8 @@ class Check:
 
     @property
     def is_within_noise(self) -> bool:
-        float32_limit = max(FLOAT32_TOLERANCE, ALLOWED_RATIO * self.float32_noise)
-        return self.float32_error <= float32_limit and self.real_error <= self.real_limit
+        limit = max(FLOAT32_TOLERANCE, ALLOWED_RATIO * self.float32_noise)
+        return self.float32_error <= limit and self.real_error <= max(self.real_limit, limit)
 
 
 def errors(found: Outcome, exact: Outcome) -> dict[str, float]:

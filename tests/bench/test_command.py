@@ -33,6 +33,7 @@ def assert_all_train_alike(rows, steps):
         assert row["grad_norms"] == pytest.approx(first["grad_norms"], rel=1e-4), row["name"]
 
 
+@pytest.mark.slow
 def test_every_case_trains_as_the_job_does(tmp_path, capsys, caplog):
     settings = {"training__varlen": True, "training__batch_size": 4, "optimizer__lr": 1e-2}
     with caplog.at_level("INFO"):

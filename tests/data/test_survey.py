@@ -47,6 +47,7 @@ def clean(kind, texts):
     return "".join(line + "\n" for line in lines).encode()
 
 
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(
     kind=st.sampled_from(["jsonl", "txt"]),

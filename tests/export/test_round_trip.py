@@ -110,7 +110,7 @@ class OwnModel(LlamaForCausalLM):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_model_with_its_own_code_comes_back_through_the_real_commands(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     source, run = tmp_path / "model", tmp_path / "a run"

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flame.kernels import loss as losses
+from flame.kernels.logits import aligned
 from flame.kernels.loss import FusedLoss, VocabularyShard, plain_loss
 from tests.support.ranks import run_ranks
 
@@ -105,7 +106,7 @@ def test_never_holds_the_whole_logits(dtype):
 
     with Sizes():
         with_gradients(FusedLoss(), *inputs(dtype=dtype))
-    assert max(sizes) <= losses.FEWEST_CHUNK_TOKENS * IDS
+    assert max(sizes) <= losses.FEWEST_CHUNK_TOKENS * len(aligned(inputs()[1])) < TOKENS * IDS
 
 
 def on_own_shard(options):

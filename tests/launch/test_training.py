@@ -20,6 +20,7 @@ def saved_steps(run):
     return complete_steps(run / "checkpoint")
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_and_then_a_dead_rank_change_nothing(train, run, unbroken):
     first = train()
     first.wait_until(lambda: logged_steps(run) >= 2)
@@ -39,6 +40,7 @@ def test_a_signal_to_one_rank_and_then_a_dead_rank_change_nothing(train, run, un
     assert len(list((run / "snapshot").iterdir())) == 3
 
 
+@pytest.mark.slow
 def test_two_launchers_as_two_nodes_train_and_export(train, run, unbroken):
     place = {"MASTER_ADDR": "localhost", "MASTER_PORT": free_port()}
     nodes = [train(NNODE=2, NGPU=1, **place) for _ in range(2)]

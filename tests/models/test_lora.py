@@ -76,7 +76,7 @@ def _step_from_moved_adapters(argv):
             4,
             {"parallelism__tensor_parallel_degree": 2, "parallelism__context_parallel_degree": 2}
             | {"training__compile": True, "training__compile_backend": "aot_eager"},
-            marks=pytest.mark.slow,
+            marks=pytest.mark.exhaustive,
         ),
     ],
     ids=["tensor", "gpt2", "pipeline", "a-stage-without-adapters", "compiled-context"],
@@ -209,7 +209,7 @@ def test_adapters_start_as_pefts_do(tmp_path):
         ), name
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_lora_lowers_a_hub_models_loss_on_real_text(tmp_path):
     import peft
 

@@ -43,7 +43,7 @@ def errors(queries, window):
     sizes = [(len(places), 2), (KEYS, 1), (KEYS, 1)]
     inputs = [torch.randn(2, *size, WIDTH).transpose(1, 2).requires_grad_() for size in sizes]
     exact = F.scaled_dot_product_attention(*inputs, seen[:, None], scale=SCALE, enable_gqa=True)
-    slope = torch.randn_like(exact)
+    slope = torch.randn(exact.shape)  # Contiguous, or an ATen kernel would have to copy it.
     expected = [exact, *torch.autograd.grad(exact, inputs, slope)]
 
     mask = flex.block_mask(Visibility(starts, places, KEYS, window).first_keys(), places, KEYS)

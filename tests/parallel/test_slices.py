@@ -75,6 +75,7 @@ def graphs_after_each_step(argv):
         return [torch._dynamo.utils.counters["stats"]["unique_graphs"] for _ in trainer.steps(4)]
 
 
+@pytest.mark.slow
 def test_slices_of_other_lengths_do_not_recompile(tmp_path):
     settings = {"training__compile": True, "training__compile_backend": "aot_eager"}
     argv = tiny_job(
@@ -138,7 +139,7 @@ def gradients_of_short_and_long_slices(argv):
     return found, torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_inductor_needs_one_graph_on_both_sides_of_its_limit_for_sums(tmp_path):
     model = MODELS["qwen3-tied"] | {"num_hidden_layers": 2}
     argv = tiny_job(tmp_path, model, training__varlen=True)

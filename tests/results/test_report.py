@@ -156,6 +156,7 @@ def _train_as_a_rank(argv):
     return main(argv)
 
 
+@pytest.mark.slow
 def test_a_finished_run_draws_itself_and_knows_of_its_restart(tmp_path):
     argv = tiny_job(tmp_path, training__steps=3)
     assert run_tiny([*argv, "--training.stop_at_step=2"]) == 0

@@ -84,7 +84,7 @@ def test_two_ranks_equal_one(recipe, layout, alone, in_two):
     assert_same(in_two[recipe, layout], alone[recipe])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_hsdp_and_offload_equal_one_rank(home):
     offloaded = {"training__enable_cpu_offload": True, "activation_offload__mode": "full"}
     layouts = {"recomputed": RECOMPUTED, "offloaded": offloaded | ACCUMULATED}
@@ -95,7 +95,7 @@ def test_hsdp_and_offload_equal_one_rank(home):
         assert_same(found, *expected[recipe, "alone"])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_compiled_blocks_equal_one_rank(home, alone):
     compiled = {"training__compile": True, "training__compile_backend": "aot_eager"}
     per_op = {"activation_checkpoint__mode": "selective"}

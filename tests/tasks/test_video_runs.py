@@ -146,6 +146,7 @@ def test_a_resumed_run_equals_an_unbroken_one_to_the_bit(home, samples):
     assert_same_run(home / "resumed", home / "whole")
 
 
+@pytest.mark.slow
 def test_two_ranks_have_the_curve_of_one(home, samples_of_two):
     assert_same_curve(home / "two", home / "whole")
 

@@ -140,7 +140,7 @@ def test_parts_that_do_not_fit_are_refused(tmp_path, settings, message):
         dict(build_task(load_config(argv)).initial_weights([], torch.device("cpu")))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_smolvlm_takes_steps_from_the_loss_that_transformers_gives(tmp_path):
     pairs = [[picture(0), "Coloured noise."], [picture(1), "A tall picture of nothing."]]
     settings = {

@@ -92,6 +92,7 @@ def test_a_resume_within_a_shard_is_bitwise(tmp_path, unbroken):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_resume_on_other_ranks_sees_the_same_rows(tmp_path, unbroken):
     argv = piped_job(tmp_path, unbroken)
     assert run_tiny(argv + flags(training__stop_at_step=1, **TENSOR), 2) == 0
@@ -120,7 +121,7 @@ def test_a_list_of_shards_in_s3_trains_as_the_local_files_do(tmp_path, bucket): 
     assert curve(tmp_path / "run") == curve(tmp_path / "local/run")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_mock_data_trains_under_tensor_parallelism_from_the_command_line(tmp_path):
     argv = vision_job(tmp_path, training__dataset="mock", **TENSOR)
     command = ["bash", ROOT / "train.sh", *argv]

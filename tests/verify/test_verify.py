@@ -47,7 +47,7 @@ def test_a_planted_error_of_five_percent_fails(tmp_path):
 
 def test_a_model_that_magnifies_rounding_is_told_from_a_fault(tmp_path):
     argv = tiny_job(
-        tmp_path, TINY | {"initializer_range": 0.7}, parallelism__tensor_parallel_degree=2
+        tmp_path, TINY | {"initializer_range": 1.0}, parallelism__tensor_parallel_degree=2
     )
     checks = run_ranks(2, verify_with_fault, argv, 1.0, (), init_group=False)[0]
     worst = max(checks, key=lambda check: check.float32_error)

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from flame.config.video import Bucket
+from flame.data.video.builtin import builtin_clips
 from flame.data.video.clip import BadClip
 from flame.data.video.frames import choose_bucket, measure, read_frames, to_mp4
 from tests.data.video.clips import decoded, lossless, picture, pixels
@@ -117,6 +118,11 @@ def test_a_download_that_was_cut_short_is_named_though_its_header_is_whole():
     assert measure(whole, False).frames == 40
     with pytest.raises(BadClip, match=r"cut short|cannot be decoded"):
         measure(whole[: len(whole) * 3 // 4], False)
+
+
+def test_the_builtin_clips_have_the_same_bytes_at_each_reading():
+    clips = builtin_clips("train")
+    assert {clip.name: clip.read() for clip in clips} == {c.name: c.read() for c in clips[::-1]}
 
 
 def test_a_written_video_keeps_its_frames_and_colours():
