@@ -127,7 +127,7 @@ def test_estimates_match_traces_under_each_setting(thorough, case):
     assert_close(thorough[case])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_step_of_the_70b_recipe_traces_on_512_ranks_as_estimated(monkeypatch):
     monkeypatch.chdir(CONFIGS.parent)
     recipe = ["--job.config_file", "configs/llama_70B_3d.toml"]
