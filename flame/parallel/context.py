@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from flame.kernels.attention import Attend
 from flame.models.staged import ContextSplit
@@ -36,7 +36,9 @@ class AllGatherSplit(ContextSplit):
     ) -> Tensor:
         own = DTensor.from_local(torch.stack([key, value])[None], self.mesh, [Shard(0)])
         # Each rank's queries give every key a part of its gradient.
-        by_rank = own.full_tensor(grad_placements=[Partial()]).unbind()
+        # Not full_tensor, at which torch 2.11 breaks a compiled graph.
+        whole = own.redistribute(placements=[Replicate()])
+        by_rank = whole.to_local(grad_placements=[Partial()]).unbind()
         early, late = zip(*(part.chunk(2, 1 + TOKENS) for part in by_rank), strict=True)
         key, value = torch.cat([*early, *reversed(late)], 1 + TOKENS).unbind()
         return kernel(query, key, value, **kw)
