@@ -40,10 +40,12 @@ def log_notices(config: JobConfig, world_size: int) -> None:
 
 
 def _check_torch_release(config: JobConfig) -> None:
-    release = tuple(map(int, version("torch").split(".")[:2]))
-    if config.parallelism.splits_backward and release < (2, 13):
+    if not config.parallelism.splits_backward:
+        return
+    release = version("torch")
+    if tuple(map(int, release.split(".")[:2])) < (2, 13):
         raise UserError(
-            f"The InterleavedZeroBubble schedule needs torch 2.13 or later: in {version('torch')}, "
+            f"The InterleavedZeroBubble schedule needs torch 2.13 or later: in {release}, "
             "its split backward pass crashes. Upgrade torch, or use Interleaved1F1B."
         )
 

@@ -90,8 +90,8 @@ def test_the_callers_paths_reach_pytest(project, start, tmp_path):
     (tmp_path / "data").touch()
     command = start("bash", "my project/test.sh", "-k", "data", "data::a", "--junitxml=x", "-m", "")
     arguments = ["-k", "data", f"{tmp_path}/data::a", f"--junitxml={tmp_path}/x", "-m", ""]
-    prefix, folder, passed, _ = report(command)
-    assert (prefix, folder, passed[-len(arguments) :]) == (sys.prefix, str(project), arguments)
+    workers = ["--numprocesses=auto", "--maxprocesses=8", "--dist=loadfile"]
+    assert report(command) == [sys.prefix, str(project), workers + arguments, "3rdparty"]
 
 
 @pytest.mark.slow
