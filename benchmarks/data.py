@@ -25,7 +25,7 @@ import pyarrow.parquet as pq
 
 from flame.config.data import DataConfig
 from flame.data.builtin import builtin_documents
-from flame.data.shards import write_shards
+from flame.data.shard_files import write_shards
 from flame.data.stream import merge_states, open_stream
 from flame.data.tokenizer import load_tokenizer
 

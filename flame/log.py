@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import json
 import logging
 import os
@@ -223,6 +224,8 @@ def _flush_output() -> None:
 def run_command(main: Callable[[list[str]], int], argv: list[str]) -> int:
     """Run a command's `main`. Only a fault in a program shows a traceback."""
     on_terminal = True
+    if isinstance(sys.stdout, io.TextIOWrapper):  # TOML and JSON are UTF-8 under any locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     try:
         if "RANK" in os.environ and "LOCAL_RANK" in os.environ:
             on_terminal = int(os.environ["RANK"]) in log_ranks()

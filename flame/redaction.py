@@ -2,6 +2,7 @@
 
 import os
 import re
+from typing import Any
 from urllib.parse import quote
 
 HIDDEN = "REDACTED"
@@ -13,8 +14,9 @@ SHORTEST_SECRET_IN_CODE = 16
 
 _SECRET_WORD = r"TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|APIKEY|KEY|AUTH|PAT"
 _SECRET_NAME = re.compile(rf"(?:^|_)(?:{_SECRET_WORD})(?:_|$)|(?:PASSWORD|TOKEN|SECRET)$", re.I)
+# Repeats are bounded wherever a long text could start a match at each of its letters.
 # A password may hold slashes, as AWS keys do; a port and a path with a revision is not one.
-_URL_USER = re.compile(r"(?<=://)(?:[^\s/\"'<>]+|[\w.%-]+:(?!\d*/)[^\s\"'<>@]+)(?=@)")
+_URL_USER = re.compile(r"(?<=://)(?:[^\s/\"'<>]+|[\w.%-]+:(?!\d*/)[^\s\"'<>@]{1,1024})(?=@)")
 # Signed URLs name their parameters in too many ways to list, so every value goes. Libraries also
 # quote a URL by its path alone.
 _QUERY = re.compile(r"(?<=[\w/.}*-])\?[\w.%-]+=[^\s\"'<>\\]*")
@@ -29,11 +31,12 @@ _IN_COMMAND = re.compile(
         (?<!\S)(?:-u\ ?|--user[ =])\\?["']?(?=[^\s:/]+:(?!//))
       | (?<!\S)--(?:[a-z0-9]+-)*(?:{_SECRET_WORD})[ =]\\?["']?(?!-)
       | \bAuthorization:\ *(?:Basic|Token)\ +
-      | \b(?:[a-z]+-)+(?:{_SECRET_WORD}):\ *
-    )(?![^\s"']*[$`])[^\s"'\\]+""",
+      | \b[a-z]{{1,32}}-(?:{_SECRET_WORD}):\ *
+    )(?![^\s"']{{0,1024}}[$`])[^\s"'\\]+""",
     re.I | re.X,
 )
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+_WORD = re.compile(r"[A-Za-z][a-z_-]{,14}")
 
 
 def is_secret_name(name: str) -> bool:
@@ -47,7 +50,8 @@ def _environment_secrets(shortest: int) -> list[str]:
         value = os.environ[name].strip()
         is_path = value.startswith("/") and os.path.exists(value)
         is_count = value.isdecimal() and len(value) < 10
-        if len(value) >= shortest and not is_path and not is_count:
+        is_user_name = name.upper().endswith("_ID") and _WORD.fullmatch(value)
+        if len(value) >= shortest and not (is_path or is_count or is_user_name):
             values |= {value, quote(value, safe="")}
     return sorted(values, key=len, reverse=True)
 
@@ -55,7 +59,10 @@ def _environment_secrets(shortest: int) -> list[str]:
 def redact_code(text: str, shortest: int = SHORTEST_SECRET_IN_CODE) -> str:
     """Hide only what is certainly a secret, so that program text still runs."""
     for secret in _environment_secrets(shortest):
-        text = text.replace(secret, HIDDEN)
+        pattern = re.escape(secret)
+        if _WORD.fullmatch(secret):  # As part of a path, a key or a section, it is just a word.
+            pattern = rf"(?<![\w./\[-]){pattern}(?![\w/-]|\.\w| =)"
+        text = re.sub(pattern, HIDDEN, text)
     return _HUB_TOKEN.sub(HIDDEN, text)
 
 
@@ -67,3 +74,12 @@ def redact(text: str) -> str:
     text = _ASSIGNED.sub(rf"\1{HIDDEN}", text)
     text = _IN_COMMAND.sub(rf"\1{HIDDEN}", text)
     return _BEARER.sub(HIDDEN, text)
+
+
+def redact_values(value: Any) -> Any:
+    """Redact each text in plain data, and leave its keys and structure as they are."""
+    if isinstance(value, dict):
+        return {name: redact_values(entry) for name, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(redact_values, value))
+    return redact(value) if isinstance(value, str) else value

@@ -6,14 +6,13 @@ from pathlib import Path
 
 from flame.config.loading import load_config
 from flame.config.schema import JobConfig
-from flame.config.writing import to_toml
+from flame.config.writing import public_toml
 from flame.engine.preflight import preflight
 from flame.launch.checkouts import use_checkouts
 from flame.launch.rank import run_rank
 from flame.launch.stop import StopFlag
 from flame.launch.watchdog import Watchdog
 from flame.log import run_command
-from flame.redaction import redact
 
 
 def _engine(config: JobConfig, stop: StopFlag) -> int:
@@ -34,7 +33,7 @@ def main(argv: list[str]) -> int:
     preflight(config, int(os.environ.get("WORLD_SIZE", 1)))
     if config.job.dry_run:
         if os.environ.get("RANK", "0") == "0":
-            print(redact(to_toml(config)))
+            print(public_toml(config))
         return 0
     return run_rank(config, _engine, watchdog)
 

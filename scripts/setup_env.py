@@ -1,10 +1,11 @@
 """Print the Python that train.sh and test.sh run, after making .venv if that is needed.
 
     python scripts/setup_env.py [--torch VERSION] [EXTRA...]
+    python scripts/setup_env.py --transformers-4
 
 With --torch, it is always an environment of its own, which holds that release of torch. VERSION may
-also be oldest or newest. This runs before anything is installed, so it needs only the standard
-library.
+also be oldest or newest. With --transformers-4, it is the one that tests load exports in. This runs
+before anything is installed, so it needs only the standard library.
 """
 
 import argparse
@@ -23,6 +24,8 @@ ROOT = Path(__file__).resolve().parent.parent
 LIGHT_EXTRAS = ("s3", "lora", "vision", "video")
 # The ends of the range that is tested. constraints.txt has the usual release.
 TORCH_RELEASES = {"oldest": "2.11.0", "newest": "2.14.1"}
+# What serving and conversion tools pin. flame itself does not run on it.
+TRANSFORMERS_4 = ("transformers==4.57.6", "peft==0.17.1", "pillow")
 
 
 def say(message: str) -> None:
@@ -61,9 +64,10 @@ def has_dependencies(extras: list[str]) -> bool:
 
 
 class Venv:
-    def __init__(self, torch: str | None) -> None:
-        self.torch = torch
-        self.folder = ROOT / (f".venv-torch-{torch}" if torch else ".venv")
+    def __init__(self, torch: str | None, transformers_4: bool = False) -> None:
+        self.torch, self.transformers_4 = torch, transformers_4
+        suffix = "-transformers-4" if transformers_4 else f"-torch-{torch}" if torch else ""
+        self.folder, self.is_main = ROOT / f".venv{suffix}", not suffix
         self.python = self.folder / "bin" / "python"
         self.lock = ROOT / f"{self.folder.name}.lock"
         # Exists from before an install begins until it has succeeded.
@@ -72,7 +76,8 @@ class Venv:
     def is_ready(self, extras: list[str]) -> bool:
         if not self.python.exists() or self.unfinished.exists():
             return False
-        meets = subprocess.run([self.python, __file__, "--check", *extras]).returncode == 0
+        check = [self.python, __file__, "--check", *extras]
+        meets = self.transformers_4 or subprocess.run(check).returncode == 0
         # Another node may have begun an install in the meantime.
         return meets and not self.unfinished.exists()
 
@@ -113,12 +118,15 @@ class Venv:
         pins = (ROOT / "constraints.txt").read_text(encoding="utf-8")
         if self.torch:
             pins = re.sub(r"(?m)^torch==.*", f"torch=={self.torch}", pins)
+        if self.transformers_4:
+            pins = re.sub(r"(?m)^(?!torch==).*", "", pins)
         (constraints := self.folder / "constraints.txt").write_text(pins, encoding="utf-8")
         pip = (self.python, "-m", "pip", "install", "-q", "-c", constraints.relative_to(ROOT))
         # torch first and by its exact version, so that no other package's range picks the build.
         run(*pip, next(pin for pin in pins.split() if pin.startswith("torch==")))
         # Only .venv gets the flame command, since two builds in one checkout would collide.
-        run(*pip, *(requirements(extras) if self.torch else ["-e", f".[{','.join(extras)}]"]))
+        others = TRANSFORMERS_4 if self.transformers_4 else requirements(extras)
+        run(*pip, *(["-e", f".[{','.join(extras)}]"] if self.is_main else others))
         self.unfinished.unlink()
 
     def _forget_half_installed_packages(self) -> None:
@@ -138,13 +146,14 @@ def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("--check", action="store_true")
     parser.add_argument("--torch", type=torch_release)
+    parser.add_argument("--transformers-4", action="store_true")
     parser.add_argument("extras", nargs="*")
     arguments = parser.parse_args()
-    extras, venv = arguments.extras, Venv(arguments.torch)
+    extras, venv = arguments.extras, Venv(arguments.torch, arguments.transformers_4)
     if arguments.check:
         return 0 if has_dependencies(extras) else 1
     is_unfinished = Path(sys.prefix).resolve() == venv.folder.resolve() and venv.unfinished.exists()
-    if not venv.torch and has_dependencies(extras) and not is_unfinished:
+    if venv.is_main and has_dependencies(extras) and not is_unfinished:
         print(sys.executable)
         return 0
     try:
@@ -152,7 +161,7 @@ def main() -> int:
             venv.set_up(extras)
     except (OSError, subprocess.CalledProcessError) as error:
         cause = error if isinstance(error, OSError) else "see the messages above"
-        other = "" if venv.torch else ", or activate a Python that has the dependencies"
+        other = ", or activate a Python that has the dependencies" if venv.is_main else ""
         say(
             f"error: setting up {venv.folder} failed: {cause}. Run the command again to go on from "
             f"here{other}."

@@ -63,3 +63,15 @@ def test_a_weak_password_does_not_change_the_code_that_a_snapshot_runs(monkeypat
     monkeypatch.setenv("DB_PASSWORD", "config")
     for path in Path(flame.__file__).parent.rglob("*.py"):
         assert redact_code(text := path.read_text()) == text, path
+
+
+@pytest.mark.parametrize("unit", ["a-", "x-key-", "://a:b", "A_"])
+def test_long_repeats_are_kept(unit):
+    """A pattern that tried each start up to the text's end would take hours here."""
+    assert redact(text := unit * 200_000) == text
+
+
+def test_a_password_that_is_a_word_is_hidden_only_as_a_word(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "training")
+    kept = "[training] training.steps exp/training pretraining"
+    assert redact(f"{kept}, login training failed") == f"{kept}, login REDACTED failed"

@@ -23,7 +23,8 @@ from flame.checkpoint.start import Start, find_start
 from flame.checkpoint.writing import Shards, Tensors, WritePlan, plan_writes, write_step
 from flame.config.checkpoint import CheckpointConfig
 from flame.errors import FlameError
-from flame.metrics.lines import METRICS_FILE
+from flame.files import free_name
+from flame.run_folder import METRICS_FILE
 
 __all__ = ["Checkpointer", "Start"]
 
@@ -178,7 +179,7 @@ class Checkpointer:
         shelf = self.folder / folders.SUPERSEDED
         shelf.mkdir(exist_ok=True)
         if (metrics := self._run_folder / METRICS_FILE).exists():
-            shutil.copyfile(metrics, folders.free_name(shelf, metrics.stem, metrics.suffix))
+            shutil.copyfile(metrics, free_name(shelf, metrics.stem, metrics.suffix))
         # The latest goes last: a kill in between leaves a run that resumes where it was.
         for entry in later:
             folders.set_aside(entry.path, folders.SUPERSEDED)

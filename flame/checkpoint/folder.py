@@ -1,15 +1,13 @@
 """The folder of a run's checkpoints. Each change is a rename, so a kill leaves no half state."""
 
-import itertools
 import logging
 import re
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from flame.checkpoint.manifest import MANIFEST, has_manifest
-from flame.files import sync_path
+from flame.files import free_name, sync_path
 
 logger = logging.getLogger(__name__)
 
@@ -108,12 +106,6 @@ def set_aside(path: Path, shelf: str) -> Path:
     sync_path(target.parent)
     sync_path(path.parent)
     return target
-
-
-def free_name(folder: Path, stem: str, suffix: str = "") -> Path:
-    versions: Iterator[str] = itertools.chain([""], (f".v{n}" for n in itertools.count(2)))
-    paths = (folder / f"{stem}{version}{suffix}" for version in versions)
-    return next(path for path in paths if not path.exists())
 
 
 def _discard(path: Path) -> None:

@@ -75,7 +75,7 @@ def _is_asked_for(config: CheckpointConfig, entries: list[Entry]) -> bool:
     """A path to elsewhere may be left from the first start, and is no wish to lose these steps."""
     if not config.initial_load_path:
         return False
-    path = Path(config.initial_load_path).expanduser()
+    path = Path(config.initial_load_path)
     return path.exists() and any(entry.step > 0 and path.samefile(entry.path) for entry in entries)
 
 
@@ -152,7 +152,7 @@ def _start(path: Path, manifest: Manifest, ranks: Ranks, own: bool) -> Start:
 def _initial_start(config: CheckpointConfig, ranks: Ranks) -> Start | None:
     if not config.initial_load_path:
         return None
-    path = Path(config.initial_load_path).expanduser()
+    path = Path(config.initial_load_path)
     ours = ranks.on_first(f"read {path}", lambda: _is_our_checkpoint(path))
     if config.initial_load_model_weights_only:
         if ours:

@@ -19,6 +19,7 @@ from flame.bench.sweep import CHOICES, KEYS, Group, make_groups, read_axes
 from flame.config.flags import split_flags
 from flame.config.loading import load_command
 from flame.config.names import nearest
+from flame.config.paths import local_path
 from flame.config.profiling import ProfilingConfig
 from flame.config.schema import JobConfig
 from flame.errors import FlameError, UserError
@@ -41,7 +42,7 @@ def main(argv: list[str], context: Any = None) -> int:
             names = [record.case.name for record in group.records]
             print(f"{group.shape}: {'; '.join([*names, *method.baselines])}")
         return 0
-    path = Path(arguments.json or time.strftime("exp/bench/%Y%m%d-%H%M%S.json")).expanduser()
+    path = arguments.json or Path(time.strftime("exp/bench/%Y%m%d-%H%M%S.json"))
     command = shlex.join(["flame", "bench", *argv])
     results: list[GroupResult] = []
     if path.is_dir():
@@ -169,5 +170,10 @@ def _parser() -> argparse.ArgumentParser:
         help="turns: all cases stay in memory; visits: one at a time, each started twice",
     )
     add("--cold", action="store_true", help="give each case an empty compile cache")
-    add("--json", metavar="FILE", help="where the results go (default: exp/bench/TIME.json)")
+    add(
+        "--json",
+        type=local_path,
+        metavar="FILE",
+        help="where the results go (default: exp/bench/TIME.json)",
+    )
     return parser

@@ -17,6 +17,7 @@ from flame.checkpoint.manifest import read_state
 from flame.config.consistency import require_text_task
 from flame.config.layout import plan_batch, resolve_layout
 from flame.config.loading import load_command
+from flame.config.paths import local_path
 from flame.config.schema import JobConfig
 from flame.config.writing import to_dict
 from flame.data.batch import Batch
@@ -24,6 +25,7 @@ from flame.data.checks import check_data
 from flame.data.ragged import is_ragged
 from flame.data.stream import Stream, open_stream
 from flame.data.tokenizer import Tokenizer, load_tokenizer
+from flame.engine.preflight import with_first_tokenizer
 from flame.engine.tasks import checks_of
 from flame.errors import UserError
 from flame.launch.launcher import world_size
@@ -59,16 +61,16 @@ def show(argv: list[str]) -> int:
     last = first if arguments.last is None else arguments.last
     if not 1 <= first <= last:
         raise UserError(f"--from {first} --to {last}: steps count from 1, and --to is the later.")
-    tokenizer, open_rows = _rows_of(config)
+    tokenizer, open_rows = _rows_of(with_first_tokenizer(config))
     try:
         for step, batch in replay(config, open_rows, first, last):
             for row, ids in enumerate(batch.arrays["input_ids"].tolist()):
                 line = {"step": step, "row": row, "input_ids": ids, "text": tokenizer.decode(ids)}
-                if "position_ids" in batch.arrays:
-                    line["position_ids"] = batch.arrays["position_ids"][row].tolist()
                 for name, array in batch.arrays.items():
                     if is_ragged(array):
                         line[f"{name}_shape"] = array[row].shape
+                    else:
+                        line[name] = array[row].tolist()
                 print(json.dumps(line))
         sys.stdout.flush()
     except BrokenPipeError:
@@ -114,7 +116,9 @@ def tokenize(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="flame data tokenize", description="Write the job's sources as shards of ids."
     )
-    parser.add_argument("--output", type=Path, required=True, help="a new folder for the shards")
+    parser.add_argument(
+        "--output", type=local_path, required=True, help="a new folder for the shards"
+    )
     arguments, config = load_command(argv, parser)
     require_text_task(config.job.task, "flame data tokenize")
     tokenizer = _checked_tokenizer(config)
@@ -132,9 +136,7 @@ def tokenize(argv: list[str]) -> int:
                 tasks[name] = progress.add_task(name[-40:], total=1, tokens=0)
             progress.update(tasks[name], completed=share, tokens=tokens)
 
-        folders = tokenize_sources(
-            config.training, tokenizer, arguments.output.expanduser(), report
-        )
+        folders = tokenize_sources(config.training, tokenizer, arguments.output, report)
     print(f"Train on them with --training.dataset {shlex.quote(','.join(map(str, folders)))}")
     return 0
 

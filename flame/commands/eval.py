@@ -4,7 +4,8 @@ import logging
 import os
 import sys
 
-from flame.results.arguments import model_parser, path, within
+from flame.config.paths import local_path
+from flame.results.arguments import model_parser, within
 
 logger = logging.getLogger(__name__)
 
@@ -13,12 +14,12 @@ def main(argv: list[str]) -> int:
     parser = model_parser("flame eval", "Score a model with lm-eval, exporting it if need be.")
     add = parser.add_argument
     add("--tasks", required=True, nargs="+", help="names, patterns or YAML files; a,b or a b")
-    add("--include_path", type=path, metavar="DIR", help="a folder of your own tasks")
+    add("--include_path", type=local_path, metavar="DIR", help="a folder of your own tasks")
     add("--num_fewshot", type=within(int, 0), metavar="N", help="default: each task's own")
     add("--limit", type=within(int, 1), metavar="N", help="examples a task; default: all")
     add("--batch_size", type=within(int, 1), default=8, metavar="N", help="default: 8")
     add("--max_length", type=within(int, 2), metavar="N", help="default: the length trained on")
-    add("--output", type=path, metavar="FILE", help="JSON; default: in RUN/eval/")
+    add("--output", type=local_path, metavar="FILE", help="JSON; default: in RUN/eval/")
     add("--confirm_run_unsafe_code", action="store_true", help="allow tasks that run model output")
     args = parser.parse_args(argv)
     names = [name for entry in args.tasks for name in _split(entry)]

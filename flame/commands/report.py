@@ -1,7 +1,9 @@
 """`flame report`: plot runs side by side."""
 
 import argparse
-from pathlib import Path
+
+from flame.config.paths import local_path
+from flame.run_folder import REPORT_FILE, move_foreign_aside
 
 
 def main(argv: list[str]) -> int:
@@ -10,18 +12,20 @@ def main(argv: list[str]) -> int:
         description="Plot runs by tokens, summarise them, and list the settings that differ.",
         allow_abbrev=False,
     )
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a job.dump_folder")
+    parser.add_argument("runs", nargs="+", type=local_path, metavar="RUN", help="a job.dump_folder")
     parser.add_argument(
-        "--output", type=Path, metavar="FILE", help="png, svg or pdf; default: RUN/report.png"
+        "--output", type=local_path, metavar="FILE", help="png, svg or pdf; default: RUN/report.png"
     )
     args = parser.parse_intermixed_args(argv)
     from flame.results.history import read_history
-    from flame.results.report import REPORT_FILE, write_picture
+    from flame.results.report import write_picture
     from flame.results.summary import summarise
 
-    histories = [read_history(run.expanduser()) for run in args.runs]
-    output = args.output.expanduser() if args.output else histories[0].run / REPORT_FILE
+    histories = [read_history(run) for run in args.runs]
+    output = args.output or histories[0].run / REPORT_FILE
     print(summarise(histories), flush=True)
+    if args.output is None:
+        move_foreign_aside(output.parent, [REPORT_FILE])
     write_picture(histories, output)
     print(f"\nThe picture is in {output}.")
     return 0

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from flame.config.loading import load_config
 from flame.config.schema import JobConfig
-from flame.config.writing import to_toml
+from flame.config.writing import split_secrets, to_toml
 from flame.engine.preflight import preflight
 from flame.errors import UserError
 from flame.launch import slurm, snapshot
 from flame.launch.cluster import MOST_RANKS_ON_A_NODE, check_log_ranks, whole_number
 from flame.launch.debug import check_debug_rank
 from flame.redaction import redact
+from flame.run_folder import JOB_FILE
 
 DESCRIPTION = "Submit a job to SLURM. It runs from a snapshot of the code, until the run is done."
 
@@ -34,7 +35,7 @@ def _ranks_per_node(config: JobConfig) -> int:
 
 
 def _frozen_flags(config: JobConfig, folder: Path) -> dict[str, str]:
-    flags = {"job.config_file": str(folder / snapshot.JOB_FILE)}
+    flags = {"job.config_file": str(folder / JOB_FILE)}
     model = config.model
     # A folder with weights or code is read where it lies.
     stands_alone = model.config != model.pretrained and not model.trust_remote_code
@@ -59,7 +60,7 @@ def main(argv: list[str]) -> int:
     folder = snapshot.next_folder(run_folder, "submit")
     flags = _frozen_flags(config, folder)
     # The snapshot's job.toml has no secrets, so they reach the job through its environment.
-    public, hidden = snapshot.split_secrets(config)
+    public, hidden = split_secrets(config)
     names = {
         key: f"FLAME_HIDDEN_{key.replace('.', '_').upper()}"
         for key in hidden

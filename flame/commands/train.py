@@ -3,8 +3,8 @@
 import argparse
 
 from flame.config.loading import load_config
-from flame.config.writing import to_toml
-from flame.engine.preflight import preflight
+from flame.config.writing import public_toml
+from flame.engine.preflight import log_notices, preflight
 from flame.launch.launcher import TRAINING_MODULE, describe_launch, launch, world_size
 from flame.redaction import redact
 
@@ -16,6 +16,7 @@ def main(argv: list[str]) -> int:
     config = load_config(argv, argparse.ArgumentParser(prog="flame train", description=DESCRIPTION))
     preflight(config, world_size())
     if config.job.dry_run:
-        print(redact(f"{to_toml(config)}\n{describe_launch(TRAINING_MODULE, argv)}"))
+        log_notices(config, world_size())
+        print(f"{public_toml(config)}\n{redact(describe_launch(TRAINING_MODULE, argv))}")
         return 0
     return launch(config, TRAINING_MODULE, argv, training=True)

@@ -1,4 +1,4 @@
-"""Older spellings of keys, as fla-org/flame and TorchTitan have them."""
+"""Other spellings of keys and values, as fla-org/flame and TorchTitan have them."""
 
 from dataclasses import dataclass
 
@@ -42,6 +42,37 @@ ALIASES: dict[str, Alias] = {
     "optimizer.min_lr_ratio": Alias("lr_scheduler.lr_min"),
     "optimizer.scheduler": Alias("lr_scheduler.decay_type"),
     "optimizer.fused": Alias("optimizer.implementation", ("fused", "foreach")),
+    **{
+        f"quantize.linear.float8.{field}": Alias(f"float8.{field}")
+        for field in (
+            "recipe_name",
+            "enable_fsdp_float8_all_gather",
+            "precompute_float8_dynamic_scale_for_fsdp",
+            "emulate",
+        )
+    },
+    **{
+        f"training.dataloader.{field}": Alias(f"training.{field}")
+        for field in ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
+    },
+    "job.print_config": Alias("job.print_args"),
+    "model.hf_assets_path": Alias("model.tokenizer_path"),
+    "training.local_batch_size": Alias("training.batch_size"),
+    "lr_scheduler.min_lr_factor": Alias("lr_scheduler.lr_min"),
+    "validation.freq": Alias("validation.interval"),
+    "checkpoint.enable": Alias("checkpoint.enable_checkpoint"),
+    "checkpoint.initial_load_model_only": Alias("checkpoint.initial_load_model_weights_only"),
+    "checkpoint.last_save_model_only": Alias("checkpoint.last_save_model_weights_only"),
+    "compile.enable": Alias("training.compile"),
+    "compile.backend": Alias("training.compile_backend"),
+    "debug.seed": Alias("training.seed"),
+    "debug.deterministic": Alias("training.deterministic"),
+}
+
+# By key: a value as TorchTitan writes it, alone or in a list, and as flame does.
+VALUE_ALIASES = {
+    "training.global_batch_size": ("-1", ""),
+    "model.converters": ("quantize.linear.float8", "float8"),
 }
 
 # Two ways to give one quantity. A source sets one at most, and that replaces both from below.

@@ -11,7 +11,9 @@ CheckpointPart = Literal["optimizer", "lr_scheduler", "dataloader", "train_state
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
     enable_checkpoint: bool = option(True, "Save checkpoints, and resume from them.")
-    folder: str = option("checkpoint", "Where checkpoints go, within job.dump_folder.")
+    folder: str = option(
+        "checkpoint", "Where checkpoints go, within job.dump_folder.", local_path=True
+    )
     interval: int = option(500, "Steps or seconds between checkpoints.", at_least=1)
     interval_type: Literal["steps", "seconds"] = option("steps", "The unit of interval.")
     load_step: int = option(-1, "The step to resume from. -1: the latest, if any.", at_least=-1)
@@ -23,7 +25,7 @@ class CheckpointConfig:
         "float32", "The dtype of exported weights."
     )
     initial_load_path: str | None = option(
-        None, "A checkpoint to start from while the run has none of its own."
+        None, "A checkpoint to start from while the run has none of its own.", local_path=True
     )
     initial_load_model_weights_only: bool = option(
         True, "Take only the weights from initial_load_path."

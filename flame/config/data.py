@@ -28,7 +28,7 @@ class DataConfig:
     streaming: bool | None = option(
         None, "Unset: stream, unless the files are already cached. False: download first."
     )
-    seq_len: int = option(2048, "Tokens in a row.", at_least=2)
+    seq_len: int = option(2048, "Tokens in a row.", at_least=2, at_most=2**24)
     varlen: bool = option(False, "Keep attention within each document of a row.")
     context_len: int | None = option(
         None, "The longest document piece under varlen. Unset: seq_len.", at_least=2

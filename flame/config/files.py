@@ -11,6 +11,8 @@ import tomli
 from flame.errors import UserError
 
 MAX_BYTES = 8 * 2**20
+MAX_NESTING = 64
+TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep, which is the limit"
 # UTF-32 comes first, because its little-endian mark begins with UTF-16's.
 MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -33,11 +35,16 @@ HINTS = {
 def read_toml(path: Path, setting: str) -> dict[str, Any]:
     text = _read_text(path, setting)
     try:
-        return tomli.loads(text)
+        content = tomli.loads(text)
     except tomli.TOMLDecodeError as error:
         raise _syntax_error(path, "TOML", text, error.lineno, error.msg) from None
-    except (RecursionError, ValueError) as error:
+    except RecursionError:
+        raise UserError(f"{path} {TOO_DEEP}.") from None
+    except ValueError as error:
         raise UserError(f"{path} cannot be read as TOML: {error}") from None
+    if is_too_deep(content):
+        raise UserError(f"{path} {TOO_DEEP}.")
+    return content
 
 
 def read_json(path: Path, setting: str) -> dict[str, Any]:
@@ -56,11 +63,23 @@ def read_json(path: Path, setting: str) -> dict[str, Any]:
         content = json.loads(text, object_pairs_hook=without_conflicts)
     except json.JSONDecodeError as error:
         raise _syntax_error(path, "JSON", text, error.lineno, error.msg) from None
-    except (RecursionError, ValueError) as error:
+    except RecursionError:
+        raise UserError(f"{path} {TOO_DEEP}.") from None
+    except ValueError as error:
         raise UserError(f"{path} cannot be read as JSON: {error}") from None
+    if is_too_deep(content):
+        raise UserError(f"{path} {TOO_DEEP}.")
     if not isinstance(content, dict):
         raise UserError(f"{setting}: {path} must hold one JSON object, {{...}}.")
     return content
+
+
+def is_too_deep(value: Any, levels: int = MAX_NESTING) -> bool:
+    """Parsers take more levels than the libraries that later copy or print a config."""
+    if not isinstance(value, dict | list):
+        return False
+    entries = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(is_too_deep(entry, levels - 1) for entry in entries)
 
 
 def _read_text(path: Path, setting: str) -> str:

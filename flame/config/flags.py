@@ -49,8 +49,8 @@ def split_flags(argv: Sequence[str]) -> tuple[list[tuple[str, Any]], list[str]]:
     return pairs, rest
 
 
-def unexpected_word(word: str) -> UserError:
-    """The error for a word that neither the job nor the command takes."""
+def unexpected_word(word: str) -> str:
+    """The message for a word that neither the job nor the command takes."""
     name = word.lstrip("-\u2013\u2014").partition("=")[0]
     if name.endswith(".toml"):
         cure = f"Did you mean --job.config_file {word}?"
@@ -60,4 +60,4 @@ def unexpected_word(word: str) -> UserError:
         cure = "Look for a space after a backslash, or for an empty variable."
     else:
         cure = "Settings are written --section.key value; put a value with spaces in quotes."
-    return UserError(f"{SOURCE}: unexpected {word!r}. {cure}")
+    return f"{SOURCE}: unexpected {word!r}. {cure}"

@@ -19,9 +19,9 @@ def _seconds(days: str | None, hours: str | None, minutes: str | None, seconds: 
 
 @dataclass(frozen=True, kw_only=True)
 class JobSection:
-    config_file: str | None = option(None, "The TOML recipe. Flags beat it.")
+    config_file: str | None = option(None, "The TOML recipe. Flags beat it.", local_path=True)
     dump_folder: str = option(
-        "", "The run folder. Unset: exp/ plus the recipe's or model config's name."
+        "", "The run folder. Unset: exp/ plus the recipe's or model config's name.", local_path=True
     )
     description: str = option("", "A note for the log.")
     print_args: bool = option(False, "Print the merged config at start-up.")

@@ -14,6 +14,9 @@ DEGREE_KEYS = {
     "tensor": "tensor_parallel_degree",
     "pipeline": "pipeline_parallel_degree",
 }
+# A step of the largest published runs has about 2**14 rows and 2**26 tokens.
+MOST_ROWS = 2**17
+MOST_TOKENS = 2**29
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,8 @@ def plan_batch(
 ) -> BatchPlan:
     as_given = training.batch_size * layout.replicas * training.gradient_accumulation_steps
     global_rows = training.global_batch_size or resumed_global_rows or as_given
+    if global_rows != resumed_global_rows:
+        _check_step_size(global_rows, training)
     if global_rows % layout.replicas and resumed_global_rows is None:
         raise UserError(
             f"training.global_batch_size is {global_rows}, which {layout.replicas} data-parallel "
@@ -123,6 +128,23 @@ def plan_batch(
         if microbatches := _microbatches(rows, parallelism, layout.pipeline):
             return BatchPlan(global_rows, rows, replica_rows // rows, microbatches)
     raise _microbatch_error(training, parallelism, layout, global_rows if is_derived else None)
+
+
+def _check_step_size(rows: int, training: TrainingConfig) -> None:
+    if rows <= MOST_ROWS and rows * training.seq_len <= MOST_TOKENS:
+        return
+    origin = "training.batch_size x data-parallel ranks x gradient_accumulation_steps"
+    origin = "training.global_batch_size" if training.global_batch_size else origin
+    cure = "Lower it, or training.seq_len."
+    if rows >= training.seq_len:
+        cure = (
+            f"It counts rows, not tokens: for {rows:,} tokens a step, set "
+            f"training.global_batch_size to {rows // training.seq_len}."
+        )
+    raise UserError(
+        f"{origin} is {rows:,} rows of {training.seq_len:,} tokens, and a step's limits are "
+        f"{MOST_ROWS:,} rows and {MOST_TOKENS:,} tokens. {cure}"
+    )
 
 
 def _schedule_accepts(microbatches: int, parallelism: ParallelismConfig, ranks: int) -> bool:

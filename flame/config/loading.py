@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from flame.config import flags, reference, sources, unavailable
+from flame.config.copied_run import follow_copied_run
 from flame.config.keys import KEYS, SECTIONS
 from flame.config.schema import BUILTIN_MODEL, JobConfig
 from flame.config.sources import Settings
@@ -14,19 +15,6 @@ from flame.config.values import show
 from flame.errors import UserError
 
 QUICKSTART_RECIPE = Path(__file__).with_name("quickstart.toml")
-# The shell expands no ~ in a TOML file, nor after --flag=.
-PATH_KEYS = (
-    "job.dump_folder",
-    "model.config",
-    "model.pretrained",
-    "model.tokenizer_path",
-    "vision.encoder",
-    "vision.processor",
-    "video.cache_folder",
-    "video.prompts_file",
-    "checkpoint.folder",
-    "checkpoint.initial_load_path",
-)
 
 
 def load_config(argv: Sequence[str], parser: argparse.ArgumentParser | None = None) -> JobConfig:
@@ -41,19 +29,20 @@ def load_command(
         print(f"{parser.format_help()}\n{reference.help_text()}")
         raise SystemExit(0)
     pairs, rest = flags.split_flags(argv)
-    given = sources.read_pairs(pairs, flags.SOURCE)
+    faults: list[str] = []
+    given = sources.read_pairs(pairs, flags.SOURCE, faults)
     parser.allow_abbrev = False
     arguments, unexpected = parser.parse_known_args(rest)
     if unexpected:
-        raise flags.unexpected_word(unexpected[0])
-    return arguments, _build(given)
+        raise UserError("\n".join([*faults, flags.unexpected_word(unexpected[0])]))
+    return arguments, _build(given, faults)
 
 
 def is_quickstart(config: JobConfig) -> bool:
     return config.model.config == BUILTIN_MODEL
 
 
-def _build(given: Settings) -> JobConfig:
+def _build(given: Settings, faults: list[str]) -> JobConfig:
     # An unset shell variable must not start the quickstart in place of the user's job.
     choices = ("job.config_file", "model.config", "model.pretrained")
     chosen = {name: given[name].value for name in choices if name in given}
@@ -62,9 +51,9 @@ def _build(given: Settings) -> JobConfig:
     base: Settings = {}
     notices = []
     if recipe := chosen.get("job.config_file"):
-        base = sources.read_file(Path(os.path.expanduser(recipe)))
+        base = sources.read_file(Path(recipe), faults)
     elif not chosen:
-        base = sources.read_file(QUICKSTART_RECIPE)
+        base = sources.read_file(QUICKSTART_RECIPE, faults)
         if "training.dataset" in given and "validation.dataset" not in given:
             # A model of the user's own text is not to be judged on Python source.
             base = {name: base[name] for name in base if not name.startswith("validation.")}
@@ -72,26 +61,29 @@ def _build(given: Settings) -> JobConfig:
             "Neither job.config_file nor model.config is given: the quickstart recipe is the base."
         )
     settings = sources.overlay(base, given)
-    _refuse_unavailable(settings)
-    notices += _unused_notices(settings)
-
+    notices += _judge_unavailable(settings, faults)
     values = {name: setting.value for name, setting in settings.items() if name in KEYS}
     _fill_in(values)
-    sections: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
-    for name, value in values.items():
-        sections[KEYS[name].section][KEYS[name].field] = value
-    built = {section: kind(**sections[section]) for section, kind in SECTIONS.items()}
+    if recipe and "job.dump_folder" not in given:
+        notices += follow_copied_run(Path(recipe), values)
+
+    built = {}
+    for section, kind in SECTIONS.items():
+        own = {KEYS[name].field: values[name] for name in values if KEYS[name].section == section}
+        try:
+            built[section] = kind(**own)
+        except UserError as error:
+            faults.append(str(error))
+    if faults:
+        raise UserError("\n".join(faults[: sources.MOST_FAULTS]))
     return JobConfig(**built, notices=tuple(notices))
 
 
 def _fill_in(values: dict[str, Any]) -> None:
-    for name in PATH_KEYS:
-        if values.get(name):
-            values[name] = os.path.expanduser(values[name])
     for name in ("model.config", "model.tokenizer_path"):
         values[name] = values.get(name) or values.get("model.pretrained")
     if not values.get("job.dump_folder"):
-        path = Path(os.path.abspath(values.get("job.config_file") or values["model.config"]))
+        path = Path(os.path.abspath(values.get("job.config_file") or values["model.config"] or ""))
         if path.name == "config.json":
             path = path.parent
         # A folder or hub id such as Qwen2.5-0.5B has dots, but no extension.
@@ -99,28 +91,17 @@ def _fill_in(values: dict[str, Any]) -> None:
         values["job.dump_folder"] = f"exp/{name}"
 
 
-def _refuse_unavailable(settings: Settings) -> None:
-    problems = []
+def _judge_unavailable(settings: Settings, faults: list[str]) -> list[str]:
+    """Returns the notices for what is harmless, and adds the rest to `faults`."""
+    idle: dict[str, list[str]] = {}
     for name, setting in settings.items():
-        start = f"{setting.source}: {setting.spelling}"
-        feature = unavailable.feature_of(name)
-        if feature and name == feature.switch and unavailable.is_on(setting.value):
-            problems.append(
-                f"{start} is switched on, but {feature.refusal}. "
-                f"Remove it, or pass --{name} {feature.off}."
-            )
-        elif refusal := unavailable.refusal_of_value(name, setting.value):
-            problems.append(f"{start} is {show(setting.value)}: {refusal}.")
-    if problems:
-        raise UserError("\n".join(problems))
-
-
-def _unused_notices(settings: Settings) -> list[str]:
-    unused: dict[str, list[str]] = {}
-    for name in settings:
-        feature = unavailable.feature_of(name)
-        if feature and name != feature.switch:
-            unused.setdefault(feature.switch, []).append(name)
-    return [
-        f"No effect while {switch} is off: {', '.join(keys)}." for switch, keys in unused.items()
-    ]
+        start = f"{setting.source}: {setting.spelling} is {show(setting.value)}"
+        rule = unavailable.find_unavailable(name)
+        if rule is None:
+            if refusal := unavailable.refusal_of_value(name, setting.value):
+                faults.append(f"{start}: {refusal}.")
+        elif not rule.accepts(setting.value):
+            faults.append(f"{start}, but flame has no such key: {rule.cure}.")
+        elif rule.harmless != unavailable.OFF:
+            idle.setdefault(rule.cure, []).append(name)
+    return [f"No effect: {', '.join(names)} ({cure})." for cure, names in idle.items()]

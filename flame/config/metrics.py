@@ -11,7 +11,7 @@ from flame.errors import UserError
 class MetricsConfig:
     log_freq: int = option(10, "Steps between logged steps.", at_least=1)
     enable_tensorboard: bool = option(False, "Log to TensorBoard too.")
-    save_tb_folder: str = option("tb", "TensorBoard's folder, within the run's.")
+    save_tb_folder: str = option("tb", "TensorBoard's folder, within the run's.", local_path=True)
     save_for_all_ranks: bool = option(
         False, "Give each rank a TensorBoard folder, with its own peak memory."
     )

@@ -15,6 +15,8 @@ class Rules:
     below: float | None = None
     # False for a list whose entries hold commas of their own, such as shell lines.
     split_at_commas: bool = True
+    # A path on this machine, or else a name: ~ is expanded, and a URL is refused.
+    local_path: bool = False
 
 
 def option(default: Any, help: str, **rules: Any) -> Any:

@@ -23,13 +23,17 @@ BUILTIN_MODEL = "builtin"
 class ModelConfig:
     name: str = option("fla", "A label only: model.config decides the architecture.")
     config: str | None = option(
-        None, "The model's config: a JSON file, a folder, a hub id, or builtin (the quickstart's)."
+        None,
+        "The model's config: a JSON file, a folder, a hub id, or builtin (the quickstart's).",
+        local_path=True,
     )
     pretrained: str | None = option(
-        None, "A hub id or folder to start from. Supplies config and tokenizer unless given."
+        None,
+        "A hub id or folder to start from. Supplies config and tokenizer unless given.",
+        local_path=True,
     )
     tokenizer_path: str | None = option(
-        None, "A hub id, a folder, bytes, or tiktoken:NAME_OR_FILE."
+        None, "A hub id, a folder, bytes, or tiktoken:NAME_OR_FILE.", local_path=True
     )
     overrides: dict[str, Any] = option({}, "Fields of the model config to change.")
     library: Literal["auto", "transformers", "fla"] = option("auto", "Who builds the model.")
@@ -194,7 +198,9 @@ class Float8Config:
 @dataclass(frozen=True, kw_only=True)
 class ExperimentalConfig:
     custom_model_path: str | None = option(
-        None, "A Python file or package to import, which registers a model of your own."
+        None,
+        "A Python file or package to import, which registers a model of your own.",
+        local_path=True,
     )
 
 

@@ -1,4 +1,7 @@
-"""Reading one source of settings, a TOML file or the flags, into checked values."""
+"""Reading one source of settings, a TOML file or the flags, into checked values.
+
+Faults are added to a list, so that one message can name them all.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -6,15 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from flame.config import names, unavailable
-from flame.config.aliases import ALIASES, RIVALS
+from flame.config.aliases import ALIASES, RIVALS, VALUE_ALIASES
 from flame.config.files import read_toml
-from flame.config.keys import KEYS, Key
+from flame.config.keys import KEYS, SECTIONS, Key
 from flame.config.option import Rules
-from flame.config.values import BadValue, convert, show
-from flame.errors import UserError
+from flame.config.values import BadValue, Word, convert, show
 
 SWITCH = Key("", "", bool, False, Rules(""))
 CONVERTERS, FLOAT8 = "model.converters", "float8.enable_float8_linear"
+# A file with more is no recipe, and each hint takes a search.
+MOST_FAULTS = 50
 
 
 @dataclass(frozen=True)
@@ -28,24 +32,31 @@ class Setting:
 Settings = dict[str, Setting]
 
 
-def read_file(path: Path) -> Settings:
-    settings = read_pairs(_flatten(read_toml(path, "job.config_file"), path), str(path))
+def read_file(path: Path, faults: list[str]) -> Settings:
+    pairs = _pairs(read_toml(path, "job.config_file"), path, faults)
+    settings = read_pairs(pairs, str(path), faults)
     included = settings.pop("job.config_file", None)
     if included and included.value and Path(included.value).name != path.name:
-        raise UserError(f"{path}: a recipe cannot include another. Remove job.config_file from it.")
+        faults.append(f"{path}: a recipe cannot include another. Remove job.config_file from it.")
     return settings
 
 
-def read_pairs(pairs: Iterable[tuple[str, Any]], source: str) -> Settings:
+def read_pairs(pairs: Iterable[tuple[str, Any]], source: str, faults: list[str]) -> Settings:
     by_spelling: dict[str, tuple[str, Any]] = {}
     for spelling, written in pairs:
+        if len(faults) >= MOST_FAULTS:
+            break
         try:
-            name, value = _resolve(spelling, written, source)
+            resolved = _resolve(spelling, written)
         except BadValue as error:
-            raise UserError(f"{source}: {spelling} {error}.") from None
+            faults.append(f"{source}: {spelling} {error}.")
+            continue
+        if resolved is None:
+            faults.append(f"{source}: {names.unknown_key(spelling)}")
+            continue
         # A repeated flag replaces the earlier one, so that a script can end in "$@".
         by_spelling.pop(spelling, None)
-        by_spelling[spelling] = name, value
+        by_spelling[spelling] = resolved
 
     settings: Settings = {}
     for spelling, (name, value) in by_spelling.items():
@@ -53,13 +64,13 @@ def read_pairs(pairs: Iterable[tuple[str, Any]], source: str) -> Settings:
         if earlier and name in KEYS and KEYS[name].is_table:
             setting = replace(setting, value=merge_tables(earlier.value, value))
         elif earlier and earlier.value != value:
-            raise _disagreement(earlier, setting)
+            faults.append(_disagreement(earlier, setting))
         settings[name] = setting
-    _join_float8_switches(settings)
+    _join_float8_switches(settings, faults)
     for pair in RIVALS:
         given = [settings[name] for name in pair if _is_set(settings, name)]
         if len(given) > 1:
-            raise _disagreement(*given)
+            faults.append(_disagreement(*given))
     return settings
 
 
@@ -87,32 +98,46 @@ def _is_set(settings: Settings, name: str) -> bool:
     return name in settings and settings[name].value is not None
 
 
-def _flatten(document: dict[str, Any], path: Path) -> Iterator[tuple[str, Any]]:
+def _pairs(document: dict[str, Any], path: Path, faults: list[str]) -> Iterator[tuple[str, Any]]:
     for section, table in document.items():
-        if isinstance(table, dict):
-            if section not in names.KNOWN_SECTIONS:
-                raise UserError(f"{path}: {names.unknown_section(section)}")
-            yield from ((f"{section}.{field}", value) for field, value in table.items())
-        elif section in names.KNOWN_SECTIONS:
-            raise UserError(f"{path}: {section} must be a section. Begin it with [{section}].")
+        if len(faults) >= MOST_FAULTS:
+            return
+        if isinstance(table, dict) and section in names.KNOWN_SECTIONS:
+            yield from _flatten(section, table)
+        elif isinstance(table, dict):
+            faults.append(f"{path}: {names.unknown_section(section)}")
+        elif section in SECTIONS:
+            faults.append(f"{path}: {section} must be a section. Begin it with [{section}].")
         else:
             home, _, field = names.nearest_key(section).partition(".")
-            raise UserError(
+            faults.append(
                 f"{path}: {section} stands outside any section. Did you mean {field} in [{home}]?"
             )
 
 
-def _resolve(spelling: str, value: Any, source: str) -> tuple[str, Any]:
+def _flatten(prefix: str, table: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for field, value in table.items():
+        name = f"{prefix}.{field}"
+        if isinstance(value, dict) and name not in names.KNOWN_NAMES:
+            yield from _flatten(name, value)
+        else:
+            yield name, value
+
+
+def _resolve(spelling: str, value: Any) -> tuple[str, Any] | None:
+    """The key's name in the schema, and its value. None for an unknown key."""
     name = spelling
     if alias := ALIASES.get(spelling):
         name = alias.target
         if alias.meanings:
             return name, alias.meanings[not convert(SWITCH, value)]
+    if name in VALUE_ALIASES:
+        value = _respelt(value, *VALUE_ALIASES[name])
     # What is unavailable is judged after the merge, since a flag may still switch it off.
     if name in KEYS:
         refused = unavailable.refusal_of_value(name, value)
         return name, value if refused else convert(KEYS[name], value)
-    if unavailable.feature_of(name):
+    if unavailable.find_unavailable(name):
         return name, value
     parts = name.split(".")
     table = KEYS.get(".".join(parts[:2]))
@@ -120,23 +145,29 @@ def _resolve(spelling: str, value: Any, source: str) -> tuple[str, Any]:
         for part in reversed(parts[2:]):
             value = {part: value}
         return table.name, convert(table, value)
-    raise UserError(f"{source}: {names.unknown_key(name)}")
+    return None
 
 
-def _join_float8_switches(settings: Settings) -> None:
+def _respelt(value: Any, theirs: str, ours: str) -> Any:
+    if isinstance(value, list):
+        return [_respelt(entry, theirs, ours) for entry in value]
+    return Word(ours) if str(value) == theirs else value
+
+
+def _join_float8_switches(settings: Settings, faults: list[str]) -> None:
     """Make the two switches agree, so that either one in a later source beats both."""
     converters, switch = settings.get(CONVERTERS), settings.get(FLOAT8)
     if converters and switch:
         if ("float8" in converters.value) != switch.value:
-            raise _disagreement(converters, switch)
+            faults.append(_disagreement(converters, switch))
     elif converters:
         settings[FLOAT8] = replace(converters, value="float8" in converters.value)
     elif switch:
         settings[CONVERTERS] = replace(switch, value=("float8",) if switch.value else ())
 
 
-def _disagreement(first: Setting, second: Setting) -> UserError:
-    return UserError(
+def _disagreement(first: Setting, second: Setting) -> str:
+    return (
         f"{first.source}: {first.spelling} and {second.spelling} set the same thing, and "
         f"disagree: {show(first.value)} against {show(second.value)}. Keep one of them."
     )

@@ -5,14 +5,17 @@ import json
 import math
 import operator
 import re
+from argparse import ArgumentTypeError
 from decimal import Decimal
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 import tomli
 
+from flame.config.files import TOO_DEEP, is_too_deep
 from flame.config.keys import Key
 from flame.config.option import Rules
+from flame.config.paths import expand_local
 
 # A comma ends an entry, but not within {a,b} or a pipe: command, which runs to the next pipe:.
 _ENTRY = re.compile(r",(\s*pipe:.*?(?=,\s*pipe:|\Z)|(?:\{[^{}]*\}|[^,])*)", re.DOTALL)
@@ -115,7 +118,10 @@ def _scalar(value: Any, kind: Any, rules: Rules) -> Any:
         limit = getattr(rules, name)
         if limit is not None and not holds(result, limit):
             raise BadValue(f"must be {describe_range(rules)}, not {show(result)}")
-    return result
+    try:
+        return expand_local(str(result)) if rules.local_path else result
+    except ArgumentTypeError as error:
+        raise BadValue(str(error)) from None
 
 
 def _boolean(value: Any) -> bool | None:
@@ -169,13 +175,17 @@ def _guess_type(value: Any) -> Any:
     for read in (json.loads, lambda text: tomli.loads(f"value = {text}")["value"]):
         try:
             return read(value)
-        except (ValueError, RecursionError):
+        except ValueError:
             continue
+        except RecursionError:
+            raise BadValue(TOO_DEEP) from None
     return str(value)
 
 
 def _untyped(value: Any) -> Any:
     value = _guess_type(value)
+    if is_too_deep(value):
+        raise BadValue(TOO_DEEP)
     if isinstance(value, dict):
         return {_text(name): _untyped(entry) for name, entry in value.items()}
     if isinstance(value, list):

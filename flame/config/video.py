@@ -42,7 +42,9 @@ class VideoConfig:
         None, "Moves training towards more noise. Unset: the scheduler's.", above=0
     )
     cache_folder: str | None = option(
-        None, "Holds latents and text embeddings. Unset: flame/video in the Hugging Face cache."
+        None,
+        "Holds latents and text embeddings. Unset: flame/video in the Hugging Face cache.",
+        local_path=True,
     )
     vae_slicing: bool = option(
         True, "Encode one clip at a time. Off: training.batch_size clips at a time."
@@ -51,7 +53,9 @@ class VideoConfig:
     prompts: tuple[str, ...] = option(
         (), "A video is sampled from each at every validation.", split_at_commas=False
     )
-    prompts_file: str | None = option(None, "More prompts: a finetrainers validation JSON file.")
+    prompts_file: str | None = option(
+        None, "More prompts: a finetrainers validation JSON file.", local_path=True
+    )
     negative_prompt: str = option("", "What guidance steers samples away from.")
     sample_size: tuple[Any, ...] = option(
         (), "A sample's [frames, height, width]. Unset: the first bucket."

@@ -16,6 +16,7 @@ class VisionConfig(ImageDataConfig):
         None,
         "A pretrained vision encoder, as a hub id or folder. A new connector joins it to the "
         "language model of model.pretrained or model.config.",
+        local_path=True,
     )
     architecture: Literal["llava", "idefics3"] = option(
         "llava", "The model that vision.encoder and the language model are assembled into."
@@ -24,6 +25,7 @@ class VisionConfig(ImageDataConfig):
         None,
         "A hub id or folder with the image processor. Unset: that of vision.encoder, "
         "model.pretrained or model.config, else a default one for the encoder's size.",
+        local_path=True,
     )
     tiles_per_side: int | None = option(
         None,

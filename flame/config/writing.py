@@ -1,13 +1,15 @@
 """A JobConfig as plain data, and as a recipe that loads back the same."""
 
 import copy
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal, get_origin
 
 import tomli_w
 
 from flame.config.aliases import RIVALS
 from flame.config.keys import KEYS, SECTIONS
 from flame.config.schema import JobConfig
+from flame.redaction import redact_values
 
 
 def to_dict(config: JobConfig) -> dict[str, dict[str, Any]]:
@@ -35,6 +37,24 @@ def to_toml(config: JobConfig, only_changes: bool = False) -> str:
         written = [_or_empty(entry) for entry in value] if key.is_list else _or_empty(value)
         sections.setdefault(key.section, {})[key.field] = written
     return tomli_w.dumps(sections)
+
+
+def split_secrets(config: JobConfig) -> tuple[JobConfig, dict[str, Any]]:
+    """The config with its secrets redacted, and the true values of the keys that had any."""
+    hidden = {}
+    for name, key in KEYS.items():
+        value = key.value_in(config)
+        is_ours = value == key.default or get_origin(key.annotation) is Literal
+        if not is_ours and (public := redact_values(value)) != value:
+            hidden[name] = value
+            section = replace(getattr(config, key.section), **{key.field: public})
+            config = replace(config, **{key.section: section})
+    return config, hidden
+
+
+def public_toml(config: JobConfig) -> str:
+    """Values are redacted before they are written, so that the recipe stays valid TOML."""
+    return to_toml(split_secrets(config)[0])
 
 
 def _or_empty(value: Any) -> Any:

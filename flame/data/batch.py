@@ -7,6 +7,8 @@ from itertools import chain
 import numpy as np
 import xxhash
 
+from flame.data.loss_mask import plain_ids
+
 IGNORED_LABEL = -100
 
 
@@ -22,7 +24,7 @@ class RowImage:
 
 @dataclass(frozen=True)
 class Row:
-    # With images, a row may be short until it is collated.
+    # Marked as in `loss_mask`. With images, a row may be short until it is collated.
     tokens: np.ndarray
     piece_starts: list[int]
     source_tokens: dict[str, int]
@@ -68,10 +70,14 @@ def collate(
     lengths = np.diff(firsts, append=input_ids.size)
     labels[:, :-1] = input_ids[:, 1:]
     labels.reshape(-1)[firsts + lengths - 1] = IGNORED_LABEL
+    weight = input_ids.size - len(starts)
+    if input_ids.min(initial=0) < 0:
+        input_ids[:] = plain_ids(input_ids)
+        labels[labels < 0] = IGNORED_LABEL
+        weight = int(np.count_nonzero(labels != IGNORED_LABEL))
     arrays = {"input_ids": input_ids, "labels": labels}
     if varlen:
         piece_starts = np.repeat(starts, lengths).reshape(input_ids.shape)
         columns = np.arange(seq_len, dtype=np.int32)
         arrays["position_ids"] = np.subtract(columns, piece_starts, out=positions[0])
-    weight = input_ids.size - len(starts)
     return Batch(arrays, weight, digest % 2**64, source_tokens, tuple(rows), bad_records)

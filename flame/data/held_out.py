@@ -41,21 +41,22 @@ def read_held_out(config: DataConfig, tokenizer: Tokenizer, most_rows: int | Non
     labels.reshape(-1)[tokens - 1 :] = IGNORED_LABEL
     weight = int((labels != IGNORED_LABEL).sum())
     # A row's first token is not predicted, so the labels stand for a little less than the text.
-    openings = len(documents) if config.varlen and tokenizer.adds_bos else 0
-    return HeldOut(batch.arrays, weight, text_bytes * weight / max(tokens - openings, 1))
+    skips_bos = config.varlen and tokenizer.adds_bos
+    with_loss = sum(int((ids[skips_bos:] >= 0).sum()) for ids in documents)
+    return HeldOut(batch.arrays, weight, text_bytes * weight / max(with_loss, 1))
 
 
 def _first_tokens(
     source: Source, tokenizer: Tokenizer, room: int | None
 ) -> tuple[list[np.ndarray], int]:
-    """Documents as ids, `room` ids at most, and the bytes of their text."""
+    """Documents as ids, `room` ids at most, and the bytes of their text that carries loss."""
     documents, tokens, text_bytes = [], 0, 0
     for handful in _handfuls(source):
         for document, whole in zip(handful, tokenise(tokenizer, handful), strict=True):
             ids = whole if room is None else whole[: room - tokens]
             if not isinstance(document, str) or len(ids) < len(whole):
                 own = ids[tokenizer.adds_bos : len(whole) - 1]
-                document = tokenizer.decode(own.tolist())
+                document = tokenizer.decode(own[own >= 0].tolist())
             documents.append(ids)
             tokens += len(ids)
             text_bytes += len(document.encode(errors="surrogatepass"))

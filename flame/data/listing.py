@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 from flame.data.choosing import data_names, is_image_name
 from flame.data.lists import listed_entries
@@ -27,6 +28,7 @@ from flame.data.spec import (
 from flame.data.splits import card_configs, held_out_names, is_ignored, select_files
 from flame.data.storage import DataFile, Storage, filesystem
 from flame.errors import UserError
+from flame.run_folder import is_run_folder
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +87,9 @@ def data_file(location: str, name: str, size: int | None, forced: str | None = N
         )
     if kind == "parquet":
         compression = None  # In a name such as x.parquet.gz, it is the codec inside the file.
-    return DataFile(location, name, kind, compression, size, remote=is_url(location))
+    remote = is_url(location)
+    seen = os.stat(location) if not remote and os.path.isfile(location) else None
+    return DataFile(location, name, kind, compression, size, remote=remote, seen=seen)
 
 
 def _expand(
@@ -176,6 +180,7 @@ def _walk_local(root: str) -> Found:
             name
             for name in sorted(folders)
             if not name.startswith(".") and os.path.realpath(f"{folder}/{name}") not in seen
+            if not is_run_folder(Path(folder, name))
         ]
         inside = os.path.relpath(folder, root)
         for name in names:
@@ -215,6 +220,8 @@ def _find_remote(url: str, storage: Storage, is_pattern: bool) -> Found:
     system, _ = filesystem(url)
     details = storage.call(url, "glob" if is_pattern else "find", detail=True)
     sizes = {path: info.get("size") for path, info in details.items() if info["type"] == "file"}
+    for path in sizes:
+        storage.note_version(system.unstrip_protocol(path), details[path])
     root = re.split(r"[*?\[]", url)[0].rpartition("/")[0] if is_pattern else url
     root = system._strip_protocol(root).rstrip("/")  # What fsspec.url_to_fs does to a URL.
     return {

@@ -89,6 +89,8 @@ class Loader:
     def load(self) -> tuple[Batch, dict[int, LaneState]]:
         share = self.share
         made = self._make_step()
+        for ingredient in self.ingredients:
+            ingredient.source.require_unchanged()
         rows = {
             (lane - self._rows) % share.lanes + turn * share.lanes: row
             for lane, (own, _) in made.items()

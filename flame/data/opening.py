@@ -17,7 +17,14 @@ from flame.data.indexed import MemorySource, MockSource, document_digest
 from flame.data.listing import list_files
 from flame.data.retry import Retrier
 from flame.data.shards import ShardSource
-from flame.data.source import Identity, Source, Survey, bad_record_error, skip_bad_record
+from flame.data.source import (
+    POSITION_VERSION,
+    Identity,
+    Source,
+    Survey,
+    bad_record_error,
+    skip_bad_record,
+)
 from flame.data.spec import SHARD_FORMAT, SourceSpec, shard_folder
 from flame.data.storage import DataFile, Storage
 from flame.data.streamed import StreamedSource
@@ -55,7 +62,7 @@ class SourceOpener:
         self.closed = self._retrier.closed
         # From the position of a run that is resumed.
         self.saved_surveys: list[Survey] = []
-        self.by_stored_size = False
+        self.version = POSITION_VERSION
 
     def open(self, spec: SourceSpec, commit: str | None = None) -> Source:
         with naming_source(spec.name):
@@ -87,7 +94,8 @@ class SourceOpener:
             text_piece_bytes=text_bytes,
             max_bad_records=config.max_bad_records,
             images=self._images,
-            by_stored_size=self.by_stored_size,
+            by_stored_size=self.version < 2,
+            ignores_masks=self.version < 3,
         )
         with_images = self._images is not None
         if spec.kind == "hub":
@@ -111,7 +119,7 @@ class SourceOpener:
         # A hub commit fixes the content, so there is nothing to sample.
         digests = {} if commit else sample_digests(storage, files, workers)
         content, survey = digest_of(commit, digests), None
-        if sum(size or 0 for size in sizes) > SMALL_SOURCE_BYTES and not self.by_stored_size:
+        if sum(size or 0 for size in sizes) > SMALL_SOURCE_BYTES and not context.by_stored_size:
             sampled = digest_of(sizes, content)
             survey = survey_files(context, spec.name, files, sampled, self.saved_surveys, workers)
         if is_sized and sum(file.extent for file in files) <= SMALL_SOURCE_BYTES:

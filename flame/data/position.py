@@ -12,13 +12,11 @@ from flame.data.fingerprint import (
     is_same_source,
 )
 from flame.data.lanes import Cursor, LaneState
-from flame.data.source import WHOLE_UNIT, Identity, Position, Survey
+from flame.data.source import POSITION_VERSION, WHOLE_UNIT, Identity, Position, Survey
 from flame.data.tokenizer_probes import is_same_tokenizer
 from flame.errors import FlameError, UserError
 
 logger = logging.getLogger(__name__)
-
-POSITION_VERSION = 2
 
 
 @dataclass
@@ -37,7 +35,7 @@ class StreamPosition:
     # Every source that the run has had. One that leaves the mix can come back to its cursor.
     sources: list[SavedSource] = field(default_factory=list)
     lane_states: dict[int, LaneState] = field(default_factory=dict)
-    # A run keeps the version of its first start, since that fixed how its files are cut.
+    # A run keeps the version of its first start, since that fixed how its files are read.
     version: int = POSITION_VERSION
 
     def to_json(self) -> dict[str, Any]:

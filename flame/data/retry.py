@@ -99,3 +99,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 def _describe(error: Exception) -> str:
     without_queries = re.sub(r"\?\S+", "", str(error))
     return f"{type(error).__name__}: {' '.join(without_queries.split())[:200]}"
+
+
+def changed_error(file: object) -> FlameError:
+    return FlameError(f"{file} has changed since the run began. Restore it.")

@@ -1,10 +1,10 @@
-"""Pre-tokenised shards: a manifest, and files of ids followed by each document's offset."""
+"""Pre-tokenised shards as a source."""
 
 import json
 import mmap
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -15,55 +15,18 @@ import xxhash
 
 from flame.data.formats.records import Document
 from flame.data.indexed import IndexedSource
+from flame.data.retry import changed_error
+from flame.data.shard_files import SHARDS_VERSION, token_bytes, verify_shards
 from flame.data.source import Identity
 from flame.data.spec import SHARDS_MANIFEST
+from flame.data.storage import has_changed
 from flame.data.tokenizer import Tokenizer
-from flame.data.tokenizer_probes import is_same_tokenizer
+from flame.data.tokenizer_probes import is_same_tokenizer, ranks_file_hint
 from flame.errors import UserError
-from flame.files import write_text_atomically
 
-SHARDS_VERSION = 1
-MANIFEST = SHARDS_MANIFEST
-SHARD_TOKENS = 1 << 30
 # For all sources together. Each holds two file descriptors, of a usual 1,024.
 _OPEN_SHARDS = 256
 _LOOKUPS_BETWEEN_RELEASES = 4096
-
-
-def write_shards(
-    folder: Path,
-    documents: Iterable[np.ndarray],
-    tokenizer: Tokenizer,
-    shard_tokens: int = SHARD_TOKENS,
-) -> dict[str, Any]:
-    """The manifest comes last, so an unfinished folder is never taken for a dataset."""
-    dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
-    shards: list[dict[str, Any]] = []
-    remaining = iter(documents)
-    document = next(remaining, None)
-    while document is not None:
-        name, offsets, hasher = f"shard-{len(shards):05d}.tokens", [0], xxhash.xxh3_64()
-        with open(folder / name, "wb", buffering=1 << 20) as file:
-            while document is not None and offsets[-1] < shard_tokens:
-                content = document.astype(dtype).tobytes()
-                file.write(content)
-                hasher.update(content)
-                offsets.append(offsets[-1] + len(document))
-                document = next(remaining, None)
-            file.write(bytes(-file.tell() % 8))
-            file.write(np.array(offsets, dtype="<i8").tobytes())
-            file.flush()
-            os.fsync(file.fileno())
-        counts = {"documents": len(offsets) - 1, "tokens": offsets[-1]}
-        shards.append({"file": name, **counts, "digest": hasher.hexdigest()})
-    manifest = {
-        "version": SHARDS_VERSION,
-        "tokenizer": tokenizer.describe(),
-        "dtype": dtype,
-        "shards": shards,
-    }
-    write_text_atomically(folder / MANIFEST, json.dumps(manifest, indent=1) + "\n")
-    return manifest
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +35,7 @@ class ShardFile:
 
     path: str
     token_bytes: int
+    seen: os.stat_result
 
 
 class OpenShard:
@@ -84,10 +48,16 @@ class OpenShard:
     def __init__(self, file: ShardFile) -> None:
         self.descriptor = os.open(file.path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
+        self.file = file
+        self.require_unchanged()
         self.map = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
         self.map.madvise(mmap.MADV_RANDOM)
         self.offsets = memoryview(self.map)[file.token_bytes :].cast("q")
         _mapped[file] = self
+
+    def require_unchanged(self) -> None:
+        if has_changed(self.file.seen, os.fstat(self.descriptor)):
+            raise changed_error(self.file.path)
 
 
 _mapped: weakref.WeakValueDictionary[ShardFile, OpenShard] = weakref.WeakValueDictionary()
@@ -103,19 +73,21 @@ class ShardSource(IndexedSource):
             raise UserError(
                 f"{folder} was tokenised with {manifest['tokenizer']['name']}, and "
                 f"{tokenizer.name} gives other ids. Set model.tokenizer_path to the former, or "
-                "run flame data tokenize again."
+                f"run flame data tokenize again.{ranks_file_hint(manifest['tokenizer']['name'])}"
             )
         self._folder, self._shards = folder, manifest["shards"]
         self.dtype = np.dtype(manifest["dtype"])
         self._firsts = np.cumsum([0, *(shard["documents"] for shard in self._shards)])
-        self._files = [
-            ShardFile(os.path.abspath(folder / shard["file"]), self._token_bytes(shard))
-            for shard in self._shards
-        ]
         self._lookups = 0
         files = [
             [shard["file"], self._checked_size(shard), shard["digest"]] for shard in self._shards
         ]
+        paths = [(folder / shard["file"]).absolute() for shard in self._shards]
+        self._files = [
+            ShardFile(str(path), token_bytes(shard, self.dtype), path.stat())
+            for path, shard in zip(paths, self._shards, strict=True)
+        ]
+        verify_shards(folder, self._shards, self.dtype)
         self.identity = Identity(
             xxhash.xxh3_64_hexdigest(json.dumps(files).encode()),
             units=int(self._firsts[-1]),
@@ -147,19 +119,20 @@ class ShardSource(IndexedSource):
             for shard in filter(None, map(_mapped.get, self._files)):
                 shard.map.madvise(mmap.MADV_DONTNEED)
 
-    def _token_bytes(self, shard: dict[str, Any]) -> int:
-        return -(-shard["tokens"] * self.dtype.itemsize // 8) * 8
+    def require_unchanged(self) -> None:
+        for shard in filter(None, map(_mapped.get, self._files)):
+            shard.require_unchanged()
 
     def _checked_size(self, shard: dict[str, Any]) -> int:
         path = self._folder / shard["file"]
-        expected = self._token_bytes(shard) + 8 * (shard["documents"] + 1)
+        expected = token_bytes(shard, self.dtype) + 8 * (shard["documents"] + 1)
         if not path.is_file() or path.stat().st_size != expected:
             raise UserError(f"{path} is missing or not of {expected} bytes. Copy it again.")
         return expected
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / MANIFEST
+    path = folder / SHARDS_MANIFEST
     try:
         manifest = json.loads(path.read_text(encoding="utf-8-sig"))
         version = manifest["version"]

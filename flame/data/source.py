@@ -12,6 +12,8 @@ from flame.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+# Of the saved position. docs/data.md has what each version reads otherwise.
+POSITION_VERSION = 3
 WHOLE_UNIT = 1_000_000
 
 
@@ -81,6 +83,10 @@ class Source(ABC):
     @abstractmethod
     def read_all(self) -> Iterator[Document]:
         """Every document once, in the order of the files."""
+
+    def require_unchanged(self) -> None:
+        """Called after each step's rows are read, for files that reading does not check."""
+        return
 
     def share_read(self) -> float:
         """How far read_all has come, from 0 to 1."""

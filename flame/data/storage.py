@@ -13,7 +13,7 @@ import xxhash
 
 from flame.data.choosing import is_metadata_name
 from flame.data.pipes import PipeFile
-from flame.data.retry import Closed, Retrier
+from flame.data.retry import Closed, Retrier, changed_error
 from flame.data.spec import SHARD_FORMAT, is_url, without_secrets
 from flame.errors import FlameError, UserError
 
@@ -22,6 +22,16 @@ if TYPE_CHECKING:
 
 # Pairs of offsets, in a file's tidy twin and in the file, from its first line to its last's end.
 Marks = list[list[int]]
+
+
+# By file system, the field of a file's details that changes when it is written again.
+_VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "created")
+
+
+def has_changed(before: os.stat_result, now: os.stat_result) -> bool:
+    """A new link alone changes the ctime, and some network file systems alone the inode."""
+    is_replaced = before.st_ino != now.st_ino and before.st_ctime_ns != now.st_ctime_ns
+    return is_replaced or (before.st_size, before.st_mtime_ns) != (now.st_size, now.st_mtime_ns)
 
 
 @dataclass(slots=True, eq=False)
@@ -40,6 +50,13 @@ class DataFile:
     # Found by a survey: its size without untidy line ends and unread columns.
     clean_size: int | None = None
     marks: Marks = field(default_factory=list)
+    # Of a local file, when it was listed or first read.
+    seen: os.stat_result | None = None
+
+    def require_unchanged(self, now: os.stat_result) -> None:
+        self.seen = self.seen or now
+        if has_changed(self.seen, now):
+            raise changed_error(self)
 
     @property
     def extent(self) -> int:
@@ -61,6 +78,7 @@ class Storage:
         self._web: WebClient | None = None
         self._pipes: WeakSet[PipeFile] = WeakSet()
         self._guard = threading.Lock()
+        self._versions: dict[str, Any] = {}
 
     def size(self, file: DataFile) -> int:
         """Looked up on first use. 0 for a server that gives neither a length nor ranges."""
@@ -79,6 +97,7 @@ class Storage:
             if details["type"] == "directory":  # Its size of 0 would pass for an empty file.
                 raise UserError(f"{file} is a folder. Write it with a / at its end.")
             file.size = details.get("size")
+            self.note_version(file.location, details)
         else:
             file.size = os.stat(file.location).st_size
 
@@ -94,14 +113,20 @@ class Storage:
             return self.web.read(file.location, start, end, size)
         if is_url(file.location):
             content = self.call(file.location, "cat_file", start=start, end=end)
+            if self.note_version(file.location, self.call(file.location, "info")):
+                raise changed_error(file)
         else:
             with open(file.location, "rb", buffering=0) as local:
                 content = os.pread(local.fileno(), end - start, start)
-                if os.fstat(local.fileno()).st_size != size:
-                    content = b""
+                file.require_unchanged(os.fstat(local.fileno()))
         if len(content) != end - start:
-            raise FlameError(f"{file} has changed since the run began.")
+            raise changed_error(file)
         return content
+
+    def note_version(self, url: str, details: dict[str, Any]) -> bool:
+        """Whether a remote file's is another than when it was first seen."""
+        version = next((details[name] for name in _VERSION_FIELDS if name in details), None)
+        return version is not None and self._versions.setdefault(url, version) != version
 
     def open(self, file: DataFile) -> io.BufferedReader:
         """For reading from start to end. With ranges, it holds nothing open between reads."""

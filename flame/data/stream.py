@@ -58,7 +58,7 @@ def open_packed_stream(
         position = StreamPosition.from_json(state)
         position.check_resume(packing.describe(), global_rows, config.seed)
     opener = packing.opener(position.lanes)
-    opener.saved_surveys, opener.by_stored_size = position.saved_surveys(), position.version == 1
+    opener.saved_surveys, opener.version = position.saved_surveys(), position.version
     try:
         sources = parallel_map(
             lambda spec: opener.open(spec, position.saved_commit(spec.name)), specs, workers=8
@@ -96,12 +96,17 @@ class _Prefetcher:
         with self._changed:
             return self._changed.wait_for(lambda: bool(self._ready), timeout)
 
-    def take(self) -> tuple[Batch, dict[int, LaneState]]:
+    def peek(self) -> tuple[Batch, dict[int, LaneState]]:
         self.wait(None)
         with self._changed:
             item = self._ready[0]
-            if isinstance(item, Exception):
-                raise item  # It stays in the queue: a stream that has failed stays failed.
+        if isinstance(item, Exception):
+            raise item  # It stays in the queue: a stream that has failed stays failed.
+        return item
+
+    def take(self) -> tuple[Batch, dict[int, LaneState]]:
+        item = self.peek()
+        with self._changed:
             self._ready.popleft()
             if not self._loader.config.num_workers:
                 self._thread = None
@@ -158,6 +163,9 @@ class Stream:
 
     def __iter__(self) -> "Stream":
         return self
+
+    def peek(self) -> Batch:
+        return self._prefetcher.peek()[0]
 
     def __next__(self) -> Batch:
         batch, states = self._prefetcher.take()

@@ -1,16 +1,19 @@
 """tiktoken encodings, by name or from a ranks file, and their Hugging Face equals."""
 
 import base64
+import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import tiktoken
 
+from flame.data.checks import tiktoken_name
 from flame.data.tokenizer import END_OF_TEXT, Tokenizer, save_byte_level, spell_bytes
 from flame.errors import FlameError, UserError
 
 # A ranks file holds neither the pattern that splits text nor the special tokens. These are the
-# patterns of OpenAI's encodings; a file with one of their sizes is taken to be that encoding.
+# patterns of OpenAI's and Meta's encodings; a file with one of their sizes is taken to be that one.
 R50K_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 CL100K_PATTERN = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+"
@@ -29,19 +32,51 @@ _CL100K_SPECIALS = {
     "<|fim_suffix|>": 100260,
     "<|endofprompt|>": 100276,
 }
-KNOWN_BY_SIZE = {
-    50256: (R50K_PATTERN, {END_OF_TEXT: 50256}),
-    50280: (R50K_PATTERN, {END_OF_TEXT: 50256}),
-    100256: (CL100K_PATTERN, _CL100K_SPECIALS),
-    199998: (O200K_PATTERN, {END_OF_TEXT: 199999, "<|endofprompt|>": 200018}),
+OPENAI_BY_SIZE = {
+    50256: ("r50k", R50K_PATTERN, {END_OF_TEXT: 50256}),
+    50280: ("p50k", R50K_PATTERN, {END_OF_TEXT: 50256}),
+    100256: ("cl100k", CL100K_PATTERN, _CL100K_SPECIALS),
+    199998: ("o200k", O200K_PATTERN, {END_OF_TEXT: 199999, "<|endofprompt|>": 200018}),
 }
+LLAMA3_PATTERN = (
+    rf"{_SUFFIX[:-1]}|{_LEAD}\p{{L}}+"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+LLAMA_BOS, LLAMA_EOS = "<|begin_of_text|>", "<|end_of_text|>"
+# Consecutive special tokens, by the first one's place after the ranks. The rest are reserved.
+_LLAMA3_NAMES = {
+    4: "finetune_right_pad_id step_id start_header_id end_header_id eom_id eot_id python_tag image"
+}
+_LLAMA4_NAMES = {
+    2: "fim_prefix fim_middle fim_suffix header_start header_end eom eot step",
+    16: "python_start python_end finetune_right_pad",
+    80: "image_start image_end",
+    84: "tile_x_separator tile_y_separator",
+    90: "image",
+    92: "patch",
+    1142: "reasoning_thinking_start reasoning_thinking_end",
+}
+LLAMA_BY_SIZE = {
+    128000: ("Llama 3", LLAMA3_PATTERN, 256, _LLAMA3_NAMES),
+    200000: ("Llama 4", O200K_PATTERN, 2048, _LLAMA4_NAMES),
+}
+# Before a ranks file: read one of Llama's sizes as one of an unknown size is.
+PLAIN = "tiktoken:plain:"
+
+logger = logging.getLogger(__name__)
 
 
 class TiktokenTokenizer(Tokenizer):
     def __init__(self, name: str) -> None:
         self.name = name
-        self._encoding = encoding = _load_encoding(name.removeprefix("tiktoken:"))
-        self.vocab_size, self.eos_id = encoding.n_vocab, encoding.eot_token
+        self._encoding = encoding = _load_encoding(tiktoken_name(name), name.startswith(PLAIN))
+        self.vocab_size, ids = encoding.n_vocab, encoding._special_tokens
+        self._roles = {"eos_token": END_OF_TEXT}
+        if LLAMA_BOS in ids:
+            pad = next(token for token in ids if "right_pad" in token)
+            self._roles = {"bos_token": LLAMA_BOS, "eos_token": LLAMA_EOS, "pad_token": pad}
+            self.bos_id, self.pad_id, self.adds_bos = ids[LLAMA_BOS], ids[pad], True
+        self.eos_id = ids[self._roles["eos_token"]]
         # The attributes that tiktoken's README gives for building one encoding from another.
         self._ranks, self._pattern = encoding._mergeable_ranks, encoding._pat_str
         by_id = {id_: token for token, id_ in reversed(encoding._special_tokens.items())}
@@ -62,7 +97,8 @@ class TiktokenTokenizer(Tokenizer):
     def save(self, folder: Path) -> None:
         # To Oniguruma, {1,3}+ repeats the group and $ ends any line; tiktoken means neither.
         pattern = self._pattern.replace("{1,3}+", "{1,3}").replace(r"\s++$", r"\s++\z")
-        save_byte_level(folder, self.vocabulary(), self._merges(), pattern, list(self._specials))
+        vocabulary, specials = self.vocabulary(), list(self._specials)
+        save_byte_level(folder, vocabulary, self._merges(), pattern, specials, self._roles)
 
     def _encode(self, text: str) -> list[int]:
         try:
@@ -85,12 +121,44 @@ class TiktokenTokenizer(Tokenizer):
         return [(spell_bytes(left), spell_bytes(right)) for _, _, left, right in sorted(pairs)]
 
 
-def _load_encoding(name: str) -> tiktoken.Encoding:
+def as_first_read(name: str, position: dict[str, Any]) -> str:
+    """The name that gives a run's own ids. Before position 3, Llama's files were not told apart."""
+    path = Path(tiktoken_name(name)).expanduser()
+    was_plain = position["version"] < 3 or position["tokenizer"]["name"].startswith(PLAIN)
+    is_ranks_file = name.startswith("tiktoken:") and path.is_file()
+    if was_plain and is_ranks_file and len(_read_ranks(path)) in LLAMA_BY_SIZE:
+        return f"{PLAIN}{tiktoken_name(name)}"
+    return name
+
+
+def _rules_of(path: Path, ranks: dict[bytes, int], is_plain: bool) -> tuple[str, dict[str, int]]:
+    """The pattern and the special tokens."""
+    first = max(ranks.values()) + 1
+    if len(ranks) in OPENAI_BY_SIZE:
+        name, pattern, specials = OPENAI_BY_SIZE[len(ranks)]
+    elif len(ranks) in LLAMA_BY_SIZE and not is_plain:
+        name, pattern, count, runs = LLAMA_BY_SIZE[len(ranks)]
+        named = {0: LLAMA_BOS, 1: LLAMA_EOS}
+        for start, words in runs.items():
+            named |= {place: f"<|{word}|>" for place, word in enumerate(words.split(), start)}
+        reserved = (f"<|reserved_special_token_{number}|>" for number in range(count))
+        specials = {named.get(place) or next(reserved): first + place for place in range(count)}
+    else:
+        logger.warning(
+            "A ranks file has no pattern and no special tokens. %s gets cl100k's pattern, and id "
+            "%d as its EOS. If it is a published model's, give its Hugging Face tokenizer.",
+            *(path, first),
+        )
+        return CL100K_PATTERN, {END_OF_TEXT: first}
+    logger.info("By its size, %s takes the pattern and special tokens of %s.", path, name)
+    return pattern, specials
+
+
+def _load_encoding(name: str, is_plain: bool) -> tiktoken.Encoding:
     path = Path(name).expanduser()
     if path.is_file():
         ranks = _read_ranks(path)
-        unknown = (CL100K_PATTERN, {END_OF_TEXT: max(ranks.values()) + 1})
-        pattern, specials = KNOWN_BY_SIZE.get(len(ranks), unknown)
+        pattern, specials = _rules_of(path, ranks, is_plain)
         return tiktoken.Encoding(
             path.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=specials
         )

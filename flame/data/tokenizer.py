@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from flame.data.checks import check_tokenizer_file, swapped_file_error
+from flame.data.loss_mask import plain_ids
 from flame.data.tokenizer_class import PINNING_MODULE
 from flame.data.tokenizer_probes import PROBE_TEXT, vocabulary_probes
 from flame.errors import UserError
@@ -54,12 +56,24 @@ class Tokenizer(ABC):
         return [self._framed(ids) for ids in encoded]
 
     def frame_ids(self, ids: np.ndarray) -> np.ndarray:
-        """Ids tokenised elsewhere as a document, whether or not they have their BOS and EOS."""
+        """Ids tokenised elsewhere as a document, whether or not they have their BOS and EOS.
+
+        Under a loss mask, a BOS or EOS that is added carries loss if the token beside it does.
+        """
+        if is_masked := ids.min(initial=0) < 0:
+            # Tokens after the last with loss teach nothing, and are mostly padding.
+            kept = ids[: len(ids) - (ids[::-1] >= 0).argmax()]
+            ends_with_loss, ids = len(kept) == len(ids) or kept[-1] == self.eos_id, kept
         end = len(ids)
         while end and ids[end - 1] == self.eos_id:
             end -= 1
-        start = int(self.adds_bos and end > 0 and ids[0] == self.bos_id)
-        return self._framed(ids[start:end])
+        start = int(self.adds_bos and end > 0 and plain_ids(ids[:1])[0] == self.bos_id)
+        document = self._framed(ids[start:end])
+        if is_masked and not ends_with_loss:
+            document[-1] = ~document[-1]
+        if is_masked and self.adds_bos and ids[0] < 0:
+            document[0] = ~document[0]
+        return document
 
     def describe(self) -> dict[str, str]:
         """The digests are equal for tokenizers that give the same ids, wherever they come from."""
@@ -185,6 +199,7 @@ def _load_from_transformers(path: str, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     location = Path(path).expanduser()
+    check_tokenizer_file(location)
     source = str(location.parent if location.is_file() else location) if location.exists() else path
     try:
         library = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
@@ -194,6 +209,12 @@ def _load_from_transformers(path: str, trust_remote_code: bool) -> Any:
             f"Cannot load the tokenizer {path}: {reason} Set model.tokenizer_path to a hub id, a "
             "folder with tokenizer files, bytes, or tiktoken:NAME_OR_FILE."
         ) from error
+    is_alone = location.is_file() and not location.with_name("tokenizer.json").exists()
+    if is_alone and location.name not in (
+        *library.vocab_files_names.values(),
+        "tokenizer_config.json",
+    ):
+        raise swapped_file_error(location)
     if PINNING_MODULE in str(library.init_kwargs.get("auto_map")):
         del library.init_kwargs["auto_map"]  # Saving would keep the map and leave out its module.
     # A folder with only a model config gives a tokenizer that holds nothing but special tokens.
@@ -240,9 +261,10 @@ def save_byte_level(
     merges: list[tuple[str, str]],
     pattern: str | None,
     specials: list[str],
+    roles: dict[str, str] | None = None,
 ) -> None:
     """Write a byte-level BPE. The specials are in the vocabulary, which keeps gaps in their ids."""
-    from tokenizers import Regex, decoders, models, pre_tokenizers
+    from tokenizers import Regex, decoders, models, pre_tokenizers, processors
     from tokenizers import Tokenizer as Backend
 
     backend = Backend(models.BPE(vocabulary, merges, ignore_merges=pattern is not None))
@@ -252,11 +274,16 @@ def save_byte_level(
     backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(specials)
+    roles = roles or {"eos_token": END_OF_TEXT}
+    if bos := roles.get("bos_token"):
+        backend.post_processor = processors.TemplateProcessing(
+            f"{bos} $A", f"{bos} $A {bos}:1 $B:1", [(bos, vocabulary[bos])]
+        )
     folder.mkdir(parents=True, exist_ok=True)
     backend.save(str(folder / "tokenizer.json"))
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": END_OF_TEXT,
+        **roles,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }

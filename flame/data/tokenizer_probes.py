@@ -26,6 +26,12 @@ def is_same_tokenizer(saved: Mapping[str, str], now: Mapping[str, str]) -> bool:
     return all(saved[key] == now[key] for key in ("fingerprint", "words") if key in saved)
 
 
+def ranks_file_hint(saved_name: str) -> str:
+    is_ranks_file = saved_name.startswith("tiktoken:") and ":plain:" not in saved_name
+    hint = " An earlier flame read Llama's ranks files as tiktoken:plain:FILE does."
+    return hint if is_ranks_file else ""
+
+
 def _text_of(token: str, byte_of: Mapping[str, int]) -> str:
     try:
         return bytes(map(byte_of.__getitem__, token)).decode()

@@ -17,9 +17,9 @@ from flame.config.data import DataConfig
 from flame.data.formats.records import Document
 from flame.data.lanes import tokenise
 from flame.data.opening import SourceOpener, naming_source
-from flame.data.shards import MANIFEST, SHARDS_VERSION, write_shards
+from flame.data.shard_files import write_shards
 from flame.data.source import Source
-from flame.data.spec import SourceSpec, source_specs
+from flame.data.spec import SHARDS_MANIFEST, SourceSpec, source_specs
 from flame.data.threads import in_background
 from flame.data.tokenizer import Tokenizer
 from flame.errors import FlameError, UserError
@@ -54,8 +54,10 @@ def tokenize_sources(
                     (draft / part).mkdir(exist_ok=True)
                     _write(draft / part, spec.name, source, tokenizer, config.num_workers, report)
                 if len(parts) > 1:
-                    index = {"version": SHARDS_VERSION, "parts": parts}
-                    write_text_atomically(draft / MANIFEST, json.dumps(index, indent=1) + "\n")
+                    index = {"version": 1, "parts": parts}
+                    write_text_atomically(
+                        draft / SHARDS_MANIFEST, json.dumps(index, indent=1) + "\n"
+                    )
                 draft.replace(output)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)

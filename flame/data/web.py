@@ -5,22 +5,25 @@ fsspec's reader is not used here: when a server ignores Range, it downloads the 
 
 import io
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import requests
 from requests.adapters import HTTPAdapter
 
-from flame.data.retry import Retrier
+from flame.data.retry import Retrier, changed_error
 from flame.data.spec import without_secrets
-from flame.errors import FlameError
 
 TIMEOUT_SECONDS = (20, 60)  # To connect, and between bytes.
 _CONNECTIONS = 128
+# A hub commit fixes the content, whichever store the request is sent on to.
+_AT_A_COMMIT = re.compile(r"/resolve/[0-9a-f]{40}/")
 
 
 class WebClient:
     def __init__(self, retrier: Retrier, headers: dict[str, str]) -> None:
         self._retrier = retrier
+        self._validators: dict[str, dict[str, str]] = {}
         self._session = requests.Session()
         # As session headers, requests drops a token when a redirect leads to another host.
         self._session.headers.update({**headers, "Accept-Encoding": "identity"})
@@ -58,7 +61,7 @@ class WebClient:
                 else:
                     found = _content_range(response)  # type: ignore[assignment]
                 if found != (at, size):
-                    raise FlameError(f"{without_secrets(url)} has changed since the run began.")
+                    raise changed_error(without_secrets(url))
                 # Only a reply that is read to its end leaves its connection for the next.
                 while received.tell() <= end - start and (part := response.raw.read(1 << 18)):
                     received.write(part)
@@ -78,7 +81,19 @@ class WebClient:
         if response.status_code >= 400 and response.status_code != 416:
             response.close()
             response.raise_for_status()
+        if response.ok and self._has_changed(url, response.headers):
+            response.close()
+            raise changed_error(without_secrets(url))
         return response
+
+    def _has_changed(self, url: str, headers: Mapping[str, str]) -> bool:
+        """By every validator that it has, since mirrors of one file may differ in either."""
+        if _AT_A_COMMIT.search(url):
+            return False
+        now = {name: headers[name] for name in ("ETag", "Last-Modified") if name in headers}
+        first = self._validators.setdefault(url, now)
+        shared = first.keys() & now.keys()
+        return bool(shared) and all(first[name] != now[name] for name in shared)
 
     def close(self) -> None:
         self._session.close()

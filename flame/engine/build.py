@@ -9,6 +9,7 @@ import torch
 from flame.checkpoint.checkpointer import Checkpointer, Start
 from flame.config.layout import BatchPlan, plan_batch, resolve_layout
 from flame.config.schema import JobConfig
+from flame.engine.capacity import check_capacity
 from flame.engine.feed import Feed
 from flame.engine.state import Resumed
 from flame.engine.summary import log_summary
@@ -48,6 +49,7 @@ def build_model(config: JobConfig, task: Task, mesh: Mesh, plan: BatchPlan) -> S
         float8=config.float8 if config.uses_float8 else None,
     )
     assembly = task.assemble(mesh)
+    task.review_frozen(assembly.root)
     parameters = sum(parameter.numel() for parameter in assembly.root.parameters())
     model = parallelize(assembly, mesh, plan, how)
     log_summary(config, mesh, plan, parameters, task.row_tokens, assembly.kernels)
@@ -68,6 +70,7 @@ def build_trainer(
     resumed = Resumed.of(source[1] if source else None, config.checkpoint)
     layout = resolve_layout(config.parallelism, world.size)
     plan = plan_batch(config.training, config.parallelism, layout, resumed.global_rows)
+    world.together(lambda: check_capacity(task.parameter_count(), config, layout, world.device))
     mesh = Mesh(layout, world.device)
     world.watch(mesh.groups)
     task.prepare(world)

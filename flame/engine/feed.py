@@ -75,15 +75,24 @@ class Feed:
         self._stream = world.together(open_stream)
         self._sources = world.share(list(self._stream.source_names) if self._stream else [])[0]
         self._has_fed = False
+        # Alike on all ranks. The position is then still that after the last step.
+        self.has_failed = False
 
     def next(self, stop: Callable[[], bool]) -> Step | None:
         """None if any rank wants to stop. No rank has then taken rows from its stream."""
+        try:
+            return self._next(stop)
+        except FlameError:
+            self.has_failed = True
+            raise
+
+    def _next(self, stop: Callable[[], bool]) -> Step | None:
         wait_s = self._wait_for_all(stop)
         if wait_s is None:
             return None
         batch, failure = None, None
         try:
-            batch = next(self._stream) if self._stream else None
+            batch = self._stream.peek() if self._stream else None
         except FlameError as error:
             failure = error
         totals = self._world.add_up([failure is not None, *self._totals(batch)])
@@ -91,6 +100,8 @@ class Feed:
         if failures:
             self._world.raise_any(failure)
         check_bad_records(bad_records, self._config.max_bad_records)
+        if self._stream:
+            next(self._stream)
         self._has_fed = True
         arrays = self._shared_with_peers(batch.arrays if batch else None)
         return Step(

@@ -1,14 +1,18 @@
 """Every check that needs no torch, so that a mistake is caught before any rank starts."""
 
 import logging
+from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from flame.config.consistency import check_consistency, check_float8_tokens
 from flame.config.layout import plan_batch, resolve_layout
 from flame.config.lora import check_lora
 from flame.config.notices import batch_notices, config_notices
 from flame.config.schema import JobConfig
+from flame.engine.inputs import check_inputs
 from flame.engine.tasks import checks_of
 from flame.errors import FlameError, UserError
 
@@ -25,6 +29,7 @@ def preflight(config: JobConfig, world_size: int) -> None:
         check_float8_tokens(config, layout, plan)
     check_lora(config.lora)
     checks_of(config).check(config)
+    check_inputs(config)
 
 
 def log_notices(config: JobConfig, world_size: int) -> None:
@@ -55,19 +60,33 @@ def _may_resume_elsewhere(config: JobConfig) -> bool:
     return bool(checkpoint.initial_load_path) and not checkpoint.initial_load_model_weights_only
 
 
+def with_first_tokenizer(config: JobConfig) -> JobConfig:
+    """A resumed run reads a ranks file as it did at its first start."""
+    name = config.model.tokenizer_path or ""
+    if not name.startswith("tiktoken:") or not (state := _resumed_state(config)):
+        return config
+    from flame.data.tiktokens import as_first_read
+
+    model = replace(config.model, tokenizer_path=as_first_read(name, state["data"]))
+    return replace(config, model=model)
+
+
 def _resumed_global_rows(config: JobConfig) -> int | None:
-    """The global batch of the checkpoint that the run will most likely resume from."""
-    checkpoint = config.checkpoint
-    folder = Path(config.job.dump_folder, checkpoint.folder)
-    if not checkpoint.enable_checkpoint or not folder.is_dir():
-        return None
+    return _resumed_state(config).get("global_rows")
+
+
+def _resumed_state(config: JobConfig) -> dict[str, Any]:
+    """Of the checkpoint that the run will most likely resume from. Empty if there is none."""
     from flame.checkpoint.folder import complete_steps, step_path
     from flame.checkpoint.manifest import read_state
 
-    for step in sorted(complete_steps(folder), reverse=True):
-        if checkpoint.load_step in (-1, step):
-            try:
-                return (read_state(step_path(folder, step)) or {}).get("global_rows")
-            except FlameError:
-                continue  # The checkpointer reports the damage, and decides what follows.
-    return None
+    checkpoint = config.checkpoint
+    folder = Path(config.job.dump_folder, checkpoint.folder)
+    steps = complete_steps(folder) if checkpoint.enable_checkpoint else []
+    paths = [step_path(folder, n) for n in reversed(steps) if checkpoint.load_step in (-1, n)]
+    if not steps and _may_resume_elsewhere(config):
+        paths = [Path(checkpoint.initial_load_path or "")]
+    for path in paths:
+        with suppress(FlameError):  # The checkpointer reports the damage, and decides what follows.
+            return read_state(path) or {}
+    return {}

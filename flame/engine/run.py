@@ -1,8 +1,10 @@
 """One start of a run, on one rank: resume, train, save, export."""
 
 import logging
-from collections.abc import Callable
-from contextlib import closing
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from transformers.utils.logging import disable_progress_bar
@@ -10,9 +12,10 @@ from transformers.utils.logging import disable_progress_bar
 from flame.checkpoint.checkpointer import Start
 from flame.config.loading import is_quickstart
 from flame.config.schema import JobConfig
-from flame.config.writing import to_toml
+from flame.config.writing import public_toml
 from flame.engine.build import build_task, build_trainer
-from flame.engine.preflight import log_notices, preflight
+from flame.engine.inputs import reads_model
+from flame.engine.preflight import log_notices, preflight, with_first_tokenizer
 from flame.engine.saving import Saver
 from flame.engine.state import (
     changed_settings,
@@ -25,12 +28,13 @@ from flame.engine.validation import Validator
 from flame.engine.world import World
 from flame.errors import EXIT_STOPPED, FlameError, UserError
 from flame.export.assets import store_assets
-from flame.export.run import is_exported
+from flame.export.lineage import inherit_base, keep_special_stops, record_base
+from flame.export.run import is_exported, latest_step
 from flame.export.sample import sample_text
 from flame.files import write_text_atomically
 from flame.metrics.recorder import Recorder
 from flame.profiling.steps import Profiler
-from flame.redaction import redact
+from flame.run_folder import JOB_FILE, hand_over, move_foreign_aside
 from flame.tasks.task import StoppedEarly, Task
 
 logger = logging.getLogger(__name__)
@@ -48,6 +52,7 @@ def run_job(
     world = World(config.comm, is_stopping)
     run = Path(config.job.dump_folder)
     world.together(lambda: preflight(config, world.size))
+    config = world.together(lambda: with_first_tokenizer(config))
     if config.job.description:
         logger.info("Job: %s", config.job.description)
     log_notices(config, world.size)
@@ -69,7 +74,7 @@ def run_job(
         validator = Validator(trainer, task)
         _log_start(config, start, task)
         # Only now, so that a start that is refused leaves the folder as it was.
-        world.on_first(lambda: _store_recipe(config, run, task))
+        world.on_first(lambda: _take_folder(config, start, task))
         if config.checkpoint.create_seed_checkpoint:
             saver.save_seed(trainer)
             return 0
@@ -104,6 +109,14 @@ def _is_over(config: JobConfig, start: Start, task: Task, saver: Saver, world: W
     if start.step < steps:
         logger.info("The run is at step %d already, so training.stop_at_step ends it.", start.step)
         return True
+    world.on_first(lambda: _hand_over(config, start))
+    if (reached := world.share(latest_step(run, saver.checkpointer.folder))[0]) > steps:
+        logger.warning(
+            "The run in %s has gone on to step %d, so there is nothing to train, and nothing is "
+            "changed. For the model of step %d: flame export --path %s --step %d",
+            *(run, reached, steps, shlex.quote(str(run)), steps),
+        )
+        return True
     # The last start may have been killed between its last save and its export.
     if world.share(is_exported(run, steps))[0] is False:
         saver.export_saved(steps)
@@ -135,12 +148,36 @@ def _log_start(config: JobConfig, start: Start | None, task: Task) -> None:
         logger.info("Changed: %s.", change)
 
 
-def _store_recipe(config: JobConfig, run: Path, task: Task) -> None:
-    try:
+def _take_folder(config: JobConfig, start: Start | None, task: Task) -> None:
+    run, model = Path(config.job.dump_folder), config.model
+
+    def write_assets(folder: Path) -> None:
+        task.store_assets(folder)
+        if not (start and inherit_base(folder, start.path)):
+            record_base(folder, [model.pretrained, config.vision.encoder])
+        if model.tokenizer_path != model.pretrained:
+            keep_special_stops(folder)
+
+    with _writing(run):
         run.mkdir(parents=True, exist_ok=True)
+        move_foreign_aside(run)
+        _hand_over(config, start)
         # The run folder is also the model that people upload.
-        write_text_atomically(run / "job.toml", redact(to_toml(config)))
-        store_assets(run, task.store_assets)
+        write_text_atomically(run / JOB_FILE, public_toml(config))
+        store_assets(run, write_assets)
+
+
+def _hand_over(config: JobConfig, start: Start | None) -> None:
+    run = Path(config.job.dump_folder)
+    resumed = start.state.get("run_id", "") if start and start.own and start.state else None
+    with _writing(run):
+        hand_over(run, resumed, config.metrics.save_tb_folder, partial(reads_model, config))
+
+
+@contextmanager
+def _writing(run: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise FlameError(f"Could not write to {run}: {error}") from error
 
@@ -157,22 +194,32 @@ def _train(trainer: Trainer, validator: Validator, saver: Saver, stop: Callable[
         group=world.pulse,
         recipe=shareable_recipe(config),
     )
+
+    def save() -> None:
+        recorder.flush()
+        saver.save(trainer)
+
     unsaved = False
     steps = trainer.steps(last, lambda: stop() or saver.failed())
     profiler = Profiler(config.profiling, Path(config.job.dump_folder), world.device, world.rank)
     reports = profiler.watch(steps, trainer.progress.step + 1, last)
     with closing(recorder), closing(steps), closing(reports):
-        for report in reports:
-            recorder.record(report, final=report.step == last)
-            if validator.is_due(report.step):
-                recorder.record_validation(validator.run())
-            unsaved = not saver.is_due(report.step)
-            if not unsaved:
-                recorder.flush()
-                saver.save(trainer)
-        recorder.flush()
+        try:
+            for report in reports:
+                recorder.record(report, final=report.step == last)
+                if validator.is_due(report.step):
+                    recorder.record_validation(validator.run())
+                unsaved = not saver.is_due(report.step)
+                if not unsaved:
+                    save()
+        except FlameError as error:
+            if not (trainer.feed.has_failed and unsaved and config.checkpoint.enable_checkpoint):
+                raise
+            save()
+            saver.checkpointer.close()
+            raise type(error)(f"{error} Step {trainer.progress.step} has been saved.") from error
         if unsaved:
-            saver.save(trainer)
+            save()
     saver.checkpointer.close()
 
 

@@ -16,6 +16,7 @@ from flame.engine.weights import Tensors, split_frozen
 from flame.engine.world import World
 from flame.errors import FlameError
 from flame.export.run import export_run
+from flame.run_folder import run_id
 from flame.tasks.task import Task
 
 logger = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ class Saver:
         # A rank that hangs is caught here, and not by the long timeout of a save.
         self._world.meet()
         state = capture_state(trainer, self._task)
+        state["run_id"] = run_id(self._run)
         for line in describe_progress(state["data"]):
             logger.info("%s", line)
         if not self._config.enable_checkpoint:

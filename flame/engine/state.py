@@ -8,10 +8,9 @@ from typing import Any
 from flame.checkpoint.checkpointer import Start
 from flame.config.checkpoint import CheckpointConfig
 from flame.config.schema import JobConfig
-from flame.config.writing import to_dict
+from flame.config.writing import split_secrets, to_dict
 from flame.engine.trainer import Progress, Trainer
 from flame.errors import UserError
-from flame.redaction import redact
 from flame.tasks.task import Task
 
 logger = logging.getLogger(__name__)
@@ -34,7 +33,8 @@ def capture_state(trainer: Trainer, task: Task) -> dict[str, Any]:
 
 
 def shareable_recipe(config: JobConfig) -> dict[str, Any]:
-    return _without_secrets(to_dict(config))
+    """Checkpoints get shared, and a data URL may hold a key."""
+    return to_dict(split_secrets(config)[0])
 
 
 @dataclass(frozen=True)
@@ -98,13 +98,13 @@ def require_same_optimizer(start: Start, config: JobConfig) -> None:
 
 
 def changed_settings(state: dict[str, Any], config: JobConfig, task: Task) -> list[str]:
-    before, now = (_flat(sections) for sections in (state["config"], to_dict(config)))
+    before, now = (_flat(sections) for sections in (state["config"], shareable_recipe(config)))
     # A key that the checkpoint's release did not have yet is no change.
     now = {key: now[key] for key in before if key in now and key not in PER_START_KEYS}
     fields = {name: value for name, value in task.model_fields().items() if name in state["model"]}
     fields.pop("transformers_version", None)
     model = [f"the model's {change}" for change in _changes(state["model"], fields)]
-    return _changes(before, _without_secrets(now)) + model
+    return _changes(before, now) + model
 
 
 def _flat(sections: dict[str, dict[str, Any]]) -> dict[str, Any]:
@@ -114,12 +114,3 @@ def _flat(sections: dict[str, dict[str, Any]]) -> dict[str, Any]:
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     spelt = {name: (json.dumps(before.get(name)), json.dumps(now[name])) for name in now}
     return [f"{name} was {old}, is {new}" for name, (old, new) in spelt.items() if old != new]
-
-
-def _without_secrets(value: Any) -> Any:
-    """Checkpoints get shared, and a data URL may hold a key."""
-    if isinstance(value, dict):
-        return {name: _without_secrets(entry) for name, entry in value.items()}
-    if isinstance(value, list):
-        return [_without_secrets(entry) for entry in value]
-    return redact(value) if isinstance(value, str) else value

@@ -1,16 +1,17 @@
 """The files that a run keeps beside its weights, so that an export needs nothing else."""
 
+import logging
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from flame.checkpoint.ranks import explain
-from flame.files import sync_path
+from flame.files import free_name, is_same_file, sync_path
+from flame.models.assets import DERIVED_FILES
+from flame.run_folder import ASSETS, CONFIG, PIPELINE_INDEX, REPLACED
 
-ASSETS = "assets"
-# The assets of a transformers model hold the first, and those of a diffusers pipeline the second.
-CONFIG = "config.json"
-PIPELINE_INDEX = "model_index.json"
+logger = logging.getLogger(__name__)
+
 _PREVIOUS = f".{ASSETS}.previous"
 
 
@@ -25,14 +26,26 @@ def store_assets(run_folder: Path, write: Callable[[Path], None]) -> None:
         for path in [*partial.rglob("*"), partial]:
             sync_path(path)
         if target.exists():
-            shutil.rmtree(previous, ignore_errors=True)
+            _retire(previous, target)
             target.rename(previous)
         partial.rename(target)
         sync_path(run_folder)
-        shutil.rmtree(previous, ignore_errors=True)
+        _retire(previous, target)
     except Exception as error:  # tokenizers reports a full disk as a bare Exception
         shutil.rmtree(partial, ignore_errors=True)
         raise explain(error, f"store the model config and tokenizer in {target}") from error
+
+
+def _retire(previous: Path, current: Path) -> None:
+    """Older assets are kept if they hold anything that neither the new nor a checkpoint has."""
+    names = [path.relative_to(previous) for path in previous.rglob("*") if not path.is_dir()]
+    if all(str(n) in DERIVED_FILES or is_same_file(previous / n, current / n) for n in names):
+        shutil.rmtree(previous, ignore_errors=True)
+    else:
+        kept = free_name(current.parent, REPLACED) / ASSETS
+        kept.parent.mkdir()
+        previous.rename(kept)
+        logger.warning("The earlier assets held other files, and are now in %s.", kept)
 
 
 def find_assets(folder: Path) -> Path | None:

@@ -2,17 +2,20 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
 from pathlib import Path
 from typing import Any
 
-import tomli
 import tomli_w
 
 from flame.config.keys import KEYS
-from flame.export.publish import read_record
-from flame.metrics.lines import METRICS_FILE, last_line_with
+from flame.data.spec import PIPE_PREFIX, file_format, is_pipe, is_url, local_path
+from flame.export.source import Source
+from flame.metrics.lines import last_line_with
+from flame.models.assets import BASE_MODELS
+from flame.run_folder import EXPORT_RECORD, METRICS_FILE, read_record
 
 CARD = "README.md"
 # The sections that decide what a model learns.
@@ -36,23 +39,24 @@ _ESSENTIAL = {
     "training.steps",
     "training.seed",
 }
+_DATA_KEYS = ("dataset", "data_dir", "data_files")
 _SEAL = "<!-- Written by flame ({}). Once edited, this file is kept as it is. -->\n"
 
 
-def write_card(staging: Path, output: Path, run: Path, step: int | None) -> None:
+def write_card(staging: Path, output: Path, source: Source, assets: Path | None) -> None:
     """Write the card into `staging`, unless the user's own words are in `output` already."""
     present, card = output / CARD, staging / CARD
     card.unlink(missing_ok=True)
     if not present.exists() or _is_untouched(present):
-        card.write_text(_sealed(_card(run, step, staging)), encoding="utf-8")
-    elif CARD in read_record(output).get("files", ()):
+        card.write_text(_sealed(_card(source, assets, staging)), encoding="utf-8")
+    elif CARD in read_record(output / EXPORT_RECORD).get("files", ()):
         shutil.copyfile(present, card)  # The last export's files are all replaced.
 
 
-def _card(run: Path, step: int | None, staging: Path) -> str:
-    job = _read_job(run)
-    training = last_line_with("loss", run / METRICS_FILE, step)
-    validation = last_line_with("val_loss", run / METRICS_FILE, step)
+def _card(source: Source, assets: Path | None, staging: Path) -> str:
+    job, step = source.recipe, source.step
+    training = last_line_with("loss", source.home / METRICS_FILE, step)
+    validation = last_line_with("val_loss", source.home / METRICS_FILE, step)
     latest = max(training, validation, key=lambda line: line.get("step", 0))
     steps = job.get("training", {}).get("steps")
     facts = {
@@ -64,9 +68,12 @@ def _card(run: Path, step: int | None, staging: Path) -> str:
         "Validation bits per byte": _fact(validation, "val_bits_per_byte", ".4f", step),
     }
     library = next((name for file, name in _LIBRARIES if (staging / file).exists()), "diffusers")
-    name = re.sub(r"([\\`*_<>\[\]#|])", r"\\\1", " ".join(run.resolve().name.split()))
+    name = re.sub(r"([\\`*_<>\[\]#|])", r"\\\1", " ".join(source.run.resolve().name.split()))
+    has_bases = assets is not None and (assets / BASE_MODELS).is_file()
+    bases = Path(assets or "", BASE_MODELS).read_text("utf-8").split() if has_bases else []
+    lineage = f"base_model: {json.dumps(bases if bases[1:] else bases[0])}\n" if bases else ""
     parts = [
-        f"---\nlibrary_name: {library}\ntags:\n- flame\n---",
+        f"---\nlibrary_name: {library}\n{lineage}tags:\n- flame\n---",
         f"# {name}",
         "Exported by flame.",
     ]
@@ -74,7 +81,8 @@ def _card(run: Path, step: int | None, staging: Path) -> str:
         parts.append("\n".join(["| Result | Value |", "|---|---|", *rows]))
     if recipe := _recipe(job):
         fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", recipe))])
-        parts += ["## Recipe", "Other keys have their defaults.", f"{fence}toml\n{recipe}{fence}"]
+        note = "Other keys have their defaults. Local files are given by their names alone."
+        parts += ["## Recipe", note, f"{fence}toml\n{recipe}{fence}"]
     return "\n\n".join(parts) + "\n\n"
 
 
@@ -84,24 +92,41 @@ def _fact(line: dict[str, Any], key: str, spec: str, step: int | None) -> str | 
     return format(line[key], spec) + ("" if line["step"] == step else f" at step {line['step']:,}")
 
 
-def _read_job(run: Path) -> dict[str, Any]:
-    path = run / "job.toml"
-    return tomli.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}
-
-
 def _recipe(job: dict[str, Any]) -> str:
     has_text_rows = job.get("job", {}).get("task") != "flow_matching"
     essential = _ESSENTIAL if has_text_rows else _ESSENTIAL - {"training.seq_len"}
 
     def is_told(name: str, value: Any) -> bool:
         is_default = name in KEYS and json.dumps(KEYS[name].default) == json.dumps(value)
-        return name in essential or not is_default
+        return value is not None and (name in essential or not is_default)
 
     sections = {
-        section: {k: v for k, v in job.get(section, {}).items() if is_told(f"{section}.{k}", v)}
+        section: {
+            field: _public(f"{section}.{field}", value)
+            for field, value in job.get(section, {}).items()
+            if is_told(f"{section}.{field}", value)
+        }
         for section in _RECIPE
     }
     return tomli_w.dumps({section: keys for section, keys in sections.items() if keys})
+
+
+def _public(name: str, value: Any) -> Any:
+    """Without the folders of this machine, which tell of its users and projects."""
+    if isinstance(value, list):
+        return [_public(name, "" if entry is None else entry) for entry in value]
+    is_path = name.endswith(_DATA_KEYS) or (name in KEYS and KEYS[name].rules.local_path)
+    if not is_path or not isinstance(value, str) or is_url(value):
+        return value
+    if is_pipe(value):
+        return f"{PIPE_PREFIX}..."
+    kind, entry = re.fullmatch(r"(list:|tiktoken:plain:|tiktoken:|)(.*)", value, re.DOTALL).groups()  # type: ignore[union-attr]
+    path = local_path(entry)
+    is_local = path.startswith(("/", ".")) or os.path.exists(path.partition("/")[0])
+    is_no_hub_id = path.count("/") > 1 or kind or file_format(path)
+    if not is_url(entry) and (is_local or (is_no_hub_id and ".data_" not in name)):
+        return kind + os.path.basename(path.rstrip("/"))
+    return value
 
 
 def _sealed(text: str) -> str:

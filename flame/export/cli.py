@@ -1,7 +1,8 @@
 """The command lines of the two converters. They parse before they import torch."""
 
 import argparse
-from pathlib import Path
+
+from flame.config.paths import local_path
 
 
 def export_main(argv: list[str], prog: str) -> int:
@@ -9,14 +10,18 @@ def export_main(argv: list[str], prog: str) -> int:
         prog=prog, description="Export a checkpoint as a Hugging Face model.", allow_abbrev=False
     )
     parser.add_argument(
-        "--path", type=_path, required=True, metavar="RUN", help="a run's folder, or one step's"
+        "--path",
+        type=local_path,
+        required=True,
+        metavar="RUN",
+        help="a run's folder, or one step's",
     )
     parser.add_argument("--step", type=int, metavar="N", help="default: the latest")
     parser.add_argument("--config", help="a JSON file, folder or hub id; default: the run's own")
     parser.add_argument("--tokenizer", help="as model.tokenizer_path; default: the run's own")
     parser.add_argument(
         "--output",
-        type=_path,
+        type=local_path,
         metavar="DIR",
         help="default: RUN for the final step, and RUN/export/step-N for any other",
     )
@@ -53,7 +58,9 @@ def import_main(argv: list[str], prog: str) -> int:
         allow_abbrev=False,
     )
     parser.add_argument("--model", required=True, help="a folder or hub id")
-    parser.add_argument("--checkpoint", type=_path, required=True, help="RUN/checkpoint/step-0")
+    parser.add_argument(
+        "--checkpoint", type=local_path, required=True, help="RUN/checkpoint/step-0"
+    )
     _add_code_flags(parser)
     args = parser.parse_args(argv)
     from flame.export.from_hf import import_model
@@ -61,10 +68,6 @@ def import_main(argv: list[str], prog: str) -> int:
     _import_custom(args.custom_model_path)
     import_model(args.model, args.checkpoint, args.trust_remote_code)
     return 0
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
 
 
 def _import_custom(path: str | None) -> None:

@@ -1,7 +1,6 @@
 """A Hugging Face model as a step-0 checkpoint, which a run then starts from."""
 
 import logging
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,8 @@ from flame.config.schema import ModelConfig
 from flame.config.vision import VisionConfig
 from flame.data.tokenizer import load_tokenizer
 from flame.errors import UserError
-from flame.export.assets import ASSETS, store_assets
-from flame.export.to_hf import GENERATION_CONFIG
+from flame.export.assets import store_assets
+from flame.export.lineage import record_base
 from flame.families.model_config import read_model_fields
 from flame.families.vision import VISION_FAMILIES
 from flame.files import sync_path
@@ -50,16 +49,17 @@ def import_model(source: str, checkpoint: Path, trust_remote_code: bool = False)
     partial, ranks = partial_path(checkpoint.resolve()), Ranks(None)
     try:
         tokenizer = _tokenizer(source, config, trust_remote_code)
-        generation = find_file(source, GENERATION_CONFIG)
         # Safetensors are mapped, not read, so this holds no more than the file being written.
         tensors = {MODEL: {name: weights[name] for name in stored_tensors(model)}}
     except OSError as error:
         raise explain(error, f"read {source}") from error
 
+    def write(assets: Path) -> None:
+        write_assets(assets, config, tokenizer)
+        record_base(assets, [source])
+
     def commit() -> None:
-        store_assets(partial, lambda folder: write_assets(folder, config, tokenizer))
-        if generation:
-            sync_path(shutil.copyfile(generation, partial / ASSETS / GENERATION_CONFIG))
+        store_assets(partial, write)
         partial.rename(checkpoint.resolve())
         sync_path(partial.parent)
 

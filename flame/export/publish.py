@@ -1,23 +1,22 @@
 """Putting a model's files into a folder that holds other things, such as the run itself."""
 
-import json
-import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import filelock
+import xxhash
 
-from flame.checkpoint.folder import free_name
 from flame.errors import UserError
-from flame.files import sync_path, write_text_atomically
+from flame.files import is_same_file, sync_path
+from flame.run_folder import EXPORT_RECORD, move_aside, read_record, write_record
 
-logger = logging.getLogger(__name__)
-
-RECORD = "export.json"
-RECORD_VERSION = 1
+# Which run, step and checkpoint an export is of.
+Origin = dict[str, Any]
+# Files up to this size, which people edit, have a digest in the record.
+_EDITABLE_BYTES = 64 << 20
 # A loader starts from these. They are the first to go and the last to come, so that the folder
 # holds the old model, or the new one, or nothing that loads.
 _ENTRY_POINTS = (
@@ -40,21 +39,14 @@ _OTHER_MODELS_FILES = (
 )
 
 
-def read_record(output: Path) -> dict[str, Any]:
-    """What the last export into `output` wrote; empty if there was none."""
-    try:
-        record = json.loads((output / RECORD).read_bytes())
-        newer = record["format_version"] > RECORD_VERSION
-    except (OSError, ValueError, KeyError, TypeError):
-        return {}
-    if newer:
-        raise UserError(f"{output / RECORD} was written by a newer flame. Upgrade flame.")
-    return record
-
-
 @contextmanager
-def publishing(output: Path, origin: dict[str, Any]) -> Iterator[Path]:
-    """Give a folder to write a model in, and move its files into `output` if all went well."""
+def publishing(
+    output: Path, origin: Origin, is_replaceable: Callable[[Origin], bool]
+) -> Iterator[Path]:
+    """Give a folder to write a model in, and move its files into `output` if all went well.
+
+    An earlier export there is deleted if it `is_replaceable`, and otherwise moved aside.
+    """
     is_new = not output.exists()
     output.mkdir(parents=True, exist_ok=True)
     staging, lock = output / ".export.partial", filelock.FileLock(output / ".export.lock")
@@ -66,7 +58,7 @@ def publishing(output: Path, origin: dict[str, Any]) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
         yield staging
-        _move_in(staging, output, origin)
+        _move_in(staging, output, origin, is_replaceable)
     except BaseException:
         if is_new:
             shutil.rmtree(output, ignore_errors=True)
@@ -76,20 +68,26 @@ def publishing(output: Path, origin: dict[str, Any]) -> Iterator[Path]:
         lock.release()
 
 
-def _move_in(staging: Path, output: Path, origin: dict[str, Any]) -> None:
+def _move_in(
+    staging: Path, output: Path, origin: Origin, is_replaceable: Callable[[Origin], bool]
+) -> None:
     for path in staging.rglob("*"):
         sync_path(path)
     names = sorted((path.name for path in staging.iterdir()), key=_arrival)
+    record = read_record(output / EXPORT_RECORD)
+    if record.get("origin") and not is_replaceable(record["origin"]):
+        earlier = [*reversed(record["files"]), EXPORT_RECORD]
+        move_aside(output, [output / name for name in earlier], "Another export's files were")
+        record = {}
     present = {path.name for path in output.iterdir()}
-    ours = present & set(read_record(output).get("files", ()))
+    listed, digests = present & set(record.get("files", ())), record.get("digests", {})
+    edited = {name for name in listed & set(digests) if _digest(output / name) != digests[name]}
+    ours = {name for name in names if is_same_file(output / name, staging / name)} | listed - edited
     leftovers = [path.name for pattern in _OTHER_MODELS_FILES for path in output.glob(pattern)]
-    if others := present & {*names, *_ENTRY_POINTS, *leftovers} - ours:
-        shelf = free_name(output, "replaced")
-        shelf.mkdir()
-        for name in sorted(others, key=_arrival, reverse=True):
-            (output / name).rename(shelf / name)
-        logger.warning("Files that flame did not write were in the way, and are now in %s.", shelf)
-    _write_record(output, sorted({*names, *ours}), None)
+    taken = {*names, *_ENTRY_POINTS, *leftovers, *edited, *([] if record else [EXPORT_RECORD])}
+    others = sorted(present & taken - ours, key=_arrival, reverse=True)
+    move_aside(output, [output / name for name in others], "Files that flame did not write were")
+    write_record(output / EXPORT_RECORD, origin=None, files=sorted({*names, *ours}))
     for name in sorted(ours, key=_arrival, reverse=True):
         if (output / name).is_dir():
             shutil.rmtree(output / name)
@@ -99,13 +97,14 @@ def _move_in(staging: Path, output: Path, origin: dict[str, Any]) -> None:
     for name in names:
         (staging / name).rename(output / name)
     sync_path(output)
-    _write_record(output, names, origin)
+    digests = {name: digest for name in names if (digest := _digest(output / name))}
+    write_record(output / EXPORT_RECORD, origin=origin, files=names, digests=digests)
 
 
 def _arrival(name: str) -> tuple[int, str]:
     return _ENTRY_POINTS.index(name) if name in _ENTRY_POINTS else -1, name
 
 
-def _write_record(output: Path, files: list[str], origin: dict[str, Any] | None) -> None:
-    record = {"format_version": RECORD_VERSION, "origin": origin, "files": files}
-    write_text_atomically(output / RECORD, json.dumps(record, indent=1) + "\n")
+def _digest(path: Path) -> str | None:
+    is_editable = path.is_file() and path.stat().st_size <= _EDITABLE_BYTES
+    return xxhash.xxh3_64_hexdigest(path.read_bytes()) if is_editable else None

@@ -2,22 +2,24 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from flame.checkpoint.folder import step_path
+from flame.checkpoint.folder import SUPERSEDED, complete_steps, own_entries, step_path
 from flame.checkpoint.manifest import MODEL, DamagedCheckpoint, has_manifest, read_manifest
 from flame.checkpoint.ranks import Ranks, explain
 from flame.checkpoint.reading import StoredTensors
 from flame.checkpoint.start import verify
 from flame.errors import UserError
 from flame.export.adapter import AdaptedTensors, has_adapters
-from flame.export.assets import PIPELINE_INDEX, find_assets
+from flame.export.assets import find_assets
 from flame.export.card import write_card
-from flame.export.publish import publishing, read_record
+from flame.export.publish import Origin, publishing
 from flame.export.request import Request
 from flame.export.shards import SHARD_BYTES
 from flame.export.source import RunSettings, Source, find_source
+from flame.run_folder import EXPORT_RECORD, PIPELINE_INDEX, read_record, run_id
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ def export_run(
         source = find_source(run, step, checkpoint)
         output, settings = _output_folder(source, output), source.settings
         # An imported step brings its own assets.
-        assets = find_assets(source.checkpoint) or find_assets(source.run)
+        assets = find_assets(source.checkpoint) or find_assets(source.home)
         if assets is None and not (config and tokenizer):
             raise UserError(
                 f"{source.run} stores no model config or tokenizer. Give --config and --tokenizer."
@@ -66,9 +68,10 @@ def export_run(
         )
         write = _writer(request)
         origin = _origin(source.checkpoint, source.step, request.dtype, request.lora)
-        with publishing(output, origin) as folder:
+        origin["run"] = source.run_id
+        with publishing(output, origin, partial(_is_replaceable, source)) as folder:
             write(folder)
-            write_card(folder, output, source.run, source.step)
+            write_card(folder, output, source, assets)
     except DamagedCheckpoint as error:
         raise UserError(f"{error} Restore it, or choose another --step.") from None
     except Exception as error:
@@ -79,7 +82,7 @@ def export_run(
 
 def is_exported(run: Path, step: int) -> bool:
     """Whether `run` holds a whole export of this step, as its checkpoint and settings now are."""
-    record, settings = read_record(run), RunSettings.read(run)
+    record, settings = read_record(run / EXPORT_RECORD), RunSettings.read(run)
     if not record.get("origin") or not all((run / name).exists() for name in record["files"]):
         return False
     lora = settings.lora.export if settings.lora.rank else None
@@ -87,6 +90,32 @@ def is_exported(run: Path, step: int) -> bool:
     return all(
         record["origin"].get(key) == value for key, value in expected.items() if value is not None
     )
+
+
+def latest_step(run: Path, checkpoints: Path) -> int:
+    """The latest that the run has saved or exported."""
+    origin = read_record(run / EXPORT_RECORD).get("origin") or {}
+    is_own = origin.get("run", "") == run_id(run)
+    is_dropped = origin.get("checkpoint_checksum") in _checksums(checkpoints / SUPERSEDED)
+    exported = origin.get("step") if is_own and not is_dropped else None
+    return max([exported or 0, *complete_steps(checkpoints)])
+
+
+def _is_replaceable(source: Source, earlier: Origin) -> bool:
+    """Whether an export can be made again, or is one that its own run has trained past."""
+    folder = source.checkpoint.parent
+    if earlier["checkpoint_checksum"] in _checksums(folder) | _checksums(folder / SUPERSEDED):
+        return True
+    is_same_run = bool(source.run_id) and earlier.get("run") == source.run_id
+    return is_same_run and (earlier["step"] or 0) < (source.step or 0)
+
+
+def _checksums(checkpoints: Path) -> set[str]:
+    found = set()
+    for entry in own_entries(checkpoints):
+        with suppress(DamagedCheckpoint):
+            found.add(read_manifest(entry.path).checksum)
+    return found
 
 
 def _writer(request: Request) -> Callable[[Path], None]:
@@ -98,9 +127,7 @@ def _writer(request: Request) -> Callable[[Path], None]:
     return writer(request)
 
 
-def _origin(
-    checkpoint: Path, step: int | None, dtype: str | None, lora: str | None
-) -> dict[str, Any]:
+def _origin(checkpoint: Path, step: int | None, dtype: str | None, lora: str | None) -> Origin:
     checksum = read_manifest(checkpoint).checksum if has_manifest(checkpoint) else None
     return {"step": step, "checkpoint_checksum": checksum, "dtype": dtype, "lora": lora}
 

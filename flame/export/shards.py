@@ -16,6 +16,8 @@ from flame.errors import UserError
 
 SHARD_BYTES = 2 * 10**9
 _BLOCK = re.compile(r".*?\.\d+\.")
+# Published encoders have one more level. Without it, transformers 4 gives them random weights.
+_ENCODER = re.compile(r"^vision_tower\.(?!vision_model\.)")
 
 
 def write_shards(
@@ -87,4 +89,6 @@ def _as_published(
 ) -> dict[str, torch.Tensor]:
     """As `save_pretrained` stores them: experts, say, are fused in memory and separate on disk."""
     converted = tensors if model is None else revert_weight_conversion(model, tensors)
+    if model is not None and model.config.model_type == "llava":
+        converted = {_ENCODER.sub(r"\g<0>vision_model.", n): t for n, t in converted.items()}
     return {name: tensor.contiguous() for name, tensor in converted.items()}

@@ -1,6 +1,8 @@
 """What an export is made from, and where it goes: the defaults that a run folder supplies."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +10,19 @@ import tomli
 
 from flame.checkpoint.dcp_metadata import METADATA
 from flame.checkpoint.folder import list_entries, step_of
-from flame.checkpoint.manifest import has_manifest, read_manifest
+from flame.checkpoint.manifest import DamagedCheckpoint, has_manifest, read_manifest, read_state
 from flame.config.lora import LoraConfig
 from flame.config.schema import JobConfig
 from flame.errors import UserError
+from flame.run_folder import JOB_FILE, home_of, run_id
+
+
+def _read_job(run: Path) -> dict[str, Any]:
+    path = run / JOB_FILE
+    try:
+        return tomli.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}
+    except ValueError as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -30,13 +41,9 @@ class RunSettings:
 
     @classmethod
     def read(cls, run: Path) -> "RunSettings":
-        defaults, path = JobConfig(), run / "job.toml"
-        if not path.is_file():
+        defaults, job = JobConfig(), _read_job(run)
+        if not job:
             return cls(run / defaults.checkpoint.folder)
-        try:
-            job = tomli.loads(path.read_text(encoding="utf-8-sig"))
-        except ValueError as error:
-            raise UserError(f"{path} is not valid TOML: {error}") from error
 
         def value(section: str, key: str) -> Any:
             return job.get(section, {}).get(key, getattr(getattr(defaults, section), key))
@@ -62,10 +69,34 @@ class RunSettings:
 @dataclass(frozen=True)
 class Source:
     run: Path
-    settings: RunSettings
     checkpoint: Path
     step: int | None  # None for another tool's folder that is not named after its step
     default_output: Path | None
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        """Empty if there is none. Whole weights can be exported without it."""
+        with suppress(DamagedCheckpoint):
+            return read_state(self.checkpoint) or {}
+        return {}
+
+    @cached_property
+    def run_id(self) -> str:
+        return self.state.get("run_id", "") if self.state else run_id(self.run)
+
+    @cached_property
+    def home(self) -> Path:
+        """Where the step's job.toml, assets and metrics are, which a later run may have moved."""
+        return home_of(self.run, self.run_id)
+
+    @cached_property
+    def settings(self) -> RunSettings:
+        return RunSettings.read(self.home)
+
+    @cached_property
+    def recipe(self) -> dict[str, Any]:
+        """That of the stage that trained the step."""
+        return self.state.get("config") or _read_job(self.home)
 
 
 def find_source(run: Path, step: int | None, checkpoint: Path | None = None) -> Source:
@@ -97,7 +128,7 @@ def find_source(run: Path, step: int | None, checkpoint: Path | None = None) -> 
     # Without a job.toml, nothing says that a later step is to come.
     final = settings.steps or (latest.step if latest else step)
     output = run if step == final else run / "export" / f"step-{step}"
-    return Source(run, settings, checkpoint, step, output)
+    return Source(run, checkpoint, step, output)
 
 
 def _stored_step(checkpoint: Path) -> int | None:
@@ -112,4 +143,4 @@ def _lone_step(checkpoint: Path, step: int | None) -> Source:
     for run in checkpoint.parents:
         if stored is not None and RunSettings.read(run).checkpoints == checkpoint.parent:
             return find_source(run, stored, checkpoint)
-    return Source(checkpoint, RunSettings(checkpoint.parent), checkpoint, stored, None)
+    return Source(checkpoint, checkpoint, stored, None)

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 import shutil
 from collections import Counter
 from collections.abc import Callable
@@ -10,20 +11,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
-from flame.checkpoint.manifest import DamagedCheckpoint, read_state
 from flame.checkpoint.matching import require_same_shapes, weight_keys
 from flame.checkpoint.reading import StoredTensors
 from flame.config.schema import ModelConfig
 from flame.data.tokenizer import load_tokenizer
-from flame.data.tokenizer_class import pin_tokenizer_class
+from flame.data.tokenizer_class import make_tokenizer_portable
 from flame.data.tokenizer_probes import is_same_tokenizer
 from flame.errors import UserError
 from flame.export.adapter import BASE, AdaptedTensors, is_published, write_adapter
+from flame.export.lineage import write_generation_config
+from flame.export.portable_config import save_portable_config
 from flame.export.request import Request
 from flame.export.shards import write_shards
-from flame.families.model_config import read_model_fields
+from flame.export.source import Source
+from flame.families.model_config import decoded, read_model_fields
 from flame.families.vision import VISION_FAMILIES
 from flame.models.assets import TOKENIZER, TOKENIZER_DIGESTS
 from flame.models.build import build_on_meta, hf_config, stored_tensors
@@ -32,56 +35,59 @@ from flame.models.pretrained import vocabulary_names
 
 logger = logging.getLogger(__name__)
 
-GENERATION_CONFIG = "generation_config.json"
+# What storing a config adds to it, or changes in it.
+_STORAGE_FIELDS = ("auto_map", "architectures", "transformers_version", "_name_or_path")
 
 
 def writer(request: Request) -> Callable[[Path], None]:
     """Checks that the weights fit the config, and gives the function that writes the folder."""
     stored, assets, settings = request.stored, request.assets, request.source.settings
-    config = _model_config(request.config, assets, request.trusted, settings.library)
+    config = _model_config(request)
     if config.model_type in VISION_FAMILIES and (request.config or request.tokenizer):
         raise UserError(
             "A vision-language model is exported with the config and processor that its run has "
             "stored, since they have to agree. Leave out --config and --tokenizer."
         )
     if assets and not request.tokenizer:
-        _require_same_tokenizer(request.source.checkpoint, assets / TOKENIZER_DIGESTS)
+        _require_same_tokenizer(request.source, assets / TOKENIZER_DIGESTS)
     model, keys = _matching_model(config, stored, request.trusted)
     cast = getattr(torch, request.dtype) if request.dtype else None
     main_dtype = cast or _main_dtype(stored, keys)
 
     def write(folder: Path) -> None:
-        eos_id = _write_tokenizer(folder, request.tokenizer, assets, model, request.trusted)
+        stops = _write_tokenizer(folder, request.tokenizer, assets, model, request.trusted)
+        is_imported = assets is not None and assets.parent == request.source.checkpoint
+        if stops is None and not is_imported:
+            stops = getattr(model.config.get_text_config(), "eos_token_id", None)
         home: Path | None = folder
         if isinstance(stored, AdaptedTensors) and request.lora == "merged":
             stored.merge_for(model)
         elif isinstance(stored, AdaptedTensors):
             base = None if request.config else settings.unchanged_base
+            if base and Path(base).resolve() == request.output.resolve():
+                base = None  # This export takes its place.
             home = None if base and is_published(base, model, stored, keys) else folder / BASE
             name = _absolute(str(request.output / BASE) if home else str(base), is_path=bool(home))
             write_adapter(folder, model, stored, name, main_dtype)
         if home is not None:
             home.mkdir(exist_ok=True)
             code = None if request.config else assets
-            _write_configs(home, model, main_dtype, eos_id, assets, code)
+            _write_configs(home, model, main_dtype, stops, assets, code)
             write_shards(home, model, stored, keys, cast, request.shard_bytes)
-        pin_tokenizer_class(folder)
+        make_tokenizer_portable(folder)
 
     return write
 
 
-def _require_same_tokenizer(checkpoint: Path, digests: Path) -> None:
-    try:
-        state = read_state(checkpoint) if digests.is_file() else None
-    except DamagedCheckpoint:  # Whole weights can be exported without it.
+def _require_same_tokenizer(source: Source, digests: Path) -> None:
+    if not source.state or not digests.is_file():
         return
-    if state is None:
-        return
-    trained, kept = state["data"]["tokenizer"], json.loads(digests.read_bytes())
+    trained, kept = source.state["data"]["tokenizer"], json.loads(digests.read_bytes())
     if not is_same_tokenizer(trained, kept):
         raise UserError(
-            f"{checkpoint} was trained with the tokenizer {trained['name']}, and the run has since "
-            f"changed to {kept['name']}, which gives other ids. Give the former as --tokenizer."
+            f"{source.checkpoint} was trained with the tokenizer {trained['name']}, and the run "
+            f"has since changed to {kept['name']}, which gives other ids. Give the former as "
+            "--tokenizer."
         )
 
 
@@ -91,12 +97,20 @@ def _absolute(model: str, is_path: bool) -> str:
     return str(path.resolve()) if is_path or path.is_dir() else model
 
 
-def _model_config(
-    given: str | None, assets: Path | None, trusted: bool, library: Any
-) -> PretrainedConfig:
-    section = ModelConfig(config=given or str(assets), trust_remote_code=trusted, library=library)
+def _model_config(request: Request) -> PretrainedConfig:
+    given, assets, source = request.config, request.assets, request.source
+    section = ModelConfig(
+        config=given or str(assets),
+        trust_remote_code=request.trusted,
+        library=source.settings.library,
+    )
     try:
-        return hf_config(read_model_fields(section), section)
+        fields = read_model_fields(section)
+        if not given and source.state.get("model"):
+            # The assets are the latest stage's, which may have another rope_theta, say.
+            stored = {name: fields[name] for name in _STORAGE_FIELDS if name in fields}
+            fields = decoded(source.state["model"]) | stored
+        config = hf_config(fields, section)
     except UserError as error:
         if "trust_remote_code" in str(error):
             raise UserError(
@@ -106,6 +120,20 @@ def _model_config(
         if given or "pip install" in str(error):
             raise
         raise UserError(f"Could not read the config in {assets}: {error} Give --config.") from None
+    _declare_trained_length(config.get_text_config(), source.recipe.get("training", {}))
+    return config
+
+
+def _declare_trained_length(config: Any, training: dict[str, Any]) -> None:
+    """Servers refuse inputs above max_position_embeddings."""
+    row = training.get("seq_len", 0)
+    trained = min((training.get("varlen") and training.get("context_len")) or row, row)
+    declared = getattr(config, "max_position_embeddings", None)
+    # These kinds of RoPE compute their scale from it, so it is part of the model.
+    is_scaled_by = re.search("dynamic|longrope", str(getattr(config, "rope_parameters", "")))
+    if isinstance(declared, int) and 0 < declared < trained and not is_scaled_by:
+        logger.info("max_position_embeddings is %d, as trained, and not %d.", trained, declared)
+        config.max_position_embeddings = trained
 
 
 def _matching_model(
@@ -163,7 +191,7 @@ def _write_configs(
     folder: Path,
     model: PreTrainedModel,
     dtype: torch.dtype,
-    eos_id: int | None,
+    stops: int | list[int] | None,
     assets: Path | None,
     code: Path | None,
 ) -> None:
@@ -176,13 +204,7 @@ def _write_configs(
         shutil.copyfile(file, folder / file.name)
     if not files:
         store_code(folder, config)
-    config.save_pretrained(folder)
-    if assets and (assets / GENERATION_CONFIG).is_file():
-        shutil.copyfile(assets / GENERATION_CONFIG, folder / GENERATION_CONFIG)
-        return
+    save_portable_config(folder, config)
     # Training sets the language model's special ids, which stale ones of the whole would outweigh.
     is_vision = config.model_type in VISION_FAMILIES
-    generation = GenerationConfig.from_model_config(config.text_config if is_vision else config)
-    if eos_id is not None:
-        generation.eos_token_id = eos_id
-    generation.save_pretrained(folder)
+    write_generation_config(folder, config.text_config if is_vision else config, stops, assets)

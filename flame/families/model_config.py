@@ -56,7 +56,7 @@ def with_overrides(
     setting: str = "model.overrides",
     also_known: Iterable[str] = (),
 ) -> dict[str, Any]:
-    fields, overrides = _with_plain_numbers(fields), _with_plain_numbers(_decoded(overrides))
+    fields, overrides = _with_plain_numbers(fields), _with_plain_numbers(decoded(overrides))
     if shape.is_described(fields):
         known = [*OTHER_FIELDS, *also_known, *shape.DEFAULTS[fields["model_type"]]]
         for name in overrides.keys() - {*known, "model_type"}:
@@ -95,8 +95,8 @@ def _read_with_own_overrides(model: ModelConfig) -> tuple[dict[str, Any], dict[s
         )
     setting = "model.pretrained" if source == model.pretrained else "model.config"
     path = find_config_file(source, setting)
-    fields = _with_plain_numbers(_decoded(read_json(path, setting)))
-    overrides = _with_plain_numbers(_decoded(model.overrides))
+    fields = _with_plain_numbers(decoded(read_json(path, setting)))
+    overrides = _with_plain_numbers(decoded(model.overrides))
     if "model_type" in overrides:
         fields["model_type"] = overrides.pop("model_type")
     if not isinstance(fields.get("model_type"), str):
@@ -112,14 +112,14 @@ def _read_with_own_overrides(model: ModelConfig) -> tuple[dict[str, Any], dict[s
     return fields, overrides
 
 
-def _decoded(value: Any) -> Any:
+def decoded(value: Any) -> Any:
     """Restore what TOML and JSON cannot spell: null, and infinity as transformers saves it."""
     if value in ({"__float__": word} for word in ("Infinity", "-Infinity", "NaN")):
         return float(value["__float__"])
     if isinstance(value, dict):
-        return {name: _decoded(entry) for name, entry in value.items()}
+        return {name: decoded(entry) for name, entry in value.items()}
     if isinstance(value, list):
-        return [_decoded(entry) for entry in value]
+        return [decoded(entry) for entry in value]
     return None if value == NULL else value
 
 
@@ -140,7 +140,7 @@ def _override(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, An
     rope = merged.get("rope_parameters")
     if "rope_parameters" in overrides and "rope_scaling" not in overrides:
         old = merged.pop("rope_scaling", None)
-        if isinstance(old, dict) and isinstance(rope, dict):
+        if isinstance(old, dict) and isinstance(rope, dict) and not _is_by_layer_type(rope):
             merged["rope_parameters"] = old | rope
     for name in ("rope_parameters", "rope_scaling"):
         table = merged.get(name)
@@ -168,6 +168,10 @@ def _override(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, An
         if isinstance(places := attention.get("layers"), list):
             merged["attn"] = attention | {"layers": [n for n in places if n not in past]}
     return merged
+
+
+def _is_by_layer_type(rope: dict[str, Any]) -> bool:
+    return any(isinstance(entry, dict) for entry in rope.values())
 
 
 @functools.cache

@@ -69,8 +69,9 @@ def _lock(folder: Path, key: str) -> Iterator[int]:
     try:
         _acquire(descriptor, folder, key)
         with contextlib.suppress(OSError):
-            os.ftruncate(descriptor, 0)
-            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+            if os.pread(descriptor, 8, 0) in (b"", b"process "):  # Else it is the user's file.
+                os.ftruncate(descriptor, 0)
+                os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
         yield descriptor
     finally:
         os.close(descriptor)

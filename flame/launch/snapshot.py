@@ -10,22 +10,20 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal, get_origin
+from typing import Any, Literal
 
-from flame.config.keys import KEYS
 from flame.config.schema import JobConfig
-from flame.config.writing import to_toml
+from flame.config.writing import public_toml
 from flame.errors import FlameError
 from flame.launch.checkouts import PACKAGE, ROOT, checkouts, is_installed
 from flame.launch.cluster import describe_gpus, usable_cores
 from flame.redaction import is_secret_name, redact, redact_code
+from flame.run_folder import JOB_FILE, SNAPSHOTS
 
 FORMAT_VERSION = 1
 CODE_FOLDER = "code"
-JOB_FILE = "job.toml"
 MODEL_FILE = "model.json"
 CUSTOM_FOLDER = "custom"
 LARGEST_FILE = 64 << 20
@@ -99,7 +97,7 @@ def model_config_file(config: JobConfig) -> Path | None:
     """The model's JSON, if it is on this machine."""
     if config.model.config is None:
         return None
-    path = Path(config.model.config).expanduser()
+    path = Path(config.model.config)
     return next((file for file in (path, path / "config.json") if os.path.isfile(file)), None)
 
 
@@ -110,7 +108,7 @@ def _custom_root(path: Path) -> Path:
 
 def custom_code_copy(config: JobConfig) -> Path | None:
     """Where in a snapshot experimental.custom_model_path is, if the job has one."""
-    path = Path(config.experimental.custom_model_path or "").expanduser().resolve()
+    path = Path(config.experimental.custom_model_path or "").resolve()
     if not config.experimental.custom_model_path or not path.exists():
         return None
     return CUSTOM_FOLDER / path.relative_to(_custom_root(path))
@@ -119,7 +117,7 @@ def custom_code_copy(config: JobConfig) -> Path | None:
 def _copy_custom_code(config: JobConfig, folder: Path) -> None:
     if (copy := custom_code_copy(config)) is None:
         return
-    root = _custom_root(Path(config.experimental.custom_model_path or "").expanduser().resolve())
+    root = _custom_root(Path(config.experimental.custom_model_path or "").resolve())
     # A lone file may import those beside it.
     top = root / copy.parts[1]
     files = _files_in(top, Path(config.job.dump_folder)) if top.is_dir() else root.glob("*.py")
@@ -178,33 +176,13 @@ def _hardware() -> dict[str, Any]:
     }
 
 
-def _redacted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _redacted(entry) for name, entry in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(_redacted, value))
-    return redact(value) if isinstance(value, str) else value
-
-
-def split_secrets(config: JobConfig) -> tuple[JobConfig, dict[str, Any]]:
-    """The config with its secrets redacted, and the true values of the keys that had any."""
-    hidden = {}
-    for name, key in KEYS.items():
-        value = key.value_in(config)
-        if get_origin(key.annotation) is not Literal and _redacted(value) != value:
-            hidden[name] = value
-            section = replace(getattr(config, key.section), **{key.field: _redacted(value)})
-            config = replace(config, **{key.section: section})
-    return config, hidden
-
-
 def _numbered(parent: Path) -> dict[int, Path]:
     numbers = {path.name.rpartition("-")[2]: path for path in parent.glob("[!.]*-*")}
     return {int(number): path for number, path in numbers.items() if number.isdecimal()}
 
 
 def next_folder(run_folder: Path, kind: Literal["start", "submit"]) -> Path:
-    parent = run_folder / "snapshot"
+    parent = run_folder / SNAPSHOTS
     return parent / f"{kind}-{max(_numbered(parent), default=0) + 1:03d}"
 
 
@@ -226,9 +204,9 @@ def take_snapshot(config: JobConfig, folder: Path, root: Path = ROOT) -> None:
 
 
 def _write_records(config: JobConfig, folder: Path, root: Path) -> None:
-    (folder / JOB_FILE).write_text(to_toml(split_secrets(config)[0]), encoding="utf-8")
+    (folder / JOB_FILE).write_text(public_toml(config), encoding="utf-8")
     if config.job.config_file:
-        _copy(Path(config.job.config_file).expanduser(), folder / "recipe.toml")
+        _copy(Path(config.job.config_file), folder / "recipe.toml")
     if model := model_config_file(config):
         _copy(model, folder / MODEL_FILE)
     (folder / "packages.txt").write_text(redact(_packages()), encoding="utf-8")

@@ -14,10 +14,6 @@ from flame.files import sync_path, write_text_atomically
 
 logger = logging.getLogger(__name__)
 
-METRICS_FILE = "metrics.jsonl"
-# A line for each start of the run, with the step that it began after.
-STARTS_FILE = "logs/starts.jsonl"
-
 
 class MetricsFile:
     """While the disk is full, lines wait in memory: a lost log line should not end a run."""

@@ -12,10 +12,11 @@ import torch.distributed as dist
 
 from flame.config.metrics import MetricsConfig
 from flame.metrics.hardware import device_peak_flops, peak_memory_gib
-from flame.metrics.lines import METRICS_FILE, STARTS_FILE, MetricsFile
+from flame.metrics.lines import MetricsFile
 from flame.metrics.progress import ProgressDisplay, validation_lines
 from flame.metrics.report import Score, StepReport, ValidationReport
 from flame.metrics.sinks import Sinks
+from flame.run_folder import METRICS_FILE, STARTS_FILE
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 from flame.config.metrics import MetricsConfig
 from flame.files import write_text_atomically
+from flame.run_folder import WANDB_ID_FILE
 
 logger = logging.getLogger(__name__)
 
-WANDB_ID_FILE = "wandb/run-id"
 # A job that has been told to stop cannot wait for a server without end.
 WANDB_FINISH_SECONDS = 60
 

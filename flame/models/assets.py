@@ -11,6 +11,11 @@ if TYPE_CHECKING:
 TOKENIZER = "tokenizer"
 # Tells the steps of the latest stage from those that an earlier one trained with another tokenizer.
 TOKENIZER_DIGESTS = "tokenizer-digests.json"
+GENERATION_CONFIG = "generation_config.json"
+# The hub ids of the models that the run began from, one a line.
+BASE_MODELS = "base-models.txt"
+# A later start may write other values into these, and loses nothing by it.
+DERIVED_FILES = ("config.json", GENERATION_CONFIG, BASE_MODELS)
 
 
 class Saveable(Protocol):

@@ -159,7 +159,7 @@ def build_on_meta(
             return auto_class(config.model_type).from_config(
                 config, dtype=torch.float32, trust_remote_code=trust_remote_code, **options
             )
-    except (ValueError, TypeError, KeyError, AssertionError, ImportError, AttributeError) as error:
+    except Exception as error:  # Constructors check their sizes with many exception types.
         cause = error if package_of(type(config)) == "transformers" else describe(error)
         raise UserError(
             f"A {config.model_type} model cannot be built from this config: {cause}{cure(error)}"

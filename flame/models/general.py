@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from flame.errors import UserError
 from flame.kernels.loss import IGNORED_LABEL, FusedLoss, plain_loss
 from flame.models import l2warp
 from flame.models.bounds import cu_seqlens
@@ -156,17 +155,3 @@ def _with_bias(hidden: Tensor, head: Any) -> tuple[Tensor, Tensor]:
         return hidden, head.weight
     columns = F.pad(head.bias[:, None], (0, 7))
     return F.pad(hidden, (0, 8), value=1.0), torch.cat([head.weight, columns], 1)
-
-
-def check_length(model: PreTrainedModel, seq_len: int) -> None:
-    """A model that learns one vector for each position cannot take a longer row."""
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if not isinstance(limit, int) or seq_len <= limit:
-        return
-    tokens = model.get_input_embeddings()
-    tables = [m for m in model.modules() if isinstance(m, nn.Embedding) and m is not tokens]
-    if any(limit <= table.num_embeddings < seq_len + 2 for table in tables):
-        raise UserError(
-            f"training.seq_len is {seq_len}, but the model has only {limit} learned positions. "
-            "Lower it, or raise the model's max_position_embeddings."
-        )

@@ -234,6 +234,11 @@ def _matched(source: str, found: Found, model: PreTrainedModel, tied: bool) -> P
         for name, key in keys.items()
         if name == key or (name in found and found[name][1]().equal(found[key][1]()))
     }
+    if tied and (heads := [name for name in growable if name in found and name not in used]):
+        raise UserError(
+            f"{source} stores {some(heads)} with values of its own, but tie_word_embeddings is "
+            "true, so they would be dropped. Set it to false, in the config or in model.overrides."
+        )
     if unused := [key for key in found if key not in used and not _COMPUTED_BUFFERS.search(key)]:
         logger.warning("%d tensors of %s are not used: %s", len(unused), source, some(unused))
     return PretrainedWeights({name: found[key][1] for name, key in keys.items()})

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from flame.errors import UserError
 from flame.models import l2warp
@@ -23,6 +23,8 @@ PACKED_TOKENS = 72
 WEIGHT_SPREAD = 0.02
 # Logits at which a soft cap is still linear, and fully bent.
 TINY, HUGE = 2.0**-20, 2.0**30
+# A mask gives later tokens a gradient of exactly 0, and an FFT one of rounding errors.
+LEAK = 1e-5
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 # From input_ids and position_ids to a vector for each token.
@@ -230,6 +232,35 @@ def isolation_fault(model: PreTrainedModel, forward: Forward, seq_len: int) -> s
     except Exception as error:
         return f"it fails with {describe(error)}"
     return None
+
+
+def check_causal(model: PreTrainedModel, seq_len: int) -> None:
+    """A model that sees later tokens learns to copy them, with a loss near 0."""
+    ids = _sample_ids(model, min(seq_len, PACKED_TOKENS))
+    cut, forward = max(1, ids.shape[1] * 3 // 8), own_forward(model, "position_ids")
+    try:
+        with _own_randomness(ids.device):
+            by_token = _gradient_by_token(model.train(), lambda: forward(ids, None)[:, :cut])
+            by_token = by_token.reshape(ids.shape[1], -1).float()
+    except Exception:  # It is for the other probes or the first step to explain.
+        return
+    if by_token[cut:].norm() > LEAK * by_token[:cut].norm():
+        raise not_causal(model.config)
+
+
+def not_causal(config: PretrainedConfig) -> UserError:
+    text = config.get_text_config()
+    switches = [
+        f"{name} to {str(not value).lower()}"
+        for name, value in text.to_dict().items()
+        if (name in ("is_decoder", "is_causal", "causal") and value is False)
+        or ("bidirectional" in name and value is True)
+    ]
+    cure = f"Set {' and '.join(switches)} in its config." if switches else "Choose a causal model."
+    return UserError(
+        f"This {config.model_type} model lets a token see later ones, so it would learn to copy "
+        f"the next token and not to predict it. {cure}"
+    )
 
 
 def _gradient_by_token(model: PreTrainedModel, forward: Callable[[], Tensor]) -> Tensor:

@@ -12,12 +12,13 @@ from flame.data.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 
-def _as_list(ids: Any) -> list[int]:
+def as_ids(ids: Any) -> list[int]:
+    """A config gives its stop tokens as None, one id or several."""
     return [] if ids is None else list(ids) if isinstance(ids, list | tuple) else [ids]
 
 
-def fit_to_tokenizer(config: PretrainedConfig, tokenizer: Tokenizer) -> set[int]:
-    """Grow the vocabulary and adopt the tokenizer's special ids. Returns every BOS and EOS id."""
+def fit_to_tokenizer(config: PretrainedConfig, tokenizer: Tokenizer) -> None:
+    """Grow the vocabulary and adopt the tokenizer's special ids."""
     text = config.get_text_config()
     if tokenizer.vocab_size > text.vocab_size:
         logger.info(
@@ -27,21 +28,19 @@ def fit_to_tokenizer(config: PretrainedConfig, tokenizer: Tokenizer) -> set[int]
             tokenizer.vocab_size,
         )
         text.vocab_size = tokenizer.vocab_size
-    boundaries: set[int] = set()
-    for field, token in (("bos_token_id", tokenizer.bos_id), ("eos_token_id", tokenizer.eos_id)):
-        declared = _as_list(getattr(text, field, None))
-        boundaries.update(declared, _as_list(token))
-        # Otherwise the export would not stop at the EOS that it was trained on.
-        if token is not None and token not in declared:
-            setattr(text, field, token)
-    return boundaries
+    # Otherwise the export would not stop at the EOS that it was trained on.
+    if tokenizer.eos_id not in as_ids(getattr(text, "eos_token_id", None)):
+        text.eos_token_id = tokenizer.eos_id
+    # Without a BOS, documents follow an EOS, which some configs therefore name as their BOS.
+    if tokenizer.bos_id is not None or getattr(text, "bos_token_id", None) != tokenizer.eos_id:
+        text.bos_token_id = tokenizer.bos_id
 
 
-def free_padding_row(model: PreTrainedModel, boundaries: set[int]) -> None:
-    """A pad id that is also BOS or EOS would hold that token's embedding at zero for good."""
-    embedding = model.get_input_embeddings()
-    if isinstance(embedding, nn.Embedding) and embedding.padding_idx in boundaries:
-        embedding.padding_idx = None
+def free_padding_rows(model: PreTrainedModel) -> None:
+    """A padding index holds a row at zero for good, and a config's may be any token of the data."""
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            module.padding_idx = None
 
 
 def vocabulary_tensors(model: PreTrainedModel) -> set[str]:

@@ -99,7 +99,7 @@ class Profiler:
         self._write(folder, iteration, f"{name}.json", lambda to: write_text_atomically(to, text))
 
     def _write(self, folder: str, iteration: str, name: str, save: Callable[[Path], None]) -> None:
-        path = self.run_folder / os.path.expanduser(folder) / iteration / f"rank{self.rank}_{name}"
+        path = self.run_folder / folder / iteration / f"rank{self.rank}_{name}"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             save(path)

@@ -3,13 +3,14 @@
 import argparse
 import math
 from collections.abc import Callable
-from pathlib import Path
+
+from flame.config.paths import local_path
 
 
 def model_parser(prog: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=prog, description=description, allow_abbrev=False)
     parser.add_argument(
-        "run", type=path, metavar="RUN", help="a run's folder, one step's, or an export"
+        "run", type=local_path, metavar="RUN", help="a run's folder, one step's, or an export"
     )
     parser.add_argument("--step", type=_step, metavar="N", help="default: the latest")
     parser.add_argument(
@@ -19,10 +20,6 @@ def model_parser(prog: str, description: str) -> argparse.ArgumentParser:
         help="run code that comes with the model or the tokenizer",
     )
     return parser
-
-
-def path(text: str) -> Path:
-    return Path(text).expanduser()
 
 
 def within(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:

@@ -8,8 +8,8 @@ from flame.checkpoint.folder import SUPERSEDED, complete_steps, step_path
 from flame.checkpoint.manifest import has_manifest, read_manifest
 from flame.config.consistency import require_text_task
 from flame.errors import UserError
-from flame.export.publish import read_record
 from flame.export.source import RunSettings, find_source
+from flame.run_folder import EXPORT_RECORD, JOB_FILE, read_record
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -45,7 +45,7 @@ def choose(path: Path, step: int | None) -> Choice:
     steps = sorted(number for number in {*saved, *exports} if number is not None)
     if not steps and step is None and any((path / name).is_file() for name in _MODEL_FILES):
         return Choice(path, None, path)
-    if not steps and (path / "job.toml").is_file():
+    if not steps and (path / JOB_FILE).is_file():
         raise UserError(f"{path} has no checkpoint yet. Try again once the run has saved one.")
     if not steps:
         raise UserError(f"{path} is no run: it has no checkpoint. Give a run's job.dump_folder.")
@@ -88,7 +88,7 @@ def _exports(run: Path, saved: dict[int | None, Path]) -> dict[int, Path]:
     dropped = {read_manifest(path).checksum for path in shelved if has_manifest(path)}
     found = {}
     for folder in [*sorted(run.glob("export/step-*")), run]:
-        record = read_record(folder)
+        record = read_record(folder / EXPORT_RECORD)
         origin = record.get("origin")
         if not origin or not all((folder / name).exists() for name in record["files"]):
             continue

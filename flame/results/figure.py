@@ -14,6 +14,7 @@ from matplotlib.ticker import FuncFormatter, PercentFormatter
 
 from flame.metrics.progress import short_count
 from flame.results.history import History, differences, labels
+from flame.run_folder import PICTURE_MARK
 
 # A longer curve is drawn as this many means, in a band of their extremes so that spikes show.
 CURVE_POINTS = 400
@@ -41,7 +42,7 @@ _SOURCE_DASHES: Any = ("--", ":", "-.")
 
 @matplotlib.rc_context(_STYLE)
 def save_figure(histories: Sequence[History], file: IO[bytes], format: str) -> None:
-    draw(histories).savefig(file, format=format, dpi=110)
+    draw(histories).savefig(file, format=format, dpi=110, metadata={"Creator": PICTURE_MARK})
 
 
 @matplotlib.rc_context(_STYLE)

@@ -11,8 +11,8 @@ import numpy as np
 import tomli
 
 from flame.errors import UserError
-from flame.metrics.lines import METRICS_FILE, STARTS_FILE
 from flame.results.columns import Columns, read_columns
+from flame.run_folder import ASSETS, CONFIG, JOB_FILE, METRICS_FILE, STARTS_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def read_history(run: Path) -> History:
     path = run / METRICS_FILE
     if not run.is_dir():
         raise UserError(f"{run} is not a folder. Give a run's job.dump_folder.")
-    if not path.is_file() and not (run / "job.toml").is_file():
+    if not path.is_file() and not (run / JOB_FILE).is_file():
         inside = sorted(str(file.parent) for file in run.glob(f"*/{METRICS_FILE}"))
         hint = f", such as {inside[0]}" if inside else ""
         raise UserError(f"{run} is no run: it has no {METRICS_FILE}. Give a job.dump_folder{hint}.")
@@ -138,7 +138,7 @@ def _only(lines: Lines, chosen: np.ndarray) -> Lines:
 
 def _read_recipe(run: Path) -> dict[str, Any]:
     recipe: dict[str, Any] = {}
-    job, model = run / "job.toml", run / "assets" / "config.json"
+    job, model = run / JOB_FILE, run / ASSETS / CONFIG
     try:
         sections = tomli.loads(job.read_text("utf-8-sig")) if job.is_file() else {}
         fields = json.loads(model.read_bytes()) if model.is_file() else {}

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from flame.errors import FlameError, UserError
-from flame.metrics.lines import METRICS_FILE
 from flame.results.history import History, read_history
+from flame.run_folder import METRICS_FILE, REPORT_FILE, move_foreign_aside
 
 logger = logging.getLogger(__name__)
 
-REPORT_FILE = "report.png"
 FORMATS = ("png", "svg", "pdf")
 
 
@@ -43,6 +42,7 @@ def report_on_itself(run: Path) -> None:
             return
         # What is newer may be a comparison that the user has made.
         if not output.is_file() or output.stat().st_mtime < metrics.stat().st_mtime:
+            move_foreign_aside(run, [REPORT_FILE])
             write_picture([read_history(run)], output)
             logger.info("The curves are in %s.", output)
     except Exception as error:

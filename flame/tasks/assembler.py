@@ -1,6 +1,7 @@
 """From a causal model to this rank's stages: flame's forward for a Family, and else its own."""
 
 import logging
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -18,9 +19,16 @@ from flame.kernels.loss import FusedLoss
 from flame.kernels.selection import select_attention, select_loss
 from flame.models.assembly import Assembly, Stage
 from flame.models.build import block_names
-from flame.models.general import Traits, WholeModel, check_length
+from flame.models.general import Traits, WholeModel
 from flame.models.libraries import package_of, require_fla_device
-from flame.models.probe import check_fla_backward, fill_for_probing, probe_loss, probe_packing
+from flame.models.probe import (
+    check_causal,
+    check_fla_backward,
+    fill_for_probing,
+    not_causal,
+    probe_loss,
+    probe_packing,
+)
 from flame.models.staged import ATTENTION_NAME, DecoderStage
 from flame.parallel.compile import make_compiler
 from flame.parallel.fsdp import Precision
@@ -32,6 +40,7 @@ logger = logging.getLogger(__name__)
 # transformers' names for the values of model.attention that it has.
 STOCK_ATTENTION = {"auto": None, "sdpa": "sdpa", "flex": "flex_attention", "eager": "eager"}
 LOSS_NAMES = {"fused": "fused loss", "logits": "loss from whole logits", "own": "its own loss"}
+_EXPERTS = re.compile(r"expert|router|moe")
 
 
 class Assembler:
@@ -60,6 +69,9 @@ class Assembler:
     def assemble(self, mesh: Mesh, attention: str) -> Assembly:
         family, model_type = self._family, self._blueprint.config.model_type
         check_axes(model_type, family, self._parallelism)
+        # flame's forward would be causal all the same, but the export's would not.
+        if getattr(self._blueprint.config.get_text_config(), "is_causal", True) is False:
+            raise not_causal(self._blueprint.config)
         if attention == "flex" and self._device.type == "cpu":
             raise UserError("model.attention flex has no backward pass on a CPU. Use auto.")
         has_own_kernels = self._package == "fla" or (family is not None and family.own_kernels)
@@ -86,11 +98,11 @@ class Assembler:
 
     def _whole(self, attention: str | None, may_fuse: bool) -> Assembly:
         root, training, traits = self._build(attention), self._training, Traits()
-        check_length(root, training.seq_len)
         if self._stock_shape is None:
             probed = self._probed(attention)
             check_fla_backward(probed, training.seq_len)
             traits = probe_loss(probed, training.seq_len)
+            check_causal(probed, training.seq_len)
             if training.varlen:
                 traits = replace(traits, packing=probe_packing(probed, training.seq_len))
         if traits.loss == "own" and training.z_loss:
@@ -98,8 +110,15 @@ class Assembler:
                 f"This {root.config.model_type} model computes a loss of its own, which "
                 "training.z_loss cannot join. Set it to 0."
             )
-        if traits.router_weight is not None:
+        if traits.router_weight:
             logger.info("The router loss is applied with weight %g.", traits.router_weight)
+        elif any(_EXPERTS.search(name) for name, _ in root.named_parameters()):
+            logger.warning(
+                "This %s model has experts, but gives no router loss with a weight above 0, and "
+                "flame updates no routing bias. Nothing balances its experts, so a few may take "
+                "most tokens.",
+                root.config.model_type,
+            )
         fused = self._fused_loss(traits) if may_fuse and traits.loss == "fused" else None
         whole = WholeModel(root, traits, fused, training.z_loss)
         blocks = dict(enumerate(root.get_submodule(name) for name in block_names(root)))
@@ -174,6 +193,7 @@ class Assembler:
         own = self._probed(None)
         check_fla_backward(own, seq_len)
         traits = probe_loss(own, seq_len)
+        check_causal(own, seq_len)
         model = own if family.own_kernels else self._probed(ATTENTION_NAME)
         kernels: dict[int | None, Kernel] = dict.fromkeys(shape.windows if shape else (), "eager")
         blocks = range(decoders.MeasuredSizes.of(model, family).layers)

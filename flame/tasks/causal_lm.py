@@ -2,7 +2,9 @@
 
 import copy
 import json
+import logging
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from flame.config.data import DataConfig
 from flame.config.schema import ModelConfig, ParallelismConfig, TrainingConfig
 from flame.data.held_out import HeldOut, read_held_out
+from flame.data.lanes import longest_piece
 from flame.data.stream import open_stream
 from flame.data.tokenizer import Tokenizer, load_tokenizer
 from flame.errors import UserError
@@ -28,10 +31,13 @@ from flame.models.assets import write_assets, write_tokenizer_digests
 from flame.models.build import build_on_meta, hf_config, hidden_matrices
 from flame.models.init import initial_weights
 from flame.models.libraries import package_of
+from flame.models.positions import check_length, scale_rope_by_document
 from flame.models.pretrained import open_pretrained
 from flame.parallel.mesh import Mesh
 from flame.tasks.assembler import Assembler
 from flame.tasks.task import Stream, Task
+
+logger = logging.getLogger(__name__)
 
 SHAPE_FIELDS = (
     "model_type",
@@ -57,7 +63,8 @@ class CausalLM(Task):
         self._parallelism = parallelism
         self.row_tokens = training.seq_len
         self.tokenizer, self.config, fields = self._read_model()
-        self._boundary_ids = vocabulary.fit_to_tokenizer(self.config, self.tokenizer)
+        self._declared_ids = self.config.get_text_config().vocab_size
+        vocabulary.fit_to_tokenizer(self.config, self.tokenizer)
         self._shape = None
         if is_described(fields):
             vocab_size = self.config.get_text_config().vocab_size
@@ -85,12 +92,19 @@ class CausalLM(Task):
             self._training.seed,
             attn_implementation=attention,
         )
-        vocabulary.free_padding_row(model, self._boundary_ids)
+        vocabulary.free_padding_rows(model)
+        if self._training.varlen:
+            scale_rope_by_document(model, longest_piece(self._training))
         return model.train()
 
     @cached_property
     def _blueprint(self) -> PreTrainedModel:
         return self.build_model()
+
+    def parameter_count(self) -> int:
+        if self._shape is not None:  # Without building what may be a million layers.
+            return self._shape.parameters
+        return sum(parameter.numel() for parameter in self._blueprint.parameters())
 
     def assemble(self, mesh: Mesh) -> Assembly:
         return self._assembler(mesh.device).assemble(mesh, self._model.attention)
@@ -100,6 +114,8 @@ class CausalLM(Task):
         return self._assembler(device).reference()
 
     def _assembler(self, device: torch.device) -> Assembler:
+        if self._shape is None:
+            check_length(self._blueprint, self._training.seq_len, self._model.trust_remote_code)
         sections = (self._training, self._parallelism)
         return Assembler(self.build_model, self._blueprint, self._shape, *sections, device)
 
@@ -126,6 +142,24 @@ class CausalLM(Task):
 
     def _open_pretrained(self, source: str) -> Mapping[str, torch.Tensor]:
         return open_pretrained(source, self._blueprint, self._model.trust_remote_code)
+
+    def review_frozen(self, root: Any) -> None:
+        if root.get_input_embeddings().weight.requires_grad:
+            return
+        model, known = self._model, self._declared_ids
+        ids = load_tokenizer(model.tokenizer_path or "", model.trust_remote_code).vocab_size
+        if model.pretrained not in (None, model.tokenizer_path):
+            # Many models have spare rows, which new tokens take and no training has touched.
+            with suppress(UserError):
+                base = load_tokenizer(model.pretrained or "", model.trust_remote_code)
+                known = min(known, base.vocab_size)
+        if ids > known:
+            logger.warning(
+                "The tokenizer has %d tokens that are new to the model, and the embeddings are "
+                "frozen, so the model can never learn to read or write them. Train them first, "
+                "with lora.rank 0 and the language model not in vision.freeze.",
+                ids - known,
+            )
 
     def growable(self) -> set[str]:
         return vocabulary.vocabulary_tensors(self._blueprint)

@@ -122,6 +122,9 @@ class FlowMatching(Task):
     def _blueprint(self) -> nn.Module:
         return wan_model.build_transformer(self._wan.transformer)
 
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self._blueprint.parameters())
+
     def assemble(self, mesh: Mesh) -> Assembly:
         if self._training.compile:
             shapes = self._buckets | {prompt.size for prompt in self._prompts}

@@ -45,6 +45,9 @@ class Stream(Protocol):
     def wait(self, timeout: float) -> bool:
         """Whether next would now return, or raise, without blocking."""
 
+    def peek(self) -> Batch:
+        """The batch that next will give. The position stays."""
+
     def __next__(self) -> Batch: ...
 
     def state(self) -> dict[str, Any]:
@@ -67,6 +70,9 @@ class Task(Protocol):
         """Collective: work that the ranks share before data is read and the model is built."""
         return
 
+    def parameter_count(self) -> int:
+        """At least this many. It is asked before anything large is built."""
+
     def assemble(self, mesh: Mesh) -> Assembly:
         """This rank's stages of the model."""
 
@@ -77,6 +83,10 @@ class Task(Protocol):
         self, wanted: Collection[str], device: torch.device
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole tensors by their stored names, the same on every layout."""
+
+    def review_frozen(self, root: Any) -> None:
+        """Warn of what the assembled model would have to learn, and cannot."""
+        return
 
     def growable(self) -> set[str]:
         """The tensors that weights to start from may hold fewer rows of."""

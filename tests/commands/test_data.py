@@ -39,7 +39,7 @@ def test_show_takes_the_global_batch_from_the_launcher(tmp_path, capsys, monkeyp
     ]
     assert lines == shown(capsys, argv, 1, 3)[6:]
     for line in lines:
-        assert list(line) == ["step", "row", "input_ids", "text"]
+        assert list(line) == ["step", "row", "input_ids", "text", "labels"]
         assert line["text"].replace("<|endoftext|>", "\u0100") == "".join(
             map(chr, line["input_ids"])
         )

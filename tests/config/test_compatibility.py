@@ -7,7 +7,7 @@ import pytest
 
 from flame.config.keys import KEYS
 from flame.config.loading import load_config
-from flame.config.unavailable import FEATURE_OF_KEY
+from flame.config.unavailable import UNAVAILABLE
 from flame.errors import UserError
 
 LAUNCH_LINE = """
@@ -205,4 +205,4 @@ def test_all_refusals_come_in_one_message(load):
 
 
 def test_no_key_is_both_offered_and_unavailable():
-    assert not FEATURE_OF_KEY.keys() & KEYS.keys()
+    assert not UNAVAILABLE.keys() & KEYS.keys()

@@ -59,7 +59,7 @@ def test_broken_toml_is_reported_with_its_file_and_line(load, line, hint):
         (b"", "m.json, line 1"),
         (b"[1]", "one JSON object"),
         (b'{"a": 1, "a": 2}', "a twice"),
-        (b"[" * 100_000, "cannot be read"),
+        (b"[" * 100_000, "more than 64 levels deep"),
         (b"\xff\xfe{", "not text"),
         (b" " * (MAX_BYTES + 1), "too large"),
     ],

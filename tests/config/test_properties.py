@@ -66,7 +66,7 @@ def jobs(draw):
 def as_recipe(values):
     sections = {}
     for name, value in values.items():
-        section, field = name.split(".")
+        section, field = name.split(".", 1)
         sections.setdefault(section, {})[field] = value
     return tomli_w.dumps(sections)
 

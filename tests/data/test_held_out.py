@@ -11,7 +11,7 @@ from flame.config.validation import ValidationConfig
 from flame.data.builtin import builtin_documents
 from flame.data.held_out import read_held_out
 from flame.data.held_out_sources import check_held_out, held_out_notices, held_out_sources
-from flame.data.shards import write_shards
+from flame.data.shard_files import write_shards
 from flame.data.tokenizer import ByteTokenizer
 from flame.errors import UserError
 

@@ -214,5 +214,5 @@ def test_each_version_goes_on_with_the_rows_that_it_gave_when_it_was_written(
     first, state = run(config, 1, rows=2, state=saved["state"])
     assert flat(first) + rows_of(config, 2, rows=2, state=state) == saved["next_rows"]
     assert state["tokenizer"] == ByteTokenizer().describe()
-    with pytest.raises(UserError, match=r"version 3.*Upgrade flame"):
-        run(config, 1, state=saved["state"] | {"version": 3})
+    with pytest.raises(UserError, match=r"version 4.*Upgrade flame"):
+        run(config, 1, state=saved["state"] | {"version": 4})

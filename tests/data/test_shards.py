@@ -8,7 +8,8 @@ import pytest
 
 from flame.data import shards
 from flame.data.checks import check_data
-from flame.data.shards import MANIFEST, write_shards
+from flame.data.shard_files import write_shards
+from flame.data.spec import SHARDS_MANIFEST as MANIFEST
 from flame.data.tokenizer import ByteTokenizer
 from flame.data.tokenizing import tokenize_sources
 from flame.errors import UserError
@@ -110,8 +111,8 @@ def test_shards_that_do_not_fit_are_refused(tmp_path):
     (folder / "shard-00000.tokens").write_bytes(b"cut")
     with pytest.raises(UserError, match="Copy it again"):
         run(config_for(folder), 1)
-    (folder / MANIFEST).write_text(json.dumps({"version": 2}))
-    with pytest.raises(UserError, match=r"version 2.*Upgrade flame"):
+    (folder / MANIFEST).write_text(json.dumps({"version": 3}))
+    with pytest.raises(UserError, match=r"version 3.*Upgrade flame"):
         run(config_for(folder), 1)
 
 

@@ -12,9 +12,9 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from flame.data import tiktokens
 from flame.data.builtin import builtin_documents
-from flame.data.shards import write_shards
+from flame.data.shard_files import write_shards
 from flame.data.tokenizer import load_tokenizer, save_byte_level
-from flame.data.tokenizer_class import pin_tokenizer_class
+from flame.data.tokenizer_class import make_tokenizer_portable
 from flame.data.tokenizer_probes import is_same_tokenizer
 from flame.errors import UserError
 from tests.data.corpus import config_for, run, write
@@ -31,7 +31,7 @@ def saved_and_loaded(tokenizer, folder, model_type="llama"):
     """Beside a model's config, as in an export, since that can decide the tokenizer's class."""
     tokenizer.save(folder)
     AutoConfig.for_model(model_type).save_pretrained(folder)
-    pin_tokenizer_class(folder)
+    make_tokenizer_portable(folder)
     return AutoTokenizer.from_pretrained(folder)
 
 
@@ -88,7 +88,7 @@ def openai_encoding(name, ranks, monkeypatch):
 )
 def test_a_known_ranks_file_gets_its_pattern_and_specials(name, size, monkeypatch):
     known = openai_encoding(name, {}, monkeypatch)
-    assert tiktokens.KNOWN_BY_SIZE[size] == (known["pat_str"], known["special_tokens"])
+    assert tiktokens.OPENAI_BY_SIZE[size][1:] == (known["pat_str"], known["special_tokens"])
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2"])

@@ -16,11 +16,13 @@ from tests.models.checks import (
     merged,
 )
 from tests.support import ranks
+from tests.support.marks import needs_fla
 from tests.support.reference import assert_gradients_match
 
 MARKS = [
     pytest.mark.slow,
     pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter runs on a CPU"),
+    needs_fla,
     pytest.mark.usefixtures("interpreted_ranks"),
 ]
 ROOT = Path(__file__).parents[2]
@@ -52,6 +54,7 @@ def skip_probes():
     from flame.tasks import assembler
 
     assembler.probe_loss = lambda *_: Traits()
+    assembler.check_causal = lambda *_: None
     assembler.probe_packing = lambda *_: "cu_seqlens"
     assembler.decoders.check_staged_isolation = lambda *_: None
 

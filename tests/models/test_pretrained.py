@@ -57,13 +57,22 @@ def test_changes_that_the_weights_allow(tmp_path, caplog):
     assert "9 tensors" in caplog.text and "model.layers.1." in caplog.text
 
 
-@pytest.mark.parametrize("saved", ["llama", "tied"])
-def test_a_stored_head_that_a_tie_drops_is_reported_if_it_differs(tmp_path, caplog, saved):
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_stored_head_is_not_dropped_for_a_config_that_says_tied(tmp_path, caplog, kind):
+    saved = stock_model(kind)
+    saved.save_pretrained(tmp_path)
+    stock_model(kind, tie_word_embeddings=True).config.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=r"stores lm_head.weight .* tie_word_embeddings is true"):
+        weights_for(tmp_path, kind, tie_word_embeddings=True)
+    assert weights_for(tmp_path, kind)["lm_head.weight"].equal(saved.lm_head.weight)
+
+
+def test_both_ends_of_a_tie_may_be_stored(tmp_path, caplog):
     stock_model("tied").config.save_pretrained(tmp_path)
-    state = {name: tensor.clone() for name, tensor in stock_model(saved).state_dict().items()}
+    state = {name: tensor.clone() for name, tensor in stock_model("tied").state_dict().items()}
     save_file(state, tmp_path / "model.safetensors")
-    weights_for(tmp_path, "tied")
-    assert ("not used: lm_head.weight" in caplog.text) == (saved == "llama")
+    assert weights_for(tmp_path, "tied")["lm_head.weight"].equal(state["lm_head.weight"])
+    assert "not used" not in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])

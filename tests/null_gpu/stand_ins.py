@@ -47,4 +47,5 @@ def _assume_answers(model):
     traits = Traits(l2warp=getattr(model.config, "use_l2warp", False))
     assembler.probe_loss = lambda *_: traits
     assembler.probe_packing = lambda *_: "cu_seqlens"
+    assembler.check_causal = lambda *_: None
     decoders.check_staged_forward = decoders.check_staged_isolation = lambda *_: None

@@ -143,9 +143,9 @@ def test_what_is_no_run_is_told_so(tmp_path):
         main([str(run)])
 
 
-def test_a_run_that_cannot_draw_itself_only_warns(tmp_path, caplog):
+def test_a_run_that_cannot_draw_itself_only_warns(tmp_path, caplog, monkeypatch):
     run = make_run(tmp_path / "a")
-    (run / "report.png").mkdir()
+    monkeypatch.setattr("flame.results.figure.save_figure", None)
     report_on_itself(run)
     assert "Could not draw" in caplog.text
 

@@ -175,3 +175,13 @@ def assert_same_curve(run, reference):
         assert found.pop("loss") == pytest.approx(expected.pop("loss"), abs=1e-4)
         assert found.pop("grad_norm") == pytest.approx(expected.pop("grad_norm"), rel=1e-4)
         assert found == expected
+
+
+def _logged_rank(argv):
+    lines = capture_log("flame")
+    return _run_rank(argv, 10**9), "\n".join(lines)
+
+
+def run_logged(argv):
+    """The exit status or the error, and the log."""
+    return run_ranks(1, _logged_rank, argv, init_group=False)[0]

@@ -1,6 +1,10 @@
 """Parameters that are shared out between the default run, CI and the weekly exhaustive run."""
 
+from importlib.util import find_spec
+
 import pytest
+
+needs_fla = pytest.mark.skipif(not find_spec("triton"), reason="triton is built only for Linux")
 
 
 def tiers(quick, slow, exhaustive):

@@ -17,6 +17,7 @@ def stock_model(fields, weights):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields))
     assert set(weights) >= {name for name, _ in model.named_parameters()}
     model.load_state_dict(weights, strict=False)
+    model.get_input_embeddings().padding_idx = None  # Every token of the data is to be learnt.
     return model
 
 

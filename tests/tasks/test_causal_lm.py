@@ -148,7 +148,7 @@ def test_a_hub_model_starts_at_the_loss_that_transformers_gives_it(tmp_path):
         ({"model_type": "gtp2"}, {}, "Did you mean 'gpt2'"),
         (EVERY["gpt2"], {"model__overrides__n_layers": 2}, "nearest is n_layer"),
         (EVERY["gpt2"] | {"num_attention_heads": 5}, {}, "divisible"),
-        (EVERY["gpt2"] | {"n_positions": 32}, {}, "only 32 learned positions"),
+        (EVERY["gpt2"] | {"n_positions": 32}, {}, "only 32 positions.*n_positions"),
         (TINY | {"hidden_act": "swiglu"}, {}, "swiglu"),
     ],
 )

@@ -1,6 +1,7 @@
-"""Parquet and Arrow, of which only the columns of text and images are read."""
+"""Parquet and Arrow, of which only the columns that training uses are read."""
 
 import io
+import os
 import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
@@ -34,6 +35,7 @@ from flame.errors import UserError
 
 # A larger row group is decoded a block at a time.
 LARGEST_WHOLE_GROUP = 16 << 20
+_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _COLUMN_CHUNK_METADATA_BYTES = 1000
 # A row group's size counts its page headers, whose statistics hold values of up to 4 KiB.
 _PAGE_HEADER_BYTES = 32 << 10
@@ -43,7 +45,7 @@ _PAGE_HEADER_BYTES = 32 << 10
 class ColumnBlock:
     context: ReadContext
     file: DataFile
-    # None where the values are structs of several columns.
+    # None where the columns may hold images. With masks, the values are structs too.
     field: str | None
     first_row: int
     values: Any
@@ -62,12 +64,11 @@ class ColumnBlock:
             cell = self.values[index]
             if self.field is None:
                 return self._mixed(cell.as_py(), f"row {self.first_row + index + 1}")
-            if isinstance(cell, pa.ListScalar) and cell.is_valid:
-                value = cell.values.to_numpy(zero_copy_only=False)
-            else:
-                value = cell.as_py()
-                value = value.decode() if isinstance(value, bytes) else value
-            return self.context.document(value, self.field)
+            cells = cell.items() if isinstance(cell, pa.StructScalar) else [(self.field, cell)]
+            fields = {name: _value(each) for name, each in cells}
+            if self.field not in fields:
+                raise Malformed(f"{self.field} holds a struct, not text or a list of ids")
+            return self.context.document(fields, self.field)
         except (Malformed, UnicodeDecodeError) as error:
             problem = str(error) if isinstance(error, Malformed) else NOT_UTF8
             return BadRecord(self.file, f"row {self.first_row + index + 1}", problem)
@@ -79,18 +80,25 @@ class ColumnBlock:
         return mixed_record(self.context, fields, partial(BadRecord, self.file, place))
 
 
+def _value(cell: Any) -> Any:
+    if isinstance(cell, pa.ListScalar) and cell.is_valid:
+        return cell.values.to_numpy(zero_copy_only=False)
+    value = cell.as_py()
+    return value.decode() if isinstance(value, bytes) else value
+
+
 @dataclass(frozen=True)
 class _Columns:
-    """Those of a file that are read: its text, and its images if the task takes them."""
+    """Those of a file that are read: its text or ids, their masks, and a task's images."""
 
     names: list[str]
-    # The one column, if it holds plain text or ids.
+    # The column of plain text or ids, unless there may be images.
     field: str | None
 
     def of(self, batch: Any) -> Any:
-        return (
-            batch.column(self.field) if self.field else batch.select(self.names).to_struct_array()
-        )
+        if self.names == [self.field]:
+            return batch.column(self.field)
+        return batch.select(self.names).to_struct_array()
 
 
 class ParquetGroups:
@@ -99,7 +107,7 @@ class ParquetGroups:
     def __init__(self, context: ReadContext, file: DataFile) -> None:
         self._context, self._file = context, file
         self._metadata = metadata = pq.read_metadata(self._footer())
-        self._columns = _columns(context, file, metadata.schema.to_arrow_schema().names)
+        self._columns = _columns(context, file, metadata.schema.to_arrow_schema())
         paths = [metadata.schema.column(i).path for i in range(metadata.num_columns)]
         self._leaves = [leaf for name in self._columns.names for leaf in _leaves(paths, name)]
         groups = range(metadata.num_row_groups)
@@ -210,7 +218,7 @@ class ArrowGroups:
             mapped.seek(0)
             content = mapped.read_buffer()
         reader = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(content)
-        self._columns = _columns(context, file, reader.schema.names)
+        self._columns = _columns(context, file, reader.schema)
         # A stream has no index, but walking it touches only the batches' headers.
         self._batch = list(reader).__getitem__ if is_stream else reader.get_batch
         count = reader.stats.num_record_batches if is_stream else reader.num_record_batches
@@ -265,6 +273,8 @@ class GroupReader:
         if number >= len(self._windows):
             return None
         group, block, blocks, rows, shared = self._windows[number]
+        if self._file.format == "arrow":  # It is mapped, and so is not read through the storage.
+            self._file.require_unchanged(os.stat(self._file.location))
         cache, run = self._context.cache, (self._file, "group", group)
         decode = partial(nth_block, cache, run, block, blocks, partial(self._blocks, group))
         load = partial(cache.get, (run, block), decode)
@@ -284,7 +294,7 @@ def arrow_records(
     if stream.peek(6)[:6] == b"ARROW1":
         stream.read(8)
     reader = pa.ipc.open_stream(stream)
-    columns, row = _columns(context, file, reader.schema.names), 0
+    columns, row = _columns(context, file, reader.schema), 0
     for batch in reader:
         block = ColumnBlock(context, file, columns.field, row, columns.of(batch))
         size = batch.nbytes // max(len(block), 1)
@@ -323,16 +333,18 @@ def _boundary(edges: list[int], at: int, piece: Piece) -> int:
     return edge if abs(edge - row) * piece.scale <= piece.slack * edges[-1] else row
 
 
-def _columns(context: ReadContext, file: DataFile, names: list[str]) -> _Columns:
-    if (field := text_field(context, names)) is None:
+def _columns(context: ReadContext, file: DataFile, schema: Any) -> _Columns:
+    names, images = schema.names, image_field(context, schema.names)
+    lists = [column.name for column in schema if isinstance(column.type, _LIST_TYPES)]
+    field = None if images else context.masked_ids_field(lists)
+    if (field := field or text_field(context, names)) is None:
         raise UserError(f"{file}: {context.missing_field(names)}.")
-    images = image_field(context, names)
-    if twice := next((name for name in (field, images) if name and names.count(name) > 1), None):
+    masks = context.mask_fields(lists) if field in lists else []
+    read = list(dict.fromkeys(filter(None, [field, images, *masks])))
+    if twice := next((name for name in read if names.count(name) > 1), None):
         raise UserError(f"{file} has several columns named {twice}. Rename all but one.")
-    if images:
-        return _Columns([field, images], None)
-    is_mixed = context.images is not None and (file.is_metadata or field == TEXTS_FIELD)
-    return _Columns([field], None if is_mixed else field)
+    is_mixed = context.images is not None and (images or file.is_metadata or field == TEXTS_FIELD)
+    return _Columns(read, None if is_mixed else field)
 
 
 def _leaves(paths: list[str], name: str) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 from flame.data.choosing import is_image_name
 from flame.data.formats.records import (
     DEFAULT_FIELDS,
+    IDS_FIELD,
     BadRecord,
     Illustrated,
     ImagePath,
@@ -45,9 +46,16 @@ def text_field(context: ReadContext, names: Iterable[str], has_image: bool = Fal
     return find_name(names, TEXT_ALONE_FIELDS)
 
 
-def text_alone(context: ReadContext, value: Any, field: str) -> Record:
+def masked_ids_field(context: ReadContext, fields: Mapping[str, Any]) -> str | None:
+    if IDS_FIELD not in fields:
+        return None
+    return context.masked_ids_field([name for name in fields if isinstance(fields[name], list)])
+
+
+def text_alone(context: ReadContext, fields: Mapping[str, Any], field: str) -> Record:
+    value = fields[field]
     if field != TEXTS_FIELD or not isinstance(value, list):
-        return context.document(value, field)
+        return context.document(fields, field)
     return PARAGRAPH.join(_text(text) for text in value if text not in (None, "")) or None
 
 
@@ -73,7 +81,7 @@ def mixed_record(
     if isinstance(texts, list) and not any(isinstance(text, int) for text in texts):
         parts = _interleaved(texts, images or [], find_image)
     elif images == []:
-        return context.document(texts, texts_name)
+        return context.document(fields, masked_ids_field(context, fields) or texts_name)
     else:
         images = images if isinstance(images, list) else [images]
         parts = [*(_image(image, find_image) for image in images), _text(texts)]

@@ -16,13 +16,14 @@ from flame.data.formats.decoding import (
     is_utf8,
     utf8_size,
 )
-from flame.data.formats.fields import mixed_record
+from flame.data.formats.fields import masked_ids_field, mixed_record
 from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
 from flame.data.storage import DataFile
 from flame.errors import UserError
 
 # Not strict: a raw tab inside a string has only one meaning.
 _DECODER = json.JSONDecoder(strict=False)
+_TOO_DEEP = "its JSON is nested too deeply to be read"
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
@@ -59,7 +60,9 @@ def parse_line(context: ReadContext, line: bytes | str, bad: Callable[[str], Bad
         return bad(NOT_UTF8)
     except json.JSONDecodeError as error:
         return bad(f"this is not JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1})")
-    except (Malformed, ValueError, RecursionError) as error:
+    except RecursionError:
+        return bad(_TOO_DEEP)
+    except (Malformed, ValueError) as error:
         return bad(str(error))
 
 
@@ -68,12 +71,12 @@ def _record(context: ReadContext, value: Any, bad: Callable[[str], BadRecord]) -
         raise Malformed(f"the record is a JSON {type(value).__name__}, not an object")
     if context.images is not None:
         return mixed_record(context, value, bad)
-    usual = context.field or "text"
+    usual = masked_ids_field(context, value) or context.field or "text"
     if (field := usual if usual in value else context.find_field(value)) is None:
         raise Malformed(context.missing_field(value))
     if isinstance(value[field], dict) and "0" in value[field]:
         raise Malformed(f'{field} is a whole column (save a data frame with orient="records")')
-    return context.document(value[field], field)
+    return context.document(value, field)
 
 
 class _Values:
@@ -125,7 +128,9 @@ class _Values:
                     line = self._line + self._buffer.count("\n", self._at, error.pos)
                     reason = error.msg.removesuffix(" at").removesuffix(" starting")
                     raise self._broken(line, f"this is not JSON ({reason})") from None
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                raise self._broken(self._line, _TOO_DEEP) from None
+            except ValueError as error:
                 raise self._broken(self._line, str(error)) from None
             else:
                 source = self._buffer[self._at : end]

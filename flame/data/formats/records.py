@@ -1,6 +1,6 @@
 """What every reader gives: records, in blocks that are decoded together."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -8,9 +8,12 @@ import numpy as np
 
 from flame.config.images import ImageDataConfig
 from flame.data.cache import Cache
+from flame.data.formats.masks import apply_masks, is_loss_field, is_mask_field, warn_of_ignored
+from flame.data.loss_mask import plain_ids
 from flame.data.storage import DataFile, Storage
 
-DEFAULT_FIELDS = ("text", "content", "input_ids")
+IDS_FIELD = "input_ids"
+DEFAULT_FIELDS = ("text", "content", IDS_FIELD)
 # What Python spends on a record beyond its content.
 RECORD_OVERHEAD_BYTES = 250
 
@@ -85,6 +88,8 @@ class ReadContext:
     images: ImageDataConfig | None = None
     # For positions of version 1, which count line ends and unread columns too.
     by_stored_size: bool = False
+    # For positions of versions 1 and 2, which count padding too.
+    ignores_masks: bool = False
 
     def block_share(self, record: Record, stored_size: int) -> int:
         """How much of a block a record fills, which columns that are not read must not change."""
@@ -102,13 +107,26 @@ class ReadContext:
     def find_field(self, names: Iterable[str]) -> str | None:
         return find_name(names, (self.field,) if self.field else DEFAULT_FIELDS)
 
+    def mask_fields(self, names: Iterable[str]) -> list[str]:
+        """Those that go with a record's ids."""
+        found = list(filter(is_mask_field, names))
+        if found and self.ignores_masks:
+            warn_of_ignored(tuple(found))
+        return [] if self.ignores_masks else found
+
+    def masked_ids_field(self, lists: Collection[str]) -> str | None:
+        """Ids with a loss mask go before the text that they were made of, which has no mask."""
+        has_ids = self.field is None and IDS_FIELD in lists
+        return IDS_FIELD if has_ids and any(map(is_loss_field, self.mask_fields(lists))) else None
+
     def missing_field(self, names: Iterable[str]) -> str:
         usual = "text, caption or texts" if self.images else "text, content or input_ids"
         wanted = self.field or usual
         present = ", ".join(repr(name[:40]) for name in list(names)[:30]) or "none"
         return f"there is no field {wanted} (the fields are {present}; set training.text_field)"
 
-    def document(self, value: Any, field: str) -> Document | None:
+    def document(self, fields: Mapping[str, Any], field: str) -> Document | None:
+        value = fields[field]
         if value is None or isinstance(value, str):
             return value or None
         if not isinstance(value, list | np.ndarray):
@@ -121,13 +139,25 @@ class ReadContext:
             ids = None
         if ids is None or ids.ndim != 1 or ids.dtype.kind not in "iu":
             raise Malformed(f"{field} holds a list that is not of token ids")
+        self._check_range(ids, field)
+        masks = {name: fields[name] for name in self.mask_fields(fields) if name != field}
+        if not masks:
+            return ids
+        try:
+            tokens = apply_masks(ids, masks)
+        except ValueError as error:
+            raise Malformed(str(error)) from None
+        if tokens is not None:  # Shifted labels end in one more id.
+            self._check_range(plain_ids(tokens[-1:]), "labels")
+        return tokens
+
+    def _check_range(self, ids: np.ndarray, field: str) -> None:
         low, high = ids.min(), ids.max()
         if low < 0 or high >= self.vocab_size:
             raise Malformed(
                 f"{field} holds the id {low if low < 0 else high}, outside the tokenizer's "
                 f"{self.vocab_size} ids (set model.tokenizer_path to the one that made them)"
             )
-        return ids
 
 
 class Block(Protocol):

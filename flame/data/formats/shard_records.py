@@ -15,6 +15,7 @@ from flame.data.formats.decoding import NOT_UTF8, UTF16_MARKS
 from flame.data.formats.fields import (
     TEXT_ALONE_FIELDS,
     image_field,
+    masked_ids_field,
     mixed_record,
     text_alone,
     text_field,
@@ -126,9 +127,9 @@ def _record(context: ReadContext, sample: ShardSample, nearby: set[str]) -> Reco
             return _with_images(context, sample, nearby, bad)
         fields = _text_fields(context, sample)
         wanted = (context.field,) if context.field else TEXT_ALONE_FIELDS
-        if (name := find_name(fields, wanted)) is None:
+        if (name := masked_ids_field(context, fields) or find_name(fields, wanted)) is None:
             raise Malformed(_lacking("text", sample, "training.text_field", fields))
-        return text_alone(context, fields[name], name)
+        return text_alone(context, fields, name)
     except Malformed as error:
         return bad(str(error))
 

@@ -12,7 +12,14 @@ from typing import Any
 
 from flame.data.formats.decoding import NOT_UTF8, as_text, bounded_lines, is_utf8, utf8_size
 from flame.data.formats.fields import image_field, listed_cells, mixed_record, text_field
-from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
+from flame.data.formats.records import (
+    IDS_FIELD,
+    BadRecord,
+    Deferred,
+    Malformed,
+    ReadContext,
+    Record,
+)
 from flame.data.storage import DataFile
 from flame.errors import UserError
 
@@ -29,7 +36,9 @@ def table_records(
         return
     dialect, header, field = found
     delimiter = dialect["delimiter"]
-    column = header.index(field)
+    field = context.masked_ids_field(header) or field
+    names = [field, *(context.mask_fields(header) if _is_ids(field) else ())]
+    columns = {name: header.index(name) for name in names}
     has_images = context.images is not None and (image_field(context, header) or file.is_metadata)
     rows = csv.reader(lines, **dialect, strict=True)
     while True:
@@ -50,7 +59,8 @@ def table_records(
                     context, cells, partial(BadRecord, file, f"line {lines.first}")
                 )
             else:
-                record = _cell(context, row[column] if column < len(row) else "", field)
+                cells = {name: row[at] if at < len(row) else "" for name, at in columns.items()}
+                record = _document(context, cells, field)
         except csv.Error as error:
             record = BadRecord(file, f"line {lines.first}", f"the quotes do not match ({error})")
             lines.give_back_all_but_first()
@@ -59,18 +69,27 @@ def table_records(
         yield record, context.block_share(record, lines.characters)
 
 
-def _cell(context: ReadContext, cell: str, field: str) -> Record:
-    if not is_utf8(cell):
+def _is_ids(field: str) -> bool:
+    return field.strip().lower() == IDS_FIELD
+
+
+def _document(context: ReadContext, cells: dict[str, Any], field: str) -> Record:
+    if not is_utf8(cells[field]):
         raise Malformed(NOT_UTF8)
-    if cell and field.strip().lower() == "input_ids":
-        if not re.fullmatch(r"\[?[-\d\s,]*\]?", cell):
-            raise Malformed(f"{field} is not a list of token ids")
-        try:
-            ids = json.loads(f"[{','.join(cell.strip('[]').replace(',', ' ').split())}]")
-        except ValueError:
-            raise Malformed(f"{field} is not a list of token ids") from None
-        return context.document(ids, field)
-    return cell or None
+    if not cells[field] or not _is_ids(field):
+        return cells[field] or None
+    # A cell of one word, such as a class label, is no mask.
+    lists = [name for name in cells if name == field or re.search(r"\[|\d[\s,]", cells[name])]
+    return context.document({name: _numbers(cells[name], name) for name in lists}, field)
+
+
+def _numbers(cell: str, name: str) -> list[Any]:
+    """As JSON, Python or numpy prints a list."""
+    entries = cell.strip().strip("[]").replace(",", " ").lower().split()
+    try:
+        return json.loads(f"[{','.join(entry.removesuffix('.') for entry in entries)}]")
+    except (ValueError, RecursionError):
+        raise Malformed(f"{name} is not a list of token ids") from None
 
 
 def _find_header(

@@ -14,6 +14,7 @@ from flame.data.formats.records import Document, Illustrated, ImagePath, Malform
 from flame.data.images.decoding import decode_image, read_image_file
 from flame.data.images.encoder import ImageEncoder, Tiles
 from flame.data.lanes import longest_piece, tokenise
+from flame.data.loss_mask import plain_ids
 from flame.data.storage import DataFile
 from flame.data.tokenizer import without_surrogates
 from flame.errors import UserError
@@ -82,7 +83,7 @@ class SampleEncoder:
         return self.tokenizer.encode_documents([text])[0][len(self._opening) : -1]
 
     def _checked(self, ids: np.ndarray) -> np.ndarray:
-        if (ids == self._encoder.image_token_id).any():
+        if (plain_ids(ids) == self._encoder.image_token_id).any():
             raise Malformed(f"its text holds the image token, {self._encoder.image_token_id}")
         return ids
 

@@ -6,7 +6,6 @@ from itertools import product
 import numpy as np
 
 from flame.data.video.clip import Clip
-from flame.data.video.frames import to_mp4
 from flame.errors import UserError
 
 COLOURS = {"red": (230, 40, 40), "green": (40, 200, 60), "blue": (50, 90, 240)}
@@ -23,7 +22,7 @@ def builtin_clips(split: str) -> list[Clip]:
         )
     clips = []
     for colour, direction, track in product(COLOURS, DIRECTIONS, TRACKS[split]):
-        name = f"{colour}-{direction}-{track}.mp4"
+        name = f"{colour}-{direction}-{track}.ppm"
         read = functools.partial(_as_file, colour, direction, track)
         caption = f"a {colour} square moves {direction}"
         clips.append(Clip(name, f"builtin/{name}", False, caption, read))
@@ -39,4 +38,6 @@ def moving_square(colour: str, direction: str, track: int) -> np.ndarray:
 
 
 def _as_file(colour: str, direction: str, track: int) -> bytes:
-    return to_mp4(moving_square(colour, direction, track), fps=8)
+    """Raw frames, which FFmpeg reads as a video. An encoder's bytes may differ between calls."""
+    header = f"P6\n{SIDE} {SIDE}\n255\n".encode()
+    return b"".join(header + frame.tobytes() for frame in moving_square(colour, direction, track))

@@ -92,17 +92,13 @@ def to_mp4(frames: np.ndarray, fps: int) -> bytes:
     """H.264 in the pixel format that every player shows."""
     import av
 
-    file, options = io.BytesIO(), {"crf": "17"}
-    simd: Any = np.show_config(mode="dicts")["SIMD Extensions"]
-    if {"AVX512_SKX", "X86_V4"} & set(simd.get("found", ())):
-        # x264's AVX-512 code gives other bytes from one call to the next.
-        options["x264-params"] = "asm=AVX2"
+    file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=fps, options=options)
+        stream = container.add_stream("libx264", rate=fps, options={"crf": "17"})
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
         stream.codec_context.colorspace = _BT601  # From 720p on, players would guess another.
-        stream.thread_count = 1  # The bytes would depend on the number of cores.
+        stream.thread_count = 1  # The picture would depend on the number of cores.
         for pixels in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         container.mux(stream.encode())

@@ -1,6 +1,5 @@
 """The videos to sample at each validation."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,7 +38,7 @@ def read_prompts(video: VideoConfig, first_bucket: Bucket) -> list[Prompt]:
     ]
     if not video.prompts_file:
         return prompts
-    path = Path(os.path.expanduser(video.prompts_file))
+    path = Path(video.prompts_file)
     for place, entry in checked_entries(path, "video.prompts_file", "data", _KINDS):
         if "caption" not in entry:
             raise UserError(f"{place} has no caption. Give it one.")

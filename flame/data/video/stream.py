@@ -54,7 +54,12 @@ class ClipStream:
         self._own = Share(global_rows, 1, replica, replicas).slots
         self._bounds = list(accumulate(source.share for source in sources))
         self._taken = _position(state, config.seed, encoders)
-        self._numbers = self._taken.enrol([SavedSource(s.name, s.identity) for s in sources])
+        opened = {source.name: source.identity for source in sources}
+        if self._taken.version < 3:  # The built-in clips were then H.264, of other bytes.
+            for saved in self._taken.sources:
+                if saved.name in opened and saved.name.partition(" ")[0] == "builtin":
+                    opened[saved.name] = saved.identity
+        self._numbers = self._taken.enrol([SavedSource(*each) for each in opened.items()])
         # The lane after the last batch that was begun, which is ahead of the last one taken.
         self._ahead = self._taken.lane_states[0]
         self._loading: deque[tuple[futures.Future[Batch], LaneState]] = deque()
@@ -65,11 +70,13 @@ class ClipStream:
         self._load_ahead(1)
         return bool(futures.wait([self._loading[0][0]], timeout).done)
 
-    def __next__(self) -> Batch:
+    def peek(self) -> Batch:
         self._load_ahead(1)
-        loading, lane = self._loading[0]
-        batch = loading.result()
-        self._loading.popleft()
+        return self._loading[0][0].result()
+
+    def __next__(self) -> Batch:
+        batch = self.peek()
+        _, lane = self._loading.popleft()
         self._taken = replace(self._taken, rows=lane.draws, lane_states={0: lane})
         self._load_ahead(self._depth)
         return batch

@@ -1,0 +1,37 @@
+"""Refusing a model that cannot fit, before minutes are spent on finding that out."""
+
+import os
+
+import torch
+
+from flame.config.layout import Layout
+from flame.config.schema import JobConfig
+from flame.errors import UserError
+
+WEIGHT_BYTES = 4
+
+
+class TooLarge(UserError, MemoryError):
+    """A benchmark reports it as it does any other lack of memory."""
+
+
+def check_capacity(
+    parameters: int, config: JobConfig, layout: Layout, device: torch.device
+) -> None:
+    """Against a lower bound: float32 weights, gradients and optimizer state, evenly sharded."""
+    is_frozen = config.lora.rank or "language" in config.vision.freeze
+    copies = 1 if is_frozen else 3 if config.optimizer.name == "Muon" else 4
+    needed = parameters * WEIGHT_BYTES * copies * layout.replicate / layout.world_size
+    if device.type == "cuda" and not config.training.enable_cpu_offload:
+        room, place = torch.cuda.get_device_properties(device).total_memory, "each GPU"
+    else:
+        room, place = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), "this machine"
+        needed *= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if needed > room:
+        what = "weights" if is_frozen else "weights, gradients and optimizer state"
+        raise TooLarge(
+            f"The model has {parameters:,} parameters. Their {what} alone need "
+            f"{needed / 2**30:,.1f} GiB of memory on {place}, which has {room / 2**30:,.1f} GiB. "
+            "Choose a smaller model, or shard it over more GPUs or nodes: `flame plan` lists the "
+            "layouts that fit."
+        )

@@ -1,0 +1,112 @@
+"""The local files that a job reads, which its run must neither move nor write over."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from fsspec.utils import glob_translate
+
+from flame.config.keys import KEYS
+from flame.config.schema import JobConfig
+from flame.config.writing import split_secrets
+from flame.data.checks import tiktoken_name
+from flame.data.held_out_sources import held_out_sources
+from flame.data.lists import listed_entries
+from flame.data.retry import Retrier
+from flame.data.spec import (
+    SourceSpec,
+    entry_names,
+    has_wildcard,
+    is_pipe,
+    is_url,
+    join_location,
+    local_path,
+    source_specs,
+)
+from flame.data.storage import Storage
+from flame.errors import UserError
+from flame.run_folder import ASSETS, JOB_FILE, METRICS_FILE, WRITTEN, is_own
+
+_MODEL_KEYS = ("model.config", "model.pretrained", "model.tokenizer_path", "vision.processor")
+_OTHER_KEYS = (
+    "vision.encoder",
+    "video.prompts_file",
+    "video.cache_folder",
+    "checkpoint.initial_load_path",
+    "experimental.custom_model_path",
+)
+
+
+def check_inputs(config: JobConfig) -> None:
+    run = Path(os.path.abspath(config.job.dump_folder))
+    cure = "Move it, or choose another job.dump_folder."
+    has_own_assets = is_own(run / ASSETS)
+    for key, entry in _named_paths(config, (*_MODEL_KEYS, *_OTHER_KEYS)):
+        # A run's own config and tokenizer are written again as they are.
+        for name in WRITTEN.keys() - ({ASSETS} if has_own_assets and key in _MODEL_KEYS else set()):
+            if _is_within(entry, run / name):
+                raise UserError(f"{key} reads {entry}, but the run writes {run / name}. {cure}")
+    is_crowded = any((run / name).exists() and not is_own(run / name) for name in WRITTEN)
+    for key, entry in _data_entries(config, with_lists=is_crowded):
+        for name in (METRICS_FILE, *WRITTEN):
+            if _is_within(run, Path(entry), exactly=True) or _takes(entry, run / name):
+                raise UserError(f"{key} reads {entry}, but the run writes {run / name}. {cure}")
+    recipe, target = config.job.config_file, run / JOB_FILE
+    if recipe and _is_within(recipe, target) and not is_own(target) and split_secrets(config)[1]:
+        raise UserError(
+            f"The run writes {target} without this recipe's secrets, and could then not be resumed "
+            "from it. Rename the recipe, or choose another job.dump_folder."
+        )
+
+
+def reads_model(config: JobConfig, folder: Path) -> bool:
+    """Whether the job takes its model, config or tokenizer from this very folder."""
+    entries = (Path(entry) for _, entry in _named_paths(config, (*_MODEL_KEYS, *_OTHER_KEYS)))
+    homes = (entry.parent if entry.is_file() else entry for entry in entries)
+    return any(home.exists() and home.samefile(folder) for home in homes)
+
+
+def _named_paths(config: JobConfig, keys: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    for key in keys:
+        entry = local_path(tiktoken_name(KEYS[key].value_in(config) or ""))
+        if os.path.exists(entry):
+            yield key, entry
+
+
+def _data_entries(config: JobConfig, with_lists: bool) -> Iterator[tuple[str, str]]:
+    held_out = held_out_sources(config.training, config.validation)
+    sections = [("training", config.training), *(("validation", each.config) for each in held_out)]
+    for section, data in sections:
+        for spec in source_specs(data):
+            for entry in _entries_of(spec, with_lists):
+                if not is_url(entry) and not is_pipe(entry):
+                    yield f"{section}.dataset", local_path(entry)
+
+
+def _entries_of(spec: SourceSpec, with_lists: bool) -> Iterator[str]:
+    """A list may be long, so its lines are read only when something has to be moved."""
+    if spec.kind == "list":
+        yield (listing := spec.dataset.removeprefix("list:"))
+        if with_lists and not is_url(listing):
+            yield from listed_entries(listing, Storage(Retrier(0, 0)))
+    elif spec.kind in ("path", "format"):
+        base = spec.data_dir
+        if spec.kind == "path":
+            base = join_location(spec.dataset, base) if base else spec.dataset
+        for entry in [join_location(base, name) for name in spec.data_files] or [base or ""]:
+            yield from entry_names(entry)
+
+
+def _is_within(entry: str | Path, path: Path, exactly: bool = False) -> bool:
+    """As it is spelt, or through links."""
+    pairs = [(Path(form(entry)), Path(form(path))) for form in (os.path.abspath, os.path.realpath)]
+    return any(inner == outer if exactly else inner.is_relative_to(outer) for inner, outer in pairs)
+
+
+def _takes(entry: str, path: Path) -> bool:
+    if os.path.exists(entry) or not has_wildcard(entry):
+        return _is_within(entry, path)
+    pattern = re.compile(glob_translate(os.path.abspath(entry)))
+    foreign = [] if is_own(path) else path.rglob("*")
+    return _is_within(entry, path) or any(pattern.match(str(each)) for each in (path, *foreign))
