@@ -238,9 +238,18 @@ def check_causal(model: PreTrainedModel, seq_len: int) -> None:
     """A model that sees later tokens learns to copy them, with a loss near 0."""
     ids = _sample_ids(model, min(seq_len, PACKED_TOKENS))
     cut, forward = max(1, ids.shape[1] * 3 // 8), own_forward(model, "position_ids")
+
+    def first_results(ids: Tensor) -> Tensor:
+        with _own_randomness(ids.device):  # The same dropout each time.
+            return forward(ids, None)[:, :cut]
+
+    model.train()
     try:
+        if first_results(ids).equal(first_results(torch.cat([ids[:, :cut], ids[:, :-cut]], 1))):
+            return
+        # Rounding alone can differ, as when experts get other numbers of tokens. A gradient tells.
         with _own_randomness(ids.device):
-            by_token = _gradient_by_token(model.train(), lambda: forward(ids, None)[:, :cut])
+            by_token = _gradient_by_token(model, lambda: first_results(ids))
             by_token = by_token.reshape(ids.shape[1], -1).float()
     except Exception:  # It is for the other probes or the first step to explain.
         return

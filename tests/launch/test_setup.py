@@ -134,3 +134,17 @@ def test_a_venv_is_made_once_through_a_kill_and_a_crowd_and_is_then_kept(project
     assert report(start("bash", project / "test.sh", **offline))[0] == str(venv)
     assert list(packages.glob("pytest-*")) and (venv / "the user's file").exists()
     assert "Setting up" not in start("bash", project / "test.sh", **offline).expect(0)
+
+
+def test_the_tests_need_no_triton_on_macos():
+    from packaging.requirements import Requirement
+
+    from scripts.setup_env import requirements
+
+    def names(system):
+        wanted = map(Requirement, requirements(["test"]))
+        return {
+            r.name for r in wanted if not r.marker or r.marker.evaluate({"sys_platform": system})
+        }
+
+    assert names("linux") - names("darwin") == {"triton", "flash-linear-attention"}

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from flame.config.video import Bucket
-from flame.data.video.builtin import builtin_clips
+from flame.data.video.builtin import builtin_clips, moving_square
 from flame.data.video.clip import BadClip
 from flame.data.video.frames import choose_bucket, measure, read_frames, to_mp4
 from tests.data.video.clips import decoded, lossless, picture, pixels
@@ -120,9 +120,13 @@ def test_a_download_that_was_cut_short_is_named_though_its_header_is_whole():
         measure(whole[: len(whole) * 3 // 4], False)
 
 
-def test_the_builtin_clips_have_the_same_bytes_at_each_reading():
-    clips = builtin_clips("train")
-    assert {clip.name: clip.read() for clip in clips} == {c.name: c.read() for c in clips[::-1]}
+def test_the_builtin_clips_need_no_encoder_and_hold_their_frames_exactly(monkeypatch):
+    with monkeypatch.context() as without_ffmpeg:
+        without_ffmpeg.setattr("av.open", None)
+        content = builtin_clips("train")[0].read()
+    size = measure(content, False)
+    found = read_frames(content, False, size.frames, size, "bicubic")
+    assert np.array_equal(found, moving_square("red", "right", 8))
 
 
 def test_a_written_video_keeps_its_frames_and_colours():

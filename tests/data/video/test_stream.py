@@ -65,6 +65,17 @@ def test_a_position_of_version_1_goes_on_with_the_same_rows():
     assert noise[:3].tolist() == pytest.approx(stored["next_noise"])
 
 
+def test_a_run_that_began_on_the_encoded_builtin_clips_goes_on():
+    config = DataConfig(dataset=("mock",))
+    sources = [replace(source, name="builtin") for source in sources_of(config)]
+    state = run(2, config=config, sources=sources)[2]
+    state["sources"][0]["identity"]["fingerprint"] = "of other bytes"
+    resumed = run(1, config=config, sources=sources, state=state | {"version": 2})
+    assert resumed[0] == run(3, config=config, sources=sources)[0][2:]
+    with pytest.raises(UserError, match="builtin have changed"):
+        run(1, config=config, sources=sources, state=state)
+
+
 def test_each_pass_has_every_clip_once_and_each_row_its_own_noise():
     count = 2 * CLIPS_A_BUCKET
     (first, second), *_ = run(2, config=DataConfig(dataset=("mock",)), rows=count)
