@@ -24,10 +24,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flame.config.data import DataConfig
-from flame.data.builtin import builtin_documents
-from flame.data.shard_files import write_shards
-from flame.data.stream import merge_states, open_stream
-from flame.data.tokenizer import load_tokenizer
+from flame.data.formats.token_files import write_shards
+from flame.data.sources.builtin import builtin_documents
+from flame.data.stream.packed import merge_states, open_stream
+from flame.data.tokenizers.tokenizer import load_tokenizer
 
 GPT2 = "openai-community/gpt2"
 BYTES = load_tokenizer("bytes")

@@ -17,7 +17,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from flame.checkpoint.checkpointer import Checkpointer
 from flame.config.checkpoint import CheckpointConfig
-from flame.data.tokenizer import load_tokenizer
+from flame.data.tokenizers.tokenizer import load_tokenizer
 from flame.export.assets import store_assets
 from flame.export.run import export_run
 from flame.metrics.hardware import peak_memory_gib

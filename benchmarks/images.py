@@ -20,10 +20,10 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from flame.config.data import DataConfig
-from flame.config.images import ImageDataConfig
-from flame.data.images.decoding import decode_image
-from flame.data.images.stream import open_image_stream
-from flame.data.tokenizer import load_tokenizer
+from flame.data.formats.pictures import decode_image
+from flame.data.tokenizers.tokenizer import load_tokenizer
+from flame.tasks.vision.data.stream import open_image_stream
+from flame.tasks.vision.data_config import ImageDataConfig
 
 SHARDS, SAMPLES_A_SHARD, ROWS, IMAGES_A_ROW = 16, 250, 8, 8
 BATCH = ROWS * IMAGES_A_ROW

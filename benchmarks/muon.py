@@ -64,7 +64,7 @@ class Runner:
         config = load_config([*self.flags, *own, *lenient])
         task = build_task(config)
         trainer = build_trainer(config, self.world, task)
-        with closing(trainer.feed):
+        with closing(trainer.dataloader):
             validator = Validator(trainer, task)
             began = time.perf_counter()
             for _ in trainer.steps(steps):

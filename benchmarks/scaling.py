@@ -15,12 +15,12 @@ from itertools import islice
 
 import torch
 
-from flame.bench.presets import preset_flags
 from flame.config.loading import load_config
 from flame.engine.build import build_task, build_trainer
 from flame.engine.run import run_job
 from flame.engine.world import World
 from flame.metrics.hardware import peak_memory_gib
+from flame.tools.bench.presets import preset_flags
 
 FACTOR = 10
 

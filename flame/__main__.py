@@ -4,12 +4,14 @@ import difflib
 import importlib
 import sys
 
+from flame import __version__
 from flame.errors import UserError
 from flame.launch.checkouts import use_checkouts
 from flame.log import run_command
 
-# Each is a module of flame.commands, imported only when it is run.
+# Each is a module of flame.cli, imported only when it is run.
 COMMANDS = {
+    "init": "Copy a shipped recipe and its model config.",
     "train": "Check the config, launch the ranks, train and export.",
     "submit": "Render a SLURM script and submit it.",
     "export": "Write a run's checkpoint as a Hugging Face model.",
@@ -25,7 +27,7 @@ COMMANDS = {
 
 def usage() -> str:
     lines = [f"  {name:8} {summary}" for name, summary in COMMANDS.items()]
-    return "\n".join(["usage: flame COMMAND [--help]", "", "commands:", *lines])
+    return "\n".join(["usage: flame COMMAND [--help], or flame --version", "", "commands:", *lines])
 
 
 def dispatch(argv: list[str]) -> int:
@@ -35,12 +37,15 @@ def dispatch(argv: list[str]) -> int:
     if name in ("-h", "--help"):
         print(usage())
         return 0
+    if name == "--version":
+        print(f"flame {__version__}")
+        return 0
     if name not in COMMANDS:
         nearest = difflib.get_close_matches(name, COMMANDS, n=1)
         hint = f" Did you mean {nearest[0]}?" if nearest else ""
         raise UserError(f"{name!r} is not a command.{hint}\n{usage()}")
     use_checkouts()
-    return importlib.import_module(f"flame.commands.{name}").main(argv[1:])
+    return importlib.import_module(f"flame.cli.{name}").main(argv[1:])
 
 
 def main() -> int:

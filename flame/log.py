@@ -10,7 +10,7 @@ import sys
 import textwrap
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -142,9 +142,7 @@ def setup_logging(file: Path | None = None, *, terminal: bool = True, colour: bo
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
     root = logging.getLogger()
-    while _handlers:
-        root.removeHandler(old := _handlers.pop())
-        old.close()
+    _remove_handlers()
     _handlers.append(_TerminalHandler(colour) if terminal else logging.NullHandler())
     if file is not None:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -160,6 +158,23 @@ def setup_logging(file: Path | None = None, *, terminal: bool = True, colour: bo
     logging.captureWarnings(True)
     # On a full disk, logging would print a traceback for each line that it cannot write.
     logging.raiseExceptions = False
+
+
+def _remove_handlers() -> None:
+    while _handlers:
+        logging.getLogger().removeHandler(old := _handlers.pop())
+        old.close()
+
+
+@contextlib.contextmanager
+def logging_to(file: Path, terminal: bool) -> Iterator[None]:
+    """For a run within the user's program, which gets its own logging back afterwards."""
+    setup_logging(file, terminal=terminal)
+    try:
+        yield
+    finally:
+        _remove_handlers()
+        logging.captureWarnings(False)
 
 
 @dataclass(frozen=True)

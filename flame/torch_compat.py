@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from functools import cache
 from typing import Any
 
 import torch
@@ -85,25 +84,6 @@ def compile_every_cast() -> None:
     import torch._inductor.config as inductor
 
     inductor.emulate_precision_casts = True
-
-
-@cache
-def compile_sums_of_any_length() -> None:
-    """For a CPU, inductor would compile again when a sum of varying length passes 4,096 terms."""
-    from torch._inductor.codegen.cpp import CppKernel
-
-    if (decide := getattr(CppKernel, "need_use_acc_helper", None)) is None:
-        return
-
-    def sums_in_chunks(
-        kernel: Any, reduction: str, dtype: torch.dtype, *more: Any, **kw: Any
-    ) -> bool:
-        lengths = kernel.call_ranges[kernel.reduction_depth :]
-        varies = any(getattr(length, "free_symbols", None) for length in lengths)
-        is_sum = reduction == "sum" and dtype == torch.float32
-        return (is_sum and varies) or decide(kernel, reduction, dtype, *more, **kw)
-
-    CppKernel.need_use_acc_helper = sums_in_chunks  # type: ignore[method-assign, assignment]
 
 
 def allow_compiled_variants(count: int) -> None:

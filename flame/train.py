@@ -6,13 +6,14 @@ from pathlib import Path
 
 from flame.config.loading import load_config
 from flame.config.schema import JobConfig
-from flame.config.writing import public_toml
+from flame.config.writing import dry_run_toml
 from flame.engine.preflight import preflight
 from flame.launch.checkouts import use_checkouts
-from flame.launch.rank import run_rank
+from flame.launch.rank import holding_the_folder, run_rank
+from flame.launch.snapshot import next_folder, take_snapshot
 from flame.launch.stop import StopFlag
 from flame.launch.watchdog import Watchdog
-from flame.log import run_command
+from flame.log import log_ranks, logging_to, rank_log_path, run_command
 
 
 def _engine(config: JobConfig, stop: StopFlag) -> int:
@@ -20,10 +21,21 @@ def _engine(config: JobConfig, stop: StopFlag) -> int:
 
     status = run_job(config, stop, stop.is_raised)
     if status == 0 and os.environ.get("RANK", "0") == "0":
-        from flame.results.report import report_on_itself
+        from flame.tools.results.report import report_on_itself
 
         report_on_itself(Path(config.job.dump_folder))
     return status
+
+
+def train_here(config: JobConfig) -> int:
+    """In a program that is not flame's, whose signals stay its own."""
+    stop = StopFlag()
+    stop.limit_time(config.job)
+    run, rank = Path(config.job.dump_folder), int(os.environ.get("RANK", 0))
+    with holding_the_folder(config), logging_to(rank_log_path(run, rank), rank in log_ranks()):
+        if rank == 0:
+            take_snapshot(config, next_folder(run, "start"))
+        return _engine(config, stop)
 
 
 def main(argv: list[str]) -> int:
@@ -33,7 +45,7 @@ def main(argv: list[str]) -> int:
     preflight(config, int(os.environ.get("WORLD_SIZE", 1)))
     if config.job.dry_run:
         if os.environ.get("RANK", "0") == "0":
-            print(public_toml(config))
+            print(dry_run_toml(config))
         return 0
     return run_rank(config, _engine, watchdog)
 

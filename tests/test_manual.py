@@ -16,11 +16,11 @@ from flame.errors import UserError
 
 ROOT = Path(__file__).parents[1]
 SHIPPED = ("configs", "examples", "flame")
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES += sorted(ROOT.glob("examples/**/*.md"))
 RECIPES = sorted(path for folder in SHIPPED for path in (ROOT / folder).rglob("*.toml"))
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
-WITHOUT_JOB_FLAGS = {"export", "import", "report", "generate", "eval"}
+WITHOUT_JOB_FLAGS = {"export", "import", "report", "generate", "eval", "init"}
 MODULES = {
     "flame.train": "train",
     "flame.utils.convert_dcp_to_hf": "export",
@@ -54,7 +54,7 @@ def _command(words):
         if Path(word).name == "train.sh" or word in MODULES:
             yield MODULES.get(word, "train"), rest
             return
-        if Path(word).name == "flame" and rest and rest[0] != "--help":
+        if Path(word).name == "flame" and rest and not rest[0].startswith("--"):
             yield rest[0], rest[1:]
             return
 
@@ -98,8 +98,8 @@ def parse(name, argv, monkeypatch):
     argv = [str(loading.QUICKSTART_RECIPE) if word in own else word for word in argv]
     with pytest.raises((Parsed, SystemExit)) as ending:
         if name == "import":
-            importlib.import_module("flame.export.cli").import_main(argv, "import")
-        importlib.import_module(f"flame.commands.{name}").main(argv)
+            importlib.import_module("flame.cli.converters").import_main(argv, "import")
+        importlib.import_module(f"flame.cli.{name}").main(argv)
     assert ending.type is Parsed or (ending.value.code == 0 and "--help" in argv)
 
 
@@ -121,6 +121,13 @@ def test_a_wrong_command_would_be_found(monkeypatch):
         parse(*train, monkeypatch)
     with pytest.raises(AssertionError):
         parse(*report, monkeypatch)
+
+
+def test_the_files_that_the_architecture_gives_exist():
+    page = (ROOT / "docs/architecture.md").read_text()
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", page)
+    assert len(paths) > 30
+    assert [p for p in paths if not any((ROOT / "flame").rglob(p.rstrip("/")))] == []
 
 
 def test_the_manual_shows_every_command():

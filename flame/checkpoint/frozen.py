@@ -31,3 +31,11 @@ def find_frozen(step: Path) -> Path:
             f"{path}. Copy the {FROZEN} folder of its run there."
         )
     return path
+
+
+def refuse_adapters(step: Path, names: Collection[str]) -> None:
+    if any(map(is_adapter, names)):
+        raise UserError(
+            f"{step} holds LoRA adapters. Set the lora keys as they were for it; or export "
+            "it with --lora merged, and give that model as model.pretrained of a new run."
+        )

@@ -10,7 +10,7 @@ class Alias:
     meanings: tuple[object, object] | None = None
 
 
-ALIASES: dict[str, Alias] = {
+FLA_ALIASES: dict[str, Alias] = {
     **{
         f"training.{field}": Alias(f"parallelism.{field}")
         for field in (
@@ -42,6 +42,8 @@ ALIASES: dict[str, Alias] = {
     "optimizer.min_lr_ratio": Alias("lr_scheduler.lr_min"),
     "optimizer.scheduler": Alias("lr_scheduler.decay_type"),
     "optimizer.fused": Alias("optimizer.implementation", ("fused", "foreach")),
+}
+ALIASES = FLA_ALIASES | {
     **{
         f"quantize.linear.float8.{field}": Alias(f"float8.{field}")
         for field in (

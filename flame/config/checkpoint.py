@@ -12,7 +12,7 @@ CheckpointPart = Literal["optimizer", "lr_scheduler", "dataloader", "train_state
 class CheckpointConfig:
     enable_checkpoint: bool = option(True, "Save checkpoints, and resume from them.")
     folder: str = option(
-        "checkpoint", "Where checkpoints go, within job.dump_folder.", local_path=True
+        "checkpoint", "Where checkpoints go, within job.dump_folder.", local_path="output"
     )
     interval: int = option(500, "Steps or seconds between checkpoints.", at_least=1)
     interval_type: Literal["steps", "seconds"] = option("steps", "The unit of interval.")
@@ -25,7 +25,7 @@ class CheckpointConfig:
         "float32", "The dtype of exported weights."
     )
     initial_load_path: str | None = option(
-        None, "A checkpoint to start from while the run has none of its own.", local_path=True
+        None, "A checkpoint to start from while the run has none of its own.", local_path="input"
     )
     initial_load_model_weights_only: bool = option(
         True, "Take only the weights from initial_load_path."

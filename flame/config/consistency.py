@@ -3,7 +3,9 @@
 from flame.config.layout import BatchPlan, Layout, nearest_multiples
 from flame.config.metrics import check_metrics
 from flame.config.schema import JobConfig
+from flame.config.task_keys import refuse_keys_of_other_tasks
 from flame.errors import UserError
+from flame.plugins import OPTIMIZERS, TRANSFORMS
 
 
 def check_required(config: JobConfig) -> None:
@@ -16,12 +18,11 @@ def check_required(config: JobConfig) -> None:
         raise UserError(f"The job needs {' and '.join(missing)}. Only the quickstart has defaults.")
 
 
-def require_text_task(task: str, command: str) -> None:
-    if task != "causal_lm":
-        raise UserError(f"{command} takes job.task causal_lm only, and this job is {task}.")
-
-
 def check_consistency(config: JobConfig) -> None:
+    refuse_keys_of_other_tasks(config)
+    OPTIMIZERS.get(config.optimizer.name, "optimizer.name")
+    for name in config.training.transforms:
+        TRANSFORMS.get(name, "training.transforms")
     check_metrics(config.metrics)
     parallelism, float8 = config.parallelism, config.float8
     every = config.activation_checkpoint.selective_ac_option

@@ -15,42 +15,74 @@ class DataConfig:
         (),
         "Sources: hub ids, files, folders, globs, brace ranges, URLs, pipe:COMMAND, list:FILE, "
         "builtin or mock.",
+        needs="any",
     )
-    dataset_name: PerSource = option((), "Each hub source's configuration name.")
-    dataset_split: PerSource = option(("train",), "Each source's split.")
-    data_dir: PerSource = option((), "The folder to read within each source.")
-    data_files: PerSource = option((), "The files to read within each source.")
-    data_probs: tuple[float, ...] = option((), "Each source's share of the mix.", at_least=0)
+    dataset_name: PerSource = option((), "Each hub source's configuration name.", needs="any")
+    dataset_split: PerSource = option(("train",), "Each source's split.", needs="any")
+    data_dir: PerSource = option((), "The folder to read within each source.", needs="any")
+    data_files: PerSource = option((), "The files to read within each source.", needs="any")
+    data_probs: tuple[float, ...] = option(
+        (), "Each source's share of the mix.", at_least=0, needs="any"
+    )
     text_field: PerSource = option(
-        (), "The field that holds the text. Unset: text, else content, else input_ids."
+        (), "The field that holds the text. Unset: text, else content, else input_ids.", needs="any"
     )
-    mix_by: Literal["tokens", "documents"] = option("tokens", "What data_probs are shares of.")
+    transforms: tuple[str, ...] = option(
+        (), "Registered functions that each record passes through, in order.", needs="transforms"
+    )
+    mix_by: Literal["tokens", "documents"] = option(
+        "tokens", "What data_probs are shares of.", needs="token_shares"
+    )
     streaming: bool | None = option(
-        None, "Unset: stream, unless the files are already cached. False: download first."
+        None,
+        "Unset: stream, unless the files are already cached. False: download first.",
+        needs="any",
     )
-    seq_len: int = option(2048, "Tokens in a row.", at_least=2, at_most=2**24)
-    varlen: bool = option(False, "Keep attention within each document of a row.")
+    seq_len: int = option(2048, "Tokens in a row.", at_least=2, at_most=2**24, needs="row_length")
+    varlen: bool = option(False, "Keep attention within each document of a row.", needs="packing")
     context_len: int | None = option(
-        None, "The longest document piece under varlen. Unset: seq_len.", at_least=2
+        None,
+        "The longest document piece under varlen. Unset: seq_len.",
+        at_least=2,
+        needs="packing",
     )
-    seed: int = option(42, "Fixes the initial weights and the order of the data.", at_least=0)
+    seed: int = option(
+        42, "Fixes the initial weights and the order of the data.", at_least=0, needs="any"
+    )
     num_workers: int = option(
-        4, "Loader threads on each rank that reads data. 0: load within the step.", at_least=0
+        4,
+        "Loader threads on each rank that reads data. 0: load within the step.",
+        at_least=0,
+        needs="any",
     )
-    prefetch_factor: int = option(2, "Steps of data to load ahead.", at_least=1)
-    pin_memory: bool = option(True, "Stage batches in pinned memory on their way to a GPU.")
-    persistent_workers: bool = option(True, "Loader workers always last the whole run.")
+    prefetch_factor: int = option(2, "Steps of data to load ahead.", at_least=1, needs="any")
+    pin_memory: bool = option(
+        True, "Stage batches in pinned memory on their way to a GPU.", needs="any"
+    )
+    persistent_workers: bool = option(
+        True, "Loader workers always last the whole run.", needs="record_stream"
+    )
     max_bad_records: int = option(
-        0, "Malformed records to skip before the run is stopped.", at_least=0
+        0, "Malformed records to skip before the run is stopped.", at_least=0, needs="any"
     )
-    max_record_mib: float = option(64.0, "A larger record counts as malformed.", above=0)
+    max_record_mib: float = option(
+        64.0, "A larger record counts as malformed.", above=0, needs="any"
+    )
     max_text_document_kib: int = option(
-        128, "A larger text file is cut at line ends into several documents.", at_least=1
+        128,
+        "A larger text file is cut at line ends into several documents.",
+        at_least=1,
+        needs="record_stream",
     )
     data_retries: int = option(
-        10, "Tries after a failed remote read, with a doubling pause between them.", at_least=0
+        10,
+        "Tries after a failed remote read, with a doubling pause between them.",
+        at_least=0,
+        needs="any",
     )
-    data_retry_seconds: float = option(0.5, "The pause before the first retry.", at_least=0)
+    data_retry_seconds: float = option(
+        0.5, "The pause before the first retry.", at_least=0, needs="any"
+    )
     data_cache_mib: int = option(
-        768, "The most decoded data that a rank keeps in memory.", at_least=1
+        768, "The most decoded data that a rank keeps in memory.", at_least=1, needs="record_stream"
     )

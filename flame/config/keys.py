@@ -1,10 +1,11 @@
 """Every key of the schema, by its dotted name."""
 
-from dataclasses import MISSING, dataclass, fields, is_dataclass
+from dataclasses import MISSING, dataclass, fields
 from typing import Any, get_origin, get_type_hints
 
 from flame.config.option import Rules
-from flame.config.schema import JobConfig
+from flame.config.schema import CORE_SECTIONS, JobConfig
+from flame.task_definition import definitions
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,10 @@ class Key:
         return get_origin(self.annotation) is dict
 
     def value_in(self, config: JobConfig) -> Any:
-        return getattr(getattr(config, self.section), self.field)
+        return getattr(config.section(SECTIONS[self.section]), self.field)
+
+    def is_changed_in(self, config: JobConfig) -> bool:
+        return self.value_in(config) != self.default
 
 
 def _keys_of(section: str, section_type: type) -> list[Key]:
@@ -45,11 +49,9 @@ def _keys_of(section: str, section_type: type) -> list[Key]:
     ]
 
 
-SECTIONS: dict[str, type] = {
-    name: kind
-    for name, kind in get_type_hints(JobConfig).items()
-    if isinstance(kind, type) and is_dataclass(kind)
-}
+# The task that each of the other sections belongs to.
+TASK_OF_SECTION = {each.section[0]: name for name, each in definitions().items() if each.section}
+SECTIONS = CORE_SECTIONS | dict(each.section for each in definitions().values() if each.section)
 KEYS: dict[str, Key] = {
     key.name: key for name, kind in SECTIONS.items() for key in _keys_of(name, kind)
 }

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
 
 from flame.config.option import option
 from flame.errors import UserError
@@ -19,14 +18,17 @@ def _seconds(days: str | None, hours: str | None, minutes: str | None, seconds: 
 
 @dataclass(frozen=True, kw_only=True)
 class JobSection:
-    config_file: str | None = option(None, "The TOML recipe. Flags beat it.", local_path=True)
+    config_file: str | None = option(None, "The TOML recipe. Flags beat it.", local_path="input")
     dump_folder: str = option(
-        "", "The run folder. Unset: exp/ plus the recipe's or model config's name.", local_path=True
+        "",
+        "The run folder. Unset: exp/ plus the recipe's or model config's name.",
+        local_path="output",
     )
     description: str = option("", "A note for the log.")
     print_args: bool = option(False, "Print the merged config at start-up.")
-    task: Literal["causal_lm", "vision_language", "flow_matching"] = option(
-        "causal_lm", "What is trained."
+    task: str = option("causal_lm", "What is trained: a built-in task, or one of job.plugins.")
+    plugins: tuple[str, ...] = option(
+        (), "Python files or modules that each rank imports first.", local_path="input"
     )
     dry_run: bool = option(False, "Print the config and the launch command or script, then stop.")
     time_limit: str | None = option(None, "Seconds or HH:MM:SS; save and stop before it runs out.")

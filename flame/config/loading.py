@@ -2,31 +2,42 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from flame.config import flags, reference, sources, unavailable
+from flame.config.aliases import FLA_ALIASES
 from flame.config.copied_run import follow_copied_run
 from flame.config.keys import KEYS, SECTIONS
 from flame.config.schema import BUILTIN_MODEL, JobConfig
 from flame.config.sources import Settings
+from flame.config.task_keys import sections_of_other_tasks
 from flame.config.values import show
 from flame.errors import UserError
+from flame.plugins import OPTIMIZERS, TASKS, import_plugins
 
 QUICKSTART_RECIPE = Path(__file__).with_name("quickstart.toml")
 
 
-def load_config(argv: Sequence[str], parser: argparse.ArgumentParser | None = None) -> JobConfig:
-    return load_command(argv, parser or argparse.ArgumentParser(prog="flame train"))[1]
+def load_config(
+    argv: Sequence[str],
+    parser: argparse.ArgumentParser | None = None,
+    hidden: Collection[str] = ("slurm",),
+) -> JobConfig:
+    return load_command(argv, parser or argparse.ArgumentParser(prog="flame train"), hidden)[1]
 
 
 def load_command(
-    argv: Sequence[str], parser: argparse.ArgumentParser
+    argv: Sequence[str], parser: argparse.ArgumentParser, hidden: Collection[str] = ("slurm",)
 ) -> tuple[argparse.Namespace, JobConfig]:
-    """Read the job's flags, and leave the others to the command's own `parser`."""
+    """Read the job's flags, and leave the others to the command's own `parser`.
+
+    `hidden` are the sections that the command has no use for, which --help leaves out.
+    """
     if "--help" in argv or "-h" in argv:
-        print(f"{parser.format_help()}\n{reference.help_text()}")
+        others = sections_of_other_tasks(_task_for_help(argv))
+        print(f"{parser.format_help()}\n{reference.help_text({*hidden, *others})}")
         raise SystemExit(0)
     pairs, rest = flags.split_flags(argv)
     faults: list[str] = []
@@ -36,6 +47,20 @@ def load_command(
     if unexpected:
         raise UserError("\n".join([*faults, flags.unexpected_word(unexpected[0])]))
     return arguments, _build(given, faults)
+
+
+def load_settings(recipe: str | None, overrides: Mapping[str, Any]) -> JobConfig:
+    """`overrides` are by dotted key, with values as a recipe would have them."""
+    faults: list[str] = []
+    pairs = [*([("job.config_file", recipe)] if recipe else []), *overrides.items()]
+    return _build(sources.read_pairs(pairs, "overrides", faults), faults)
+
+
+def _task_for_help(argv: Sequence[str]) -> str:
+    try:
+        return _build(sources.read_pairs(flags.split_flags(argv)[0], "", []), []).job.task
+    except UserError:
+        return KEYS["job.task"].default
 
 
 def is_quickstart(config: JobConfig) -> bool:
@@ -67,16 +92,31 @@ def _build(given: Settings, faults: list[str]) -> JobConfig:
     if recipe and "job.dump_folder" not in given:
         notices += follow_copied_run(Path(recipe), values)
 
-    built = {}
+    if recipe and "model.config" not in given:
+        _find_beside(Path(recipe), values)
+    import_plugins(values.get("job.plugins", ()))
+    for name, registry in {"job.task": TASKS, "optimizer.name": OPTIMIZERS}.items():
+        values[name] = registry.spelling(values.get(name, KEYS[name].default))
+
+    has_flas_keys = any(setting.spelling in FLA_ALIASES for setting in settings.values())
+    is_from_fla = has_flas_keys or Path(recipe or "").name == "fla.toml"
+    config = JobConfig(notices=tuple(notices), is_from_fla=is_from_fla)
     for section, kind in SECTIONS.items():
         own = {KEYS[name].field: values[name] for name in values if KEYS[name].section == section}
         try:
-            built[section] = kind(**own)
+            config = config.with_section(kind(**own))
         except UserError as error:
             faults.append(str(error))
     if faults:
         raise UserError("\n".join(faults[: sources.MOST_FAULTS]))
-    return JobConfig(**built, notices=tuple(notices))
+    return config
+
+
+def _find_beside(recipe: Path, values: dict[str, Any]) -> None:
+    """A recipe that was copied with its model's JSON then works from any directory."""
+    model = values["model.config"] or ""
+    if model.endswith(".json") and not os.path.exists(model) and (recipe.parent / model).is_file():
+        values["model.config"] = str(recipe.parent / model)
 
 
 def _fill_in(values: dict[str, Any]) -> None:

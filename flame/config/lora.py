@@ -12,7 +12,11 @@ from flame.errors import UserError
 @dataclass(frozen=True, kw_only=True)
 class LoraConfig:
     rank: int = option(
-        0, "Train adapters of this rank, and freeze the model. 0: off.", at_least=0, at_most=2**16
+        0,
+        "Train adapters of this rank, and freeze the model. 0: off.",
+        at_least=0,
+        at_most=2**16,
+        needs="lora",
     )
     alpha: float | None = option(
         None, "An adapter's output is scaled by alpha / rank. Unset: the rank.", above=0

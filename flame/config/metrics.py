@@ -11,7 +11,9 @@ from flame.errors import UserError
 class MetricsConfig:
     log_freq: int = option(10, "Steps between logged steps.", at_least=1)
     enable_tensorboard: bool = option(False, "Log to TensorBoard too.")
-    save_tb_folder: str = option("tb", "TensorBoard's folder, within the run's.", local_path=True)
+    save_tb_folder: str = option(
+        "tb", "TensorBoard's folder, within the run's.", local_path="output"
+    )
     save_for_all_ranks: bool = option(
         False, "Give each rank a TensorBoard folder, with its own peak memory."
     )

@@ -1,14 +1,15 @@
 """One line for each setting that has no effect, or means something else in fla-org/flame."""
 
-from flame.config.keys import KEYS
+from flame.config.keys import KEYS, TASK_OF_SECTION
 from flame.config.layout import BatchPlan, Layout
 from flame.config.schema import JobConfig
-
-TASK_SECTIONS = {"vision_language": "vision", "flow_matching": "video"}
+from flame.config.task_keys import unused_key_notices
+from flame.task_definition import definition_of
 
 
 def config_notices(config: JobConfig, layout: Layout) -> list[str]:
-    return [*config.notices, *_idle_settings(config, layout), *_adjustments(config)]
+    idle = unused_key_notices(config) + _idle_settings(config, layout)
+    return [*config.notices, *idle, *_adjustments(config)]
 
 
 def batch_notices(config: JobConfig, layout: Layout, plan: BatchPlan) -> list[str]:
@@ -34,6 +35,7 @@ def recomputes_per_weight_pass(config: JobConfig) -> bool:
 
 def _idle_settings(config: JobConfig, layout: Layout) -> list[str]:
     training, float8, profiling = config.training, config.float8, config.profiling
+    writes_samples = definition_of(config.job.task).writes_samples(config)
     # Each row: whether a feature is off, how to say so, and the section and keys that tune it.
     features = [
         (
@@ -111,14 +113,19 @@ def _idle_settings(config: JobConfig, layout: Layout) -> list[str]:
             "checkpoint",
             "initial_load_model_weights_only",
         ),
-        (config.optimizer.name != "Muon", "optimizer.name is not Muon", "optimizer", "momentum"),
+        (
+            config.optimizer.name in ("AdamW", "Adam"),
+            "optimizer.name is not Muon",
+            "optimizer",
+            "momentum",
+        ),
         (config.lora.rank == 0, "lora.rank is 0", "lora", "alpha target_modules export"),
         (
             not config.validation.dataset,
             "validation.dataset is empty",
             "validation",
             "dataset_name dataset_split data_dir data_files data_probs text_field streaming "
-            "steps" + ("" if config.video.prompts or config.video.prompts_file else " interval"),
+            "steps" + ("" if writes_samples else " interval"),
         ),
         (
             not config.metrics.enable_tensorboard,
@@ -141,12 +148,12 @@ def _idle_settings(config: JobConfig, layout: Layout) -> list[str]:
     ]
     features += [
         (config.job.task != task, f"job.task is not {task}", section, _fields_of(section))
-        for task, section in TASK_SECTIONS.items()
+        for section, task in TASK_OF_SECTION.items()
     ]
     notices = []
     for is_off, reason, section, fields in features:
         keys = [KEYS[f"{section}.{field}"] for field in fields.split()]
-        changed = [key.name for key in keys if key.value_in(config) != key.default]
+        changed = [key.name for key in keys if key.is_changed_in(config)]
         if is_off and changed:
             notices.append(f"No effect while {reason}: {', '.join(changed)}.")
     return notices
@@ -184,6 +191,6 @@ def _adjustments(config: JobConfig) -> list[str]:
             "Under InterleavedZeroBubble, activation checkpointing recomputes a block once for "
             "each of its weights, and can cost more memory than it saves. Prefer Interleaved1F1B."
         )
-    if config.optimizer.weight_decay > 0:
+    if config.is_from_fla and config.optimizer.weight_decay > 0:
         notices.append("Unlike in fla-org/flame, norms and biases get no weight decay.")
     return notices

@@ -1,7 +1,9 @@
 """How a config key is declared."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+from flame.task_definition import Feature
 
 
 @dataclass(frozen=True)
@@ -15,8 +17,12 @@ class Rules:
     below: float | None = None
     # False for a list whose entries hold commas of their own, such as shell lines.
     split_at_commas: bool = True
-    # A path on this machine, or else a name: ~ is expanded, and a URL is refused.
-    local_path: bool = False
+    # For a path on this machine, or else a name: ~ is expanded, and a URL is refused. The job
+    # writes an output, and reads the others, of which a model's may be a run's own assets.
+    local_path: Literal["model", "input", "output"] | None = None
+    # The feature that a task must have for the key to take effect. Keys that tasks read, and not
+    # the engine, have to say so, if only by "any".
+    needs: Feature | Literal["any"] | None = None
 
 
 def option(default: Any, help: str, **rules: Any) -> Any:

@@ -1,6 +1,7 @@
 """The list of keys, for `--help` and for the manual."""
 
 import textwrap
+from collections.abc import Collection
 from itertools import groupby
 from typing import Any, Literal, get_args, get_origin
 
@@ -12,12 +13,14 @@ from flame.config.values import describe_range, show, split_optional
 INTRODUCTION = """\
 job flags:
   Flags beat the file given by --job.config_file, and the file beats the
-  defaults. A switch alone means true. A list is comma- or space-separated."""
+  defaults. A switch alone means true. A list is comma- or space-separated.
+  With --job.task, this also lists the keys of that task."""
 
 
-def help_text() -> str:
+def help_text(hidden: Collection[str] = ()) -> str:
     lines = [INTRODUCTION]
-    for section, keys in groupby(KEYS.values(), lambda key: key.section):
+    shown = (key for key in KEYS.values() if key.section not in hidden)
+    for section, keys in groupby(shown, lambda key: key.section):
         lines.append(f"\n[{section}]")
         for key in keys:
             lines.append(f"  --{key.name}{'.KEY' * key.is_table}")

@@ -1,7 +1,9 @@
 """The job config: one frozen dataclass a section."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import math
+import re
+from dataclasses import dataclass, field, is_dataclass, replace
+from typing import Any, Literal, TypeVar, get_type_hints
 
 from flame.config.checkpoint import CheckpointConfig
 from flame.config.data import DataConfig
@@ -11,9 +13,9 @@ from flame.config.metrics import MetricsConfig
 from flame.config.option import option
 from flame.config.profiling import ProfilingConfig
 from flame.config.validation import ValidationConfig
-from flame.config.video import VideoConfig
-from flame.config.vision import VisionConfig
+from flame.errors import UserError
 
+Section = TypeVar("Section")
 PipelineSchedule = Literal["GPipe", "1F1B", "Interleaved1F1B", "InterleavedZeroBubble"]
 # The value of model.config that names the quickstart's model, wherever flame is installed.
 BUILTIN_MODEL = "builtin"
@@ -21,34 +23,51 @@ BUILTIN_MODEL = "builtin"
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    name: str = option("fla", "A label only: model.config decides the architecture.")
+    name: str = option("fla", "A label only: model.config decides the architecture.", needs="any")
     config: str | None = option(
         None,
         "The model's config: a JSON file, a folder, a hub id, or builtin (the quickstart's).",
-        local_path=True,
+        local_path="model",
+        needs="any",
     )
     pretrained: str | None = option(
         None,
         "A hub id or folder to start from. Supplies config and tokenizer unless given.",
-        local_path=True,
+        local_path="model",
+        needs="any",
     )
     tokenizer_path: str | None = option(
-        None, "A hub id, a folder, bytes, or tiktoken:NAME_OR_FILE.", local_path=True
+        None,
+        "A hub id, a folder, bytes, or tiktoken:NAME_OR_FILE.",
+        local_path="model",
+        needs="any",
     )
-    overrides: dict[str, Any] = option({}, "Fields of the model config to change.")
-    library: Literal["auto", "transformers", "fla"] = option("auto", "Who builds the model.")
+    overrides: dict[str, Any] = option(
+        {}, "Fields of the model config to change.", needs="model_config"
+    )
+    library: Literal["auto", "transformers", "fla"] = option(
+        "auto", "Who builds the model.", needs="model_library"
+    )
     attention: Literal["auto", "sdpa", "flash", "cudnn", "flex", "eager"] = option(
-        "auto", "The attention kernel."
+        "auto", "The attention kernel.", needs="attention_kernels"
     )
-    trust_remote_code: bool = option(False, "Run code that comes with a hub model or tokenizer.")
-    converters: tuple[Literal["float8"], ...] = option((), "Conversions to apply to the model.")
-    print_after_conversion: bool = option(False, "Print the model's modules at start-up.")
+    trust_remote_code: bool = option(
+        False, "Run code that comes with a hub model or tokenizer.", needs="remote_code"
+    )
+    converters: tuple[Literal["float8"], ...] = option(
+        (), "Conversions to apply to the model.", needs="float8"
+    )
+    print_after_conversion: bool = option(
+        False, "Print the model's modules at start-up.", needs="any"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
-    name: Literal["AdamW", "Adam", "Muon"] = option(
-        "AdamW", "The optimizer. Muon takes the blocks' matrices, and leaves the rest to AdamW."
+    name: str = option(
+        "AdamW",
+        "AdamW, Adam, Muon, or one of job.plugins. Muon takes the blocks' matrices, and leaves the "
+        "rest to AdamW.",
     )
     lr: float = option(8e-4, "The peak learning rate.", at_least=0)
     eps: float = option(1e-8, "Added to Adam's denominator.", above=0)
@@ -59,13 +78,41 @@ class OptimizerConfig:
     implementation: Literal["fused", "foreach", "for-loop"] = option(
         "fused", "The update's kernel."
     )
+    groups: tuple[Any, ...] = option(
+        (),
+        "Tables of match (a regex of parameter names), lr_scale and weight_decay. A parameter "
+        "takes the first that matches.",
+        split_at_commas=False,
+    )
+
+    def __post_init__(self) -> None:
+        for group in self.groups:
+            _check_group(group)
+
+
+def _check_group(group: Any) -> None:
+    numbers = ("lr_scale", "weight_decay")
+    if not isinstance(group, dict) or not {"match"} < set(group) <= {"match", *numbers}:
+        raise UserError(
+            f"optimizer.groups: {group} must be a table of match, and lr_scale or weight_decay."
+        )
+    for name in group.keys() & numbers:
+        if type(group[name]) not in (int, float) or not 0 <= group[name] < math.inf:
+            raise UserError(f"optimizer.groups: {name} must be a number of at least 0, in {group}.")
+    try:
+        re.compile(group["match"])
+    except (re.error, TypeError) as error:
+        raise UserError(f"optimizer.groups: {group['match']!r} is not a regex: {error}.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleConfig:
     warmup_steps: int = option(200, "Steps of linear warm-up.", at_least=0)
     warmup_fraction: float | None = option(
-        None, "Warm-up as a share of the steps, in place of warmup_steps.", at_least=0, at_most=1
+        None,
+        "Warm-up as a share of the steps, in place of warmup_steps.",
+        at_least=0,
+        at_most=1,
     )
     decay_type: Literal["linear", "sqrt", "cosine", "constant"] = option(
         "linear", "The shape of the decay."
@@ -98,7 +145,10 @@ class TrainingConfig(DataConfig):
     )
     max_norm: float = option(1.0, "Clip gradients to this global norm. 0: never.", at_least=0)
     z_loss: float = option(
-        0.0, "Weight of the squared log-sum-exp of the logits in the gradient.", at_least=0
+        0.0,
+        "Weight of the squared log-sum-exp of the logits in the gradient.",
+        at_least=0,
+        needs="logits",
     )
     skip_nan_inf: bool = option(
         False, "Skip a step whose loss or gradient is not finite. Off: such a step ends the run."
@@ -134,18 +184,24 @@ class ParallelismConfig:
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = option(
         "default", "Free a block's whole weights after its forward. Default: unless pipelined."
     )
-    tensor_parallel_degree: int = option(1, "Ranks that split each matrix.", at_least=1)
+    tensor_parallel_degree: int = option(
+        1, "Ranks that split each matrix.", at_least=1, needs="split_layers"
+    )
     disable_loss_parallel: bool = option(
         False, "Keep the whole output head on every tensor-parallel rank."
     )
     enable_async_tensor_parallel: bool = option(
         False, "Overlap tensor-parallel collectives with matmuls. Needs compile and NVLink."
     )
-    context_parallel_degree: int = option(1, "Ranks that split each row.", at_least=1)
+    context_parallel_degree: int = option(
+        1, "Ranks that split each row.", at_least=1, needs="split_layers"
+    )
     context_parallel_rotate_method: Literal["allgather", "ulysses", "alltoall"] = option(
         "allgather", "How attention spans ranks. Alltoall: ulysses if the heads divide."
     )
-    pipeline_parallel_degree: int = option(1, "Ranks that split the layers.", at_least=1)
+    pipeline_parallel_degree: int = option(
+        1, "Ranks that split the layers.", at_least=1, needs="pipeline"
+    )
     pipeline_parallel_schedule: PipelineSchedule = option("1F1B", "The order of microbatches.")
     pipeline_parallel_microbatches: int | None = option(
         None, "Parts that a microstep's rows are cut into. Unset: the fewest that fit.", at_least=1
@@ -184,7 +240,9 @@ class OffloadConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Float8Config:
-    enable_float8_linear: bool = option(False, "The same as model.converters float8.")
+    enable_float8_linear: bool = option(
+        False, "The same as model.converters float8.", needs="float8"
+    )
     recipe_name: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] = option(
         "tensorwise", "How values are scaled."
     )
@@ -200,7 +258,7 @@ class ExperimentalConfig:
     custom_model_path: str | None = option(
         None,
         "A Python file or package to import, which registers a model of your own.",
-        local_path=True,
+        local_path="input",
     )
 
 
@@ -218,16 +276,36 @@ class JobConfig:
     activation_offload: OffloadConfig = field(default_factory=OffloadConfig)
     float8: Float8Config = field(default_factory=Float8Config)
     lora: LoraConfig = field(default_factory=LoraConfig)
-    vision: VisionConfig = field(default_factory=VisionConfig)
-    video: VideoConfig = field(default_factory=VideoConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
     profiling: ProfilingConfig = field(default_factory=ProfilingConfig)
     comm: CommConfig = field(default_factory=CommConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
     experimental: ExperimentalConfig = field(default_factory=ExperimentalConfig)
+    # The sections that tasks bring, by their types.
+    task_sections: dict[type, Any] = field(default_factory=dict)
     # No section: what the loader has to tell the user about how it read the sources.
     notices: tuple[str, ...] = field(default=(), compare=False)
+    # Whether the recipe has fla-org/flame's spellings, so its user expects that project's ways.
+    is_from_fla: bool = field(default=False, compare=False)
+
+    def section(self, kind: type[Section]) -> Section:
+        """By its type, which is how a task gets its own."""
+        name = _CORE_NAMES.get(kind)
+        return getattr(self, name) if name else self.task_sections.get(kind) or kind()
+
+    def with_section(self, section: Any) -> "JobConfig":
+        if name := _CORE_NAMES.get(type(section)):
+            return replace(self, **{name: section})
+        return replace(self, task_sections=self.task_sections | {type(section): section})
 
     @property
     def uses_float8(self) -> bool:
         return self.float8.enable_float8_linear or "float8" in self.model.converters
+
+
+CORE_SECTIONS: dict[str, type] = {
+    name: kind
+    for name, kind in get_type_hints(JobConfig).items()
+    if isinstance(kind, type) and is_dataclass(kind)
+}
+_CORE_NAMES = {kind: name for name, kind in CORE_SECTIONS.items()}

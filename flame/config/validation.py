@@ -22,9 +22,7 @@ EVERY_ROW = -1
 
 @dataclass(frozen=True, kw_only=True)
 class ValidationConfig:
-    dataset: tuple[str, ...] = option(
-        (), "Held-out sources, as in training.dataset; for video also same. Empty: off."
-    )
+    dataset: tuple[str, ...] = option((), "Held-out sources, as in training.dataset. Empty: off.")
     dataset_name: PerSource = option((), "Each hub source's configuration name.")
     dataset_split: PerSource = option(
         (),

@@ -11,7 +11,7 @@ GOLDEN = 0x9E3779B97F4A7C15
 _GOLDEN = np.uint64(GOLDEN)
 
 
-def derive_seed(*parts: int | str) -> int:
+def hash_seed(*parts: int | str) -> int:
     return xxhash.xxh3_64_intdigest(repr(parts).encode())
 
 

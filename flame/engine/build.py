@@ -10,22 +10,24 @@ from flame.checkpoint.checkpointer import Checkpointer, Start
 from flame.config.layout import BatchPlan, plan_batch, resolve_layout
 from flame.config.schema import JobConfig
 from flame.engine.capacity import check_capacity
-from flame.engine.feed import Feed
+from flame.engine.dataloader import DataLoader
+from flame.engine.lora import WithAdapters
 from flame.engine.state import Resumed
 from flame.engine.summary import log_summary
-from flame.engine.tasks import new_task
+from flame.engine.task import Task
 from flame.engine.trainer import Trainer
 from flame.engine.weights import load_weights, set_initial_weights
 from flame.engine.world import World
+from flame.models.build import stored_names
 from flame.models.libraries import import_custom
 from flame.optim.build import build_optimizer
+from flame.optim.groups import parameter_groups, require_matches
 from flame.optim.guard import StepGuard
 from flame.parallel.apply import Transforms, parallelize
 from flame.parallel.fsdp import Precision
 from flame.parallel.mesh import Mesh
 from flame.parallel.sharded import ShardedModel
-from flame.tasks.lora import WithAdapters
-from flame.tasks.task import Task
+from flame.task_definition import definition_of
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +35,7 @@ logger = logging.getLogger(__name__)
 def build_task(config: JobConfig) -> Task:
     if config.experimental.custom_model_path:
         import_custom(config.experimental.custom_model_path)
-    task = new_task(config)
+    task = definition_of(config.job.task).build(config)
     if config.lora.rank:
         task = cast(Task, WithAdapters(task, config.lora, config.training.seed))
     return task
@@ -50,6 +52,9 @@ def build_model(config: JobConfig, task: Task, mesh: Mesh, plan: BatchPlan) -> S
     )
     assembly = task.assemble(mesh)
     task.review_frozen(assembly.root)
+    names = stored_names(assembly.root)
+    trained = [names[name] for name, p in assembly.root.named_parameters() if p.requires_grad]
+    require_matches(config.optimizer, trained)
     parameters = sum(parameter.numel() for parameter in assembly.root.parameters())
     model = parallelize(assembly, mesh, plan, how)
     log_summary(config, mesh, plan, parameters, task.row_tokens, assembly.kernels)
@@ -70,34 +75,31 @@ def build_trainer(
     resumed = Resumed.of(source[1] if source else None, config.checkpoint)
     layout = resolve_layout(config.parallelism, world.size)
     plan = plan_batch(config.training, config.parallelism, layout, resumed.global_rows)
-    world.together(lambda: check_capacity(task.parameter_count(), config, layout, world.device))
+    world.together(lambda: check_capacity(task, config, layout, world.device))
     mesh = Mesh(layout, world.device)
     world.watch(mesh.groups)
     task.prepare(world)
     # First, so that data loads while the model is built, and a fault in it shows early.
-    feed = Feed(task, plan, world, mesh, resumed.data, config.training)
+    dataloader = DataLoader(task, plan, world, mesh, resumed.data, config.training)
     try:
         model = world.together(lambda: build_model(config, task, mesh, plan))
         world.watch(mesh.groups)  # A model may have added some.
-        optimizer = build_optimizer(
-            model.parameters,
-            task.hidden_matrices(),
-            task.lr_scales(),
-            config.optimizer,
-            mesh.stage_group,
-            mesh.device,
-            Precision.of(config.training, mesh.device).compute,
-        )
+        kinds = (task.hidden_matrices(), task.lr_scales())
+        groups = parameter_groups(model.parameters, config.optimizer, *kinds)
+        optimizer = world.together(lambda: build_optimizer(groups, config.optimizer))
+        dtype = Precision.of(config.training, mesh.device).compute
+        optimizer.connect(mesh.stage_group, mesh.device, dtype)
         if source is None:
             set_initial_weights(model, list(model.tensors()), task, world)
         else:
-            state = optimizer.tensors() if resumed.has_optimizer else None
-            load_weights(model, state, task, world, source, config.lora.rank > 0)
+            load_weights(model, optimizer if resumed.has_optimizer else None, task, world, source)
     except BaseException:
-        feed.close()
+        dataloader.close()
         raise
     guard = StepGuard(config.training, world.device, resumed.guard)
-    return Trainer(config, world, model, optimizer, guard, feed, resumed.progress, plan.global_rows)
+    return Trainer(
+        config, world, model, optimizer, guard, dataloader, resumed.progress, plan.global_rows
+    )
 
 
 def _make_deterministic() -> None:

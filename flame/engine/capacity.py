@@ -6,21 +6,26 @@ import torch
 
 from flame.config.layout import Layout
 from flame.config.schema import JobConfig
+from flame.engine.task import Task
 from flame.errors import UserError
+from flame.task_definition import definition_of
 
 WEIGHT_BYTES = 4
+# Of each weight: itself, its gradient, and the state of an optimizer that is known.
+COPIES = {"AdamW": 4, "Adam": 4, "Muon": 3}
 
 
 class TooLarge(UserError, MemoryError):
     """A benchmark reports it as it does any other lack of memory."""
 
 
-def check_capacity(
-    parameters: int, config: JobConfig, layout: Layout, device: torch.device
-) -> None:
+def check_capacity(task: Task, config: JobConfig, layout: Layout, device: torch.device) -> None:
     """Against a lower bound: float32 weights, gradients and optimizer state, evenly sharded."""
-    is_frozen = config.lora.rank or "language" in config.vision.freeze
-    copies = 1 if is_frozen else 3 if config.optimizer.name == "Muon" else 4
+    parameters = task.parameter_count()
+    is_frozen = task.saves_frozen_once or not definition_of(config.job.task).trains_most_weights(
+        config
+    )
+    copies = 1 if is_frozen else COPIES.get(config.optimizer.name, 2)
     needed = parameters * WEIGHT_BYTES * copies * layout.replicate / layout.world_size
     if device.type == "cuda" and not config.training.enable_cpu_offload:
         room, place = torch.cuda.get_device_properties(device).total_memory, "each GPU"

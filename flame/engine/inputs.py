@@ -10,11 +10,10 @@ from fsspec.utils import glob_translate
 from flame.config.keys import KEYS
 from flame.config.schema import JobConfig
 from flame.config.writing import split_secrets
-from flame.data.checks import tiktoken_name
-from flame.data.held_out_sources import held_out_sources
-from flame.data.lists import listed_entries
-from flame.data.retry import Retrier
-from flame.data.spec import (
+from flame.data.sources.held_out import held_out_sources
+from flame.data.sources.lists import listed_entries
+from flame.data.sources.retry import Retrier
+from flame.data.sources.spec import (
     SourceSpec,
     entry_names,
     has_wildcard,
@@ -24,27 +23,20 @@ from flame.data.spec import (
     local_path,
     source_specs,
 )
-from flame.data.storage import Storage
+from flame.data.sources.storage import Storage
+from flame.data.tokenizers.files import tiktoken_name
 from flame.errors import UserError
 from flame.run_folder import ASSETS, JOB_FILE, METRICS_FILE, WRITTEN, is_own
-
-_MODEL_KEYS = ("model.config", "model.pretrained", "model.tokenizer_path", "vision.processor")
-_OTHER_KEYS = (
-    "vision.encoder",
-    "video.prompts_file",
-    "video.cache_folder",
-    "checkpoint.initial_load_path",
-    "experimental.custom_model_path",
-)
 
 
 def check_inputs(config: JobConfig) -> None:
     run = Path(os.path.abspath(config.job.dump_folder))
     cure = "Move it, or choose another job.dump_folder."
     has_own_assets = is_own(run / ASSETS)
-    for key, entry in _named_paths(config, (*_MODEL_KEYS, *_OTHER_KEYS)):
+    for key, entry in _named_paths(config):
         # A run's own config and tokenizer are written again as they are.
-        for name in WRITTEN.keys() - ({ASSETS} if has_own_assets and key in _MODEL_KEYS else set()):
+        may_be_assets = has_own_assets and KEYS[key].rules.local_path == "model"
+        for name in WRITTEN.keys() - ({ASSETS} if may_be_assets else set()):
             if _is_within(entry, run / name):
                 raise UserError(f"{key} reads {entry}, but the run writes {run / name}. {cure}")
     is_crowded = any((run / name).exists() and not is_own(run / name) for name in WRITTEN)
@@ -62,16 +54,17 @@ def check_inputs(config: JobConfig) -> None:
 
 def reads_model(config: JobConfig, folder: Path) -> bool:
     """Whether the job takes its model, config or tokenizer from this very folder."""
-    entries = (Path(entry) for _, entry in _named_paths(config, (*_MODEL_KEYS, *_OTHER_KEYS)))
+    entries = (Path(entry) for _, entry in _named_paths(config))
     homes = (entry.parent if entry.is_file() else entry for entry in entries)
     return any(home.exists() and home.samefile(folder) for home in homes)
 
 
-def _named_paths(config: JobConfig, keys: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-    for key in keys:
-        entry = local_path(tiktoken_name(KEYS[key].value_in(config) or ""))
-        if os.path.exists(entry):
-            yield key, entry
+def _named_paths(config: JobConfig) -> Iterator[tuple[str, str]]:
+    for name, key in KEYS.items():
+        if key.rules.local_path in ("model", "input") and name != "job.config_file":
+            values = key.value_in(config) if key.is_list else [key.value_in(config) or ""]
+            entries = (local_path(tiktoken_name(value)) for value in values)
+            yield from ((name, entry) for entry in entries if os.path.exists(entry))
 
 
 def _data_entries(config: JobConfig, with_lists: bool) -> Iterator[tuple[str, str]]:

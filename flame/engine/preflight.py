@@ -13,8 +13,8 @@ from flame.config.lora import check_lora
 from flame.config.notices import batch_notices, config_notices
 from flame.config.schema import JobConfig
 from flame.engine.inputs import check_inputs
-from flame.engine.tasks import checks_of
 from flame.errors import FlameError, UserError
+from flame.task_definition import definition_of
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def preflight(config: JobConfig, world_size: int) -> None:
         plan = plan_batch(config.training, config.parallelism, layout, resumed_rows)
         check_float8_tokens(config, layout, plan)
     check_lora(config.lora)
-    checks_of(config).check(config)
+    definition_of(config.job.task).check(config)
     check_inputs(config)
 
 
@@ -40,7 +40,7 @@ def log_notices(config: JobConfig, world_size: int) -> None:
     if resumed_rows or not _may_resume_elsewhere(config):
         plan = plan_batch(config.training, parallelism, layout, resumed_rows)
         notices += batch_notices(config, layout, plan)
-    for notice in notices + checks_of(config).notices(config):
+    for notice in notices + definition_of(config.job.task).notices(config):
         logger.info("%s", notice)
 
 
@@ -65,7 +65,7 @@ def with_first_tokenizer(config: JobConfig) -> JobConfig:
     name = config.model.tokenizer_path or ""
     if not name.startswith("tiktoken:") or not (state := _resumed_state(config)):
         return config
-    from flame.data.tiktokens import as_first_read
+    from flame.data.stream.older_orders.ranks_files import as_first_read
 
     model = replace(config.model, tokenizer_path=as_first_read(name, state["data"]))
     return replace(config, model=model)

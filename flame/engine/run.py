@@ -23,6 +23,7 @@ from flame.engine.state import (
     require_same_shape,
     shareable_recipe,
 )
+from flame.engine.task import StoppedEarly, Task
 from flame.engine.trainer import Trainer
 from flame.engine.validation import Validator
 from flame.engine.world import World
@@ -35,7 +36,7 @@ from flame.files import write_text_atomically
 from flame.metrics.recorder import Recorder
 from flame.profiling.steps import Profiler
 from flame.run_folder import JOB_FILE, hand_over, move_foreign_aside
-from flame.tasks.task import StoppedEarly, Task
+from flame.task_definition import definition_of
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ def run_job(
     except StoppedEarly as kept:
         logger.info("Stopped before training. %s Run the same command to go on.", kept)
         return EXIT_STOPPED
-    with closing(trainer.feed):
+    with closing(trainer.dataloader):
         validator = Validator(trainer, task)
         _log_start(config, start, task)
         # Only now, so that a start that is refused leaves the folder as it was.
@@ -154,7 +155,7 @@ def _take_folder(config: JobConfig, start: Start | None, task: Task) -> None:
     def write_assets(folder: Path) -> None:
         task.store_assets(folder)
         if not (start and inherit_base(folder, start.path)):
-            record_base(folder, [model.pretrained, config.vision.encoder])
+            record_base(folder, definition_of(config.job.task).base_models(config))
         if model.tokenizer_path != model.pretrained:
             keep_special_stops(folder)
 
@@ -191,7 +192,7 @@ def _train(trainer: Trainer, validator: Validator, saver: Saver, stop: Callable[
         last_step=config.training.steps,
         device=world.device,
         world_size=world.size,
-        group=world.pulse,
+        group=world.step_group,
         recipe=shareable_recipe(config),
     )
 
@@ -213,7 +214,9 @@ def _train(trainer: Trainer, validator: Validator, saver: Saver, stop: Callable[
                 if not unsaved:
                     save()
         except FlameError as error:
-            if not (trainer.feed.has_failed and unsaved and config.checkpoint.enable_checkpoint):
+            if not (
+                trainer.dataloader.has_failed and unsaved and config.checkpoint.enable_checkpoint
+            ):
                 raise
             save()
             saver.checkpointer.close()
@@ -240,7 +243,8 @@ def _finish(trainer: Trainer, saver: Saver) -> int:
         logger.info("Stopped at step %d. Run the same command %sto go on.", step, advice)
         return 0 if is_planned else EXIT_STOPPED
     saver.export(trainer)
-    if is_quickstart(config) and trainer.world.rank == 0:
+    is_text = "language_model" in definition_of(config.job.task).features
+    if is_quickstart(config) and is_text and trainer.world.rank == 0:
         disable_progress_bar()
         prompt = SAMPLE_PROMPT if config.training.dataset == ("builtin",) else ""
         logger.info("A sample from the exported model:\n%s", sample_text(run, prompt))

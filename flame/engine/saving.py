@@ -9,15 +9,15 @@ from flame.checkpoint.checkpointer import Checkpointer
 from flame.checkpoint.folder import complete_steps
 from flame.checkpoint.frozen import FROZEN
 from flame.config.checkpoint import CheckpointConfig
-from flame.data.stream import describe_progress
+from flame.data.stream.packed import describe_progress
 from flame.engine.state import capture_state
+from flame.engine.task import Task
 from flame.engine.trainer import Trainer
 from flame.engine.weights import Tensors, split_frozen
 from flame.engine.world import World
 from flame.errors import FlameError
 from flame.export.run import export_run
 from flame.run_folder import run_id
-from flame.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Saver:
             return
         step = trainer.progress.step
         tensors = {"model": trainer.model.tensors()}
-        if trainer.config.lora.rank:
+        if self._task.saves_frozen_once:
             frozen, tensors["model"] = split_frozen(trainer.model)
             self._save_once(frozen)
         if step < trainer.config.training.steps or not self._config.last_save_model_weights_only:

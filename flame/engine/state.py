@@ -9,9 +9,9 @@ from flame.checkpoint.checkpointer import Start
 from flame.config.checkpoint import CheckpointConfig
 from flame.config.schema import JobConfig
 from flame.config.writing import split_secrets, to_dict
+from flame.engine.task import Task
 from flame.engine.trainer import Progress, Trainer
 from flame.errors import UserError
-from flame.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def capture_state(trainer: Trainer, task: Task) -> dict[str, Any]:
         **asdict(trainer.progress),
         "global_rows": trainer.global_rows,
         "guard": trainer.guard.state(),
-        "data": trainer.feed.state(),
+        "data": trainer.dataloader.state(),
         "config": shareable_recipe(trainer.config),
         "shape": task.shape(),
         "model": task.model_fields(),
@@ -86,11 +86,11 @@ def require_same_shape(start: Start, task: Task) -> None:
 
 
 def require_same_optimizer(start: Start, config: JobConfig) -> None:
-    """Adam and AdamW keep the same state. Muon keeps another."""
+    """Adam and AdamW keep the same state. Any other keeps its own."""
     if start.state is None or "optimizer" in config.checkpoint.exclude_from_loading:
         return
     before, now = start.state["config"]["optimizer"]["name"], config.optimizer.name
-    if before != now and "Muon" in (before, now):
+    if before != now and {before, now} != {"Adam", "AdamW"}:
         raise UserError(
             f"{start.path} holds the state of {before}, but optimizer.name is {now}. Change it "
             "back, or add --checkpoint.exclude_from_loading optimizer to start a fresh one."

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from flame.config.schema import JobConfig
-from flame.engine.feed import Feed
+from flame.engine.dataloader import DataLoader
 from flame.engine.world import World
 from flame.metrics.report import StepReport
-from flame.optim.build import Optimizer
+from flame.optim.base import Optimizer
 from flame.optim.guard import StepGuard
 from flame.optim.schedule import lr_factor
 from flame.parallel.sharded import ShardedModel
@@ -33,7 +33,7 @@ class Trainer:
     model: ShardedModel
     optimizer: Optimizer
     guard: StepGuard
-    feed: Feed
+    dataloader: DataLoader
     progress: Progress
     global_rows: int
 
@@ -44,7 +44,7 @@ class Trainer:
         training, progress = self.config.training, self.progress
         first = progress.step + 1
         with _manual_garbage_collection():
-            while progress.step < until and (batch := self.feed.next(stop)):
+            while progress.step < until and (batch := self.dataloader.next(stop)):
                 step = progress.step + 1
                 self._seed_dropout(step)
                 scale = 1 / max(batch.weight, 1)

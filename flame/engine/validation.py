@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 
 from flame.config.validation import EVERY_ROW
-from flame.data.held_out import HeldOut
-from flame.data.held_out_sources import HeldOutSource, held_out_sources, naming_validation_keys
+from flame.data.sources.held_out import HeldOutSource, held_out_sources, naming_validation_keys
+from flame.data.stream.held_out import HeldOut
+from flame.engine.task import Task
 from flame.engine.trainer import Trainer
 from flame.errors import UserError
 from flame.metrics.report import Score, ValidationReport
-from flame.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Validator:
         return ValidationReport(progress.step, progress.tokens, scores, time.perf_counter() - began)
 
     def _score(self, dealt: _Dealt) -> Score:
-        microsteps = self._trainer.feed.dealt_microsteps(dealt.rows.arrays, dealt.total_rows)
+        microsteps = self._trainer.dataloader.dealt_microsteps(dealt.rows.arrays, dealt.total_rows)
         loss = self._trainer.model.summed_loss(microsteps)
         return Score(loss.item(), dealt.rows.weight, dealt.rows.text_bytes)
 
@@ -60,7 +60,7 @@ class Validator:
         """One rank reads, so the rows cannot depend on the layout or on a node's files."""
         world = self._trainer.world
         whole = world.together(lambda: self._read(source) if world.rank == 0 else None)
-        arrays = self._trainer.feed.deal(whole.arrays if whole else None)
+        arrays = self._trainer.dataloader.deal(whole.arrays if whole else None)
         totals = _Dealt(replace(whole, arrays={}), _count(whole)) if whole else None
         totals = world.share(totals)[0]
         assert totals is not None

@@ -1,18 +1,19 @@
-"""Where a trainer's first weights come from: the task, a checkpoint, or with LoRA both."""
+"""Where a trainer's first weights come from: the task, a checkpoint, or both."""
 
 from torch import Tensor
 
 from flame.checkpoint.checkpointer import Checkpointer, Start
-from flame.checkpoint.frozen import find_frozen, is_adapter, lacks_frozen
-from flame.checkpoint.manifest import MODEL, OPTIMIZER, DamagedCheckpoint, has_manifest, read_state
+from flame.checkpoint.frozen import find_frozen, lacks_frozen
+from flame.checkpoint.manifest import MODEL, OPTIMIZER, DamagedCheckpoint
 from flame.checkpoint.matching import part_keys
 from flame.checkpoint.ranks import Ranks
 from flame.checkpoint.reading import StoredTensors
 from flame.checkpoint.start import verify
+from flame.engine.task import Task
 from flame.engine.world import World
 from flame.errors import UserError
+from flame.optim.base import Optimizer
 from flame.parallel.sharded import ShardedModel
-from flame.tasks.task import Task
 
 Tensors = dict[str, Tensor]
 
@@ -30,30 +31,23 @@ def set_initial_weights(model: ShardedModel, names: list[str], task: Task, world
 
 def load_weights(
     model: ShardedModel,
-    optimizer_state: Tensors | None,
+    optimizer: Optimizer | None,
     task: Task,
     world: World,
     source: tuple[Checkpointer, Start],
-    uses_lora: bool,
 ) -> None:
     checkpointer, start = source
     ranks, wanted = Ranks(world.host), model.tensors()
     # Weights to start from may lack the rows of ids that the tokenizer has added.
     growable = task.growable() if start.state is None else ()
-    stored = ranks.on_first(
-        f"load {start.path}", lambda: set(part_keys(StoredTensors(start.path), MODEL))
-    )
-    has_adapters = any(map(is_adapter, stored))
-    if has_adapters and not uses_lora:
-        raise UserError(
-            f"{start.path} holds LoRA adapters. Set the lora keys as they were for it; or export "
-            "it with --lora merged, and give that model as model.pretrained of a new run."
-        )
-    if has_adapters and start.state is None:
-        world.together(lambda: _require_same_alpha(start, task))
-    if uses_lora and not has_adapters:
-        set_initial_weights(model, list(filter(is_adapter, wanted)), task, world)
-        wanted = {name: tensor for name, tensor in wanted.items() if not is_adapter(name)}
+
+    def stored_names() -> list[set[str]]:
+        return [set(part_keys(StoredTensors(start.path), part)) for part in (MODEL, OPTIMIZER)]
+
+    stored, stored_state = ranks.on_first(f"load {start.path}", stored_names)
+    if missing := set(world.together(lambda: task.missing_from(start, stored))):
+        set_initial_weights(model, [name for name in wanted if name in missing], task, world)
+        wanted = {name: tensor for name, tensor in wanted.items() if name not in missing}
     elif lacks_frozen(stored):
         frozen, wanted = split_frozen(model)
         path = ranks.on_first(f"load {start.path}", lambda: find_frozen(start.path))
@@ -63,13 +57,8 @@ def load_weights(
             raise UserError(f"{error} It holds the run's frozen weights: restore it.") from None
         once = Start(path, 0, None, has_optimizer=False, own=False)
         checkpointer.load(once, {MODEL: frozen}, growable)
-    tensors = {MODEL: wanted} | ({} if optimizer_state is None else {OPTIMIZER: optimizer_state})
-    checkpointer.load(start, tensors, growable)
-
-
-def _require_same_alpha(start: Start, task: Task) -> None:
-    """No tensor shows it, and under another alpha the adapters compute something else."""
-    state = read_state(start.path) if has_manifest(start.path) else None
-    alpha = (state or {}).get("shape", {}).get("lora.alpha")
-    if alpha is not None and alpha != task.shape()["lora.alpha"]:
-        raise UserError(f"{start.path} was trained with lora.alpha {alpha:g}. Set it to that.")
+    if optimizer is None:
+        checkpointer.load(start, {MODEL: wanted}, growable)
+        return
+    with optimizer.restoring(stored_state) as state:
+        checkpointer.load(start, {MODEL: wanted, OPTIMIZER: state}, growable)

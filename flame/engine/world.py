@@ -39,8 +39,8 @@ class World:
         # For work that may be slow on one rank: start-up, saves and the export.
         self.host: Any = dist.new_group(backend="gloo", timeout=self.host_timeout)
         # For each step's few numbers. Its short timeout is what ends a hang between collectives.
-        self.pulse: Any = dist.new_group(backend="gloo", timeout=timeout)
-        self._watched: list[Any] = [dist.group.WORLD, self.pulse]
+        self.step_group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self._watched: list[Any] = [dist.group.WORLD, self.step_group]
 
     def watch(self, groups: Iterable[dist.ProcessGroup]) -> None:
         """Put groups under the comm timeouts, beginning with the long one of the first step."""
@@ -75,7 +75,7 @@ class World:
     def _reduce(self, numbers: Sequence[int], operation: Any) -> list[int]:
         values = torch.tensor(numbers, dtype=torch.int64)
         if self.size > 1:
-            dist.all_reduce(values, operation, group=self.pulse)
+            dist.all_reduce(values, operation, group=self.step_group)
         return values.tolist()
 
     def share(self, value: Result) -> list[Result]:

@@ -10,19 +10,19 @@ from typing import Any
 
 import tomli_w
 
-from flame.config.keys import KEYS
-from flame.data.spec import PIPE_PREFIX, file_format, is_pipe, is_url, local_path
-from flame.export.source import Source
+from flame.config.keys import KEYS, TASK_OF_SECTION
+from flame.data.sources.spec import PIPE_PREFIX, file_format, is_pipe, is_url, local_path
+from flame.export.source import ExportSource
 from flame.metrics.lines import last_line_with
 from flame.models.assets import BASE_MODELS
 from flame.run_folder import EXPORT_RECORD, METRICS_FILE, read_record
+from flame.task_definition import definitions
 
 CARD = "README.md"
 # The sections that decide what a model learns.
 _RECIPE = (
     "model",
-    "vision",
-    "video",
+    *TASK_OF_SECTION,
     "lora",
     "optimizer",
     "lr_scheduler",
@@ -43,7 +43,7 @@ _DATA_KEYS = ("dataset", "data_dir", "data_files")
 _SEAL = "<!-- Written by flame ({}). Once edited, this file is kept as it is. -->\n"
 
 
-def write_card(staging: Path, output: Path, source: Source, assets: Path | None) -> None:
+def write_card(staging: Path, output: Path, source: ExportSource, assets: Path | None) -> None:
     """Write the card into `staging`, unless the user's own words are in `output` already."""
     present, card = output / CARD, staging / CARD
     card.unlink(missing_ok=True)
@@ -53,7 +53,7 @@ def write_card(staging: Path, output: Path, source: Source, assets: Path | None)
         shutil.copyfile(present, card)  # The last export's files are all replaced.
 
 
-def _card(source: Source, assets: Path | None, staging: Path) -> str:
+def _card(source: ExportSource, assets: Path | None, staging: Path) -> str:
     job, step = source.recipe, source.step
     training = last_line_with("loss", source.home / METRICS_FILE, step)
     validation = last_line_with("val_loss", source.home / METRICS_FILE, step)
@@ -93,7 +93,8 @@ def _fact(line: dict[str, Any], key: str, spec: str, step: int | None) -> str | 
 
 
 def _recipe(job: dict[str, Any]) -> str:
-    has_text_rows = job.get("job", {}).get("task") != "flow_matching"
+    task = definitions().get(job.get("job", {}).get("task"))
+    has_text_rows = task is None or "row_length" in task.features
     essential = _ESSENTIAL if has_text_rows else _ESSENTIAL - {"training.seq_len"}
 
     def is_told(name: str, value: Any) -> bool:

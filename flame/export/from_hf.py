@@ -9,17 +9,16 @@ from flame.checkpoint.manifest import MODEL
 from flame.checkpoint.ranks import Ranks, explain
 from flame.checkpoint.writing import plan_writes, write_step
 from flame.config.schema import ModelConfig
-from flame.config.vision import VisionConfig
-from flame.data.tokenizer import load_tokenizer
+from flame.data.tokenizers.tokenizer import load_tokenizer
 from flame.errors import UserError
 from flame.export.assets import store_assets
 from flame.export.lineage import record_base
 from flame.families.model_config import read_model_fields
-from flame.families.vision import VISION_FAMILIES
 from flame.files import sync_path
 from flame.models.assets import Saveable, write_assets
 from flame.models.build import build_on_meta, hf_config, stored_tensors
 from flame.models.pretrained import find_file, open_pretrained
+from flame.task_definition import owner_of
 
 logger = logging.getLogger(__name__)
 
@@ -70,15 +69,7 @@ def import_model(source: str, checkpoint: Path, trust_remote_code: bool = False)
 
 
 def _tokenizer(source: str, config: Any, trusted: bool) -> Saveable | None:
-    """For a vision-language model, the whole processor."""
     if not any(find_file(source, name) for name in _TOKENIZER_FILES):
         return None
-    if config.model_type not in VISION_FAMILIES:
-        return load_tokenizer(source, trusted)
-    from flame.data.images.checks import require_pillow
-
-    require_pillow()
-    from flame.models.image_encoder import ProcessorEncoder
-
-    section = ModelConfig(pretrained=source, tokenizer_path=source, trust_remote_code=trusted)
-    return ProcessorEncoder(config, section, VisionConfig())
+    task = owner_of(config.model_type)
+    return task.load_processor(source, config, trusted) if task else load_tokenizer(source, trusted)

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flame.checkpoint.reading import StoredTensors
-from flame.export.source import Source
+from flame.export.source import ExportSource
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    source: Source
+    source: ExportSource
     # AdaptedTensors, if the step holds LoRA adapters.
     stored: StoredTensors
     assets: Path | None

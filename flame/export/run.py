@@ -12,14 +12,17 @@ from flame.checkpoint.ranks import Ranks, explain
 from flame.checkpoint.reading import StoredTensors
 from flame.checkpoint.start import verify
 from flame.errors import UserError
+from flame.export import as_stored, to_hf
 from flame.export.adapter import AdaptedTensors, has_adapters
+from flame.export.as_stored import AS_STORED
 from flame.export.assets import find_assets
 from flame.export.card import write_card
 from flame.export.publish import Origin, publishing
 from flame.export.request import Request
-from flame.export.shards import SHARD_BYTES
-from flame.export.source import RunSettings, Source, find_source
-from flame.run_folder import EXPORT_RECORD, PIPELINE_INDEX, read_record, run_id
+from flame.export.source import ExportSource, RunSettings, find_source
+from flame.export.weight_files import SHARD_BYTES
+from flame.run_folder import EXPORT_RECORD, read_record, run_id
+from flame.task_definition import definitions
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +104,7 @@ def latest_step(run: Path, checkpoints: Path) -> int:
     return max([exported or 0, *complete_steps(checkpoints)])
 
 
-def _is_replaceable(source: Source, earlier: Origin) -> bool:
+def _is_replaceable(source: ExportSource, earlier: Origin) -> bool:
     """Whether an export can be made again, or is one that its own run has trained past."""
     folder = source.checkpoint.parent
     if earlier["checkpoint_checksum"] in _checksums(folder) | _checksums(folder / SUPERSEDED):
@@ -120,11 +123,11 @@ def _checksums(checkpoints: Path) -> set[str]:
 
 def _writer(request: Request) -> Callable[[Path], None]:
     """Whatever can be refused is refused here, before the output is touched."""
-    if request.assets and (request.assets / PIPELINE_INDEX).is_file():
-        from flame.export.to_diffusers import writer
-    else:
-        from flame.export.to_hf import writer
-    return writer(request)
+    for task in definitions().values():
+        if write := task.export_writer(request):
+            return write
+    is_plain = request.assets is not None and (request.assets / AS_STORED).is_file()
+    return (as_stored.writer if is_plain else to_hf.writer)(request)
 
 
 def _origin(checkpoint: Path, step: int | None, dtype: str | None, lora: str | None) -> Origin:
@@ -132,7 +135,7 @@ def _origin(checkpoint: Path, step: int | None, dtype: str | None, lora: str | N
     return {"step": step, "checkpoint_checksum": checksum, "dtype": dtype, "lora": lora}
 
 
-def _stored_weights(source: Source, lora: str | None) -> StoredTensors:
+def _stored_weights(source: ExportSource, lora: str | None) -> StoredTensors:
     stored = StoredTensors(source.checkpoint)
     if not has_adapters(stored):
         if lora:
@@ -146,7 +149,7 @@ def _stored_weights(source: Source, lora: str | None) -> StoredTensors:
     return AdaptedTensors(stored, source.settings.lora.scale)
 
 
-def _output_folder(source: Source, output: Path | None) -> Path:
+def _output_folder(source: ExportSource, output: Path | None) -> Path:
     output = output or source.default_output
     if output is None:
         raise UserError(f"{source.checkpoint} is in no run folder. Give --output.")

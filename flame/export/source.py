@@ -11,6 +11,7 @@ import tomli
 from flame.checkpoint.dcp_metadata import METADATA
 from flame.checkpoint.folder import list_entries, step_of
 from flame.checkpoint.manifest import DamagedCheckpoint, has_manifest, read_manifest, read_state
+from flame.config.launch import JobSection
 from flame.config.lora import LoraConfig
 from flame.config.schema import JobConfig
 from flame.errors import UserError
@@ -37,7 +38,7 @@ class RunSettings:
     lora: LoraConfig = field(default_factory=LoraConfig)
     # model.pretrained, if the run took its config as it is.
     unchanged_base: str | None = None
-    task: str = "causal_lm"
+    task: str = JobSection.task
 
     @classmethod
     def read(cls, run: Path) -> "RunSettings":
@@ -58,7 +59,8 @@ class RunSettings:
             value("training", "steps"),
             value("checkpoint", "export_dtype"),
             # The code in such a run's assets is the user's own.
-            value("model", "trust_remote_code") or bool(value("experimental", "custom_model_path")),
+            value("model", "trust_remote_code")
+            or bool(value("experimental", "custom_model_path") or value("job", "plugins")),
             value("model", "library"),
             LoraConfig(**{key: value("lora", key) for key in ("rank", "alpha", "export")}),
             None if is_changed else pretrained,
@@ -67,7 +69,7 @@ class RunSettings:
 
 
 @dataclass(frozen=True)
-class Source:
+class ExportSource:
     run: Path
     checkpoint: Path
     step: int | None  # None for another tool's folder that is not named after its step
@@ -99,7 +101,7 @@ class Source:
         return self.state.get("config") or _read_job(self.home)
 
 
-def find_source(run: Path, step: int | None, checkpoint: Path | None = None) -> Source:
+def find_source(run: Path, step: int | None, checkpoint: Path | None = None) -> ExportSource:
     """`run` is a run folder, or one step's folder."""
     if not run.is_dir():
         raise UserError(f"{run} is not a folder. Give a run's job.dump_folder as --path.")
@@ -128,14 +130,14 @@ def find_source(run: Path, step: int | None, checkpoint: Path | None = None) -> 
     # Without a job.toml, nothing says that a later step is to come.
     final = settings.steps or (latest.step if latest else step)
     output = run if step == final else run / "export" / f"step-{step}"
-    return Source(run, checkpoint, step, output)
+    return ExportSource(run, checkpoint, step, output)
 
 
 def _stored_step(checkpoint: Path) -> int | None:
     return read_manifest(checkpoint).step if has_manifest(checkpoint) else step_of(checkpoint)
 
 
-def _lone_step(checkpoint: Path, step: int | None) -> Source:
+def _lone_step(checkpoint: Path, step: int | None) -> ExportSource:
     checkpoint = checkpoint.resolve()
     stored = _stored_step(checkpoint)
     if step is not None and stored not in (None, step):
@@ -143,4 +145,4 @@ def _lone_step(checkpoint: Path, step: int | None) -> Source:
     for run in checkpoint.parents:
         if stored is not None and RunSettings.read(run).checkpoints == checkpoint.parent:
             return find_source(run, stored, checkpoint)
-    return Source(checkpoint, checkpoint, stored, None)
+    return ExportSource(checkpoint, checkpoint, stored, None)

@@ -16,22 +16,22 @@ from transformers import PretrainedConfig, PreTrainedModel
 from flame.checkpoint.matching import require_same_shapes, weight_keys
 from flame.checkpoint.reading import StoredTensors
 from flame.config.schema import ModelConfig
-from flame.data.tokenizer import load_tokenizer
-from flame.data.tokenizer_class import make_tokenizer_portable
-from flame.data.tokenizer_probes import is_same_tokenizer
+from flame.data.tokenizers.portable import make_tokenizer_portable
+from flame.data.tokenizers.probes import is_same_tokenizer
+from flame.data.tokenizers.tokenizer import load_tokenizer
 from flame.errors import UserError
 from flame.export.adapter import BASE, AdaptedTensors, is_published, write_adapter
 from flame.export.lineage import write_generation_config
 from flame.export.portable_config import save_portable_config
 from flame.export.request import Request
-from flame.export.shards import write_shards
-from flame.export.source import Source
+from flame.export.source import ExportSource
+from flame.export.weight_files import write_shards
 from flame.families.model_config import decoded, read_model_fields
-from flame.families.vision import VISION_FAMILIES
 from flame.models.assets import TOKENIZER, TOKENIZER_DIGESTS
 from flame.models.build import build_on_meta, hf_config, stored_tensors
 from flame.models.code import store_code
 from flame.models.pretrained import vocabulary_names
+from flame.task_definition import owner_of
 
 logger = logging.getLogger(__name__)
 
@@ -43,10 +43,10 @@ def writer(request: Request) -> Callable[[Path], None]:
     """Checks that the weights fit the config, and gives the function that writes the folder."""
     stored, assets, settings = request.stored, request.assets, request.source.settings
     config = _model_config(request)
-    if config.model_type in VISION_FAMILIES and (request.config or request.tokenizer):
+    if owner_of(config.model_type) and (request.config or request.tokenizer):
         raise UserError(
-            "A vision-language model is exported with the config and processor that its run has "
-            "stored, since they have to agree. Leave out --config and --tokenizer."
+            f"A {config.model_type} model is exported with the config and processor that its run "
+            "has stored, since they have to agree. Leave out --config and --tokenizer."
         )
     if assets and not request.tokenizer:
         _require_same_tokenizer(request.source, assets / TOKENIZER_DIGESTS)
@@ -79,7 +79,7 @@ def writer(request: Request) -> Callable[[Path], None]:
     return write
 
 
-def _require_same_tokenizer(source: Source, digests: Path) -> None:
+def _require_same_tokenizer(source: ExportSource, digests: Path) -> None:
     if not source.state or not digests.is_file():
         return
     trained, kept = source.state["data"]["tokenizer"], json.loads(digests.read_bytes())
@@ -206,5 +206,5 @@ def _write_configs(
         store_code(folder, config)
     save_portable_config(folder, config)
     # Training sets the language model's special ids, which stale ones of the whole would outweigh.
-    is_vision = config.model_type in VISION_FAMILIES
-    write_generation_config(folder, config.text_config if is_vision else config, stops, assets)
+    text = config.get_text_config() if owner_of(config.model_type) else config
+    write_generation_config(folder, text, stops, assets)

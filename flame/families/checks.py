@@ -10,7 +10,7 @@ from flame.families.family import FAMILIES, FLA_FAMILIES, Family
 from flame.families.library import library_of, require_fla
 from flame.families.shape import Shape, is_described
 from flame.families.stages import split_stages
-from flame.families.vision import VISION_FAMILIES
+from flame.task_definition import definitions
 
 
 def context_method(shape: Shape, parallelism: ParallelismConfig) -> Literal["allgather", "ulysses"]:
@@ -35,18 +35,18 @@ def rotation_notice(shape: Shape | None, parallelism: ParallelismConfig) -> list
 def check_model(fields: dict[str, Any], config: JobConfig) -> None:
     """What can be told before the model's code is imported. The ranks check the rest."""
     model, model_type = config.model, fields["model_type"]
-    if model_type in VISION_FAMILIES:
-        raise UserError(
-            f"{model.config} is a {model_type} model, which also takes images. "
-            "Set job.task to vision_language."
-        )
+    has_own_code = config.experimental.custom_model_path or config.job.plugins
+    for name, task in definitions().items():
+        if model_type in task.model_types:
+            raise UserError(
+                f"{model.config} is a {model_type} model, which takes more than text. "
+                f"Set job.task to {name}."
+            )
     if is_described(fields) and model.library != "fla":
         shape = Shape.from_fields(fields)
         check_heads(shape)
         check_split(shape, config.training.seq_len, config.parallelism)
-    elif config.experimental.custom_model_path or (
-        model.trust_remote_code and "auto_map" in fields
-    ):
+    elif has_own_code or (model.trust_remote_code and "auto_map" in fields):
         return
     elif library_of(fields, model.library) == "fla":
         check_axes(model_type, FLA_FAMILIES.get(model_type), config.parallelism)

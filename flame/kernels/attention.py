@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from flame.kernels.cpu.by_document import document_attention
+from flame.kernels.cpu.strips import CausalInStrips, key_strips
 from flame.kernels.flex import block_mask, flex_attention
-from flame.kernels.strips import CausalInStrips, key_strips
-from flame.kernels.tiled import tiled_attention
 
 # The first three are for plain causal rows, which need no mask; sdpa lets torch choose. For the
-# rest, tiled is a CPU's kernel and flex a GPU's. Eager is the reference, with a dense mask.
-Kernel = Literal["sdpa", "flash", "cudnn", "tiled", "flex", "eager"]
+# rest, by-document is a CPU's kernel and flex a GPU's. Eager is the reference, with a dense mask.
+Kernel = Literal["sdpa", "flash", "cudnn", "by-document", "flex", "eager"]
 BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
 # Called with query, key and value, and the keywords scale and dropout.
 Attend = Callable[..., Tensor]
@@ -46,8 +46,8 @@ def prepare_attention(kernel: Kernel, visible: Visibility) -> Attend:
         return _causal
     if kernel in BACKENDS:
         return partial(_causal_through, BACKENDS[kernel])
-    if kernel == "tiled":
-        return partial(_tiled, visible.document_starts, visible.places, visible.window or 0)
+    if kernel == "by-document":
+        return partial(_by_document, visible.document_starts, visible.places, visible.window or 0)
     if kernel == "flex":
         return partial(
             flex_attention, block_mask(visible.first_keys(), visible.places, visible.keys)
@@ -81,7 +81,7 @@ def _causal_through(backend: SDPBackend, *tensors: Tensor, scale: float, dropout
         return _causal(query, key, value, scale, dropout)
 
 
-def _tiled(
+def _by_document(
     document_starts: Tensor,
     places: Tensor,
     window: int,
@@ -91,7 +91,7 @@ def _tiled(
     scale: float,
     dropout: float,
 ) -> Tensor:
-    return tiled_attention(query, key, value, document_starts, places, window, scale)[0]
+    return document_attention(query, key, value, document_starts, places, window, scale)[0]
 
 
 def _eager(

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Ids in a tile. A chunk's tile then fits a CPU's cache.
-TILE_IDS = 1024
+# Ids in a block. A chunk's block then fits a CPU's cache.
+BLOCK_IDS = 1024
 # cuBLAS has its fast kernels only for matrices whose rows are aligned.
 ALIGNED_IDS = 64
 
@@ -78,27 +78,27 @@ class WholeLogits:
             grad_weight += (gradient.T @ rows)[: self._ids]
 
 
-class TiledLogits:
+class BlockedLogits:
     """For a CPU in float32, where memory traffic costs more than arithmetic.
 
-    Each tile of ids is exponentiated while it is still in the cache, and never touched again: the
+    Each block of ids is exponentiated while it is still in the cache, and never touched again: the
     factors that turn it into a gradient are applied to the narrow side of the matmuls.
     """
 
     def __init__(self, weight: Tensor, tokens: int) -> None:
         self._weight = weight
-        self._heads = weight.split(TILE_IDS)
+        self._heads = weight.split(BLOCK_IDS)
         self._buffers = [weight.new_empty(tokens, len(head)) for head in self._heads]
 
     def project(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        self._tiles = [buffer[: len(rows)] for buffer in self._buffers]
-        self._peaks, sums = rows.new_empty(2, len(self._tiles), len(rows), 1)
-        for head, tile, peak, total in zip(
-            self._heads, self._tiles, self._peaks, sums, strict=True
+        self._blocks = [buffer[: len(rows)] for buffer in self._buffers]
+        self._peaks, sums = rows.new_empty(2, len(self._blocks), len(rows), 1)
+        for head, block, peak, total in zip(
+            self._heads, self._blocks, self._peaks, sums, strict=True
         ):
-            torch.mm(rows, head.T, out=tile)
-            torch.amax(tile, 1, keepdim=True, out=peak)
-            torch.sum(tile.sub_(peak).exp_(), 1, keepdim=True, out=total)
+            torch.mm(rows, head.T, out=block)
+            torch.amax(block, 1, keepdim=True, out=peak)
+            torch.sum(block.sub_(peak).exp_(), 1, keepdim=True, out=total)
         normaliser = (self._peaks + sums.log()).logsumexp(0)[:, 0]
         return normaliser, (rows * self._weight[columns]).sum(1)
 
@@ -111,9 +111,9 @@ class TiledLogits:
             torch.mul(self._weight[slopes.column], by_label, out=grad_rows)
         if grad_weight is not None:
             grad_weight.index_add_(0, slopes.column, rows * by_label)
-        for index, (head, tile) in enumerate(zip(self._heads, self._tiles, strict=True)):
+        for index, (head, block) in enumerate(zip(self._heads, self._blocks, strict=True)):
             if grad_rows is not None:
-                grad_rows.addcmul_(tile @ head, factors[index])
+                grad_rows.addcmul_(block @ head, factors[index])
             if grad_weight is not None:
-                own_ids = grad_weight.narrow(0, index * TILE_IDS, len(head))
-                own_ids.addmm_(tile.T, rows * factors[index])
+                own_ids = grad_weight.narrow(0, index * BLOCK_IDS, len(head))
+                own_ids.addmm_(block.T, rows * factors[index])

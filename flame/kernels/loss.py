@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from flame.kernels.logits import Slopes, TiledLogits, WholeLogits, log_sum_exp, logit_gradient
+from flame.kernels.logits import BlockedLogits, Slopes, WholeLogits, log_sum_exp, logit_gradient
 
 IGNORED_LABEL = -100
 # Logits in a chunk. A GPU wants large matmuls; a CPU is as fast on small ones.
@@ -79,9 +79,9 @@ class FusedLoss:
         widest = first_id // shard.group.rank() if shard and first_id else ids
         budget = CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cuda"])
         chunk = min(tokens, max(FEWEST_CHUNK_TOKENS, budget // widest // 64 * 64))
-        logits: TiledLogits | WholeLogits
+        logits: BlockedLogits | WholeLogits
         if hidden.device.type == "cpu" and hidden.dtype == torch.float32 and not self.softcap:
-            logits = TiledLogits(weight, chunk)
+            logits = BlockedLogits(weight, chunk)
         else:
             logits = WholeLogits(weight, self.softcap, *self._functions)
 

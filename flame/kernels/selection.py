@@ -72,7 +72,7 @@ def choose_attention(asked: str, needs_mask: bool, has_dropout: bool, device_typ
             "model.attention to eager."
         )
     if device_type == "cpu" and asked in ("auto", "sdpa", "flash"):
-        return "tiled"
+        return "by-document"
     if asked not in ("auto", "flex"):
         raise UserError(
             f"model.attention {asked} would need a length-by-length mask for packed documents, "
@@ -129,7 +129,7 @@ def _attention_results(
 ) -> list[Tensor]:
     places = torch.arange(SAMPLE_TOKENS, device=device)
     visible = Visibility(places[None] * 0, places, SAMPLE_TOKENS, None)
-    if kernel in ("tiled", "flex"):
+    if kernel in ("by-document", "flex"):
         visible = Visibility((places[None] >= 30) * 30, places, SAMPLE_TOKENS, window=100)
     inputs = _samples([(1, heads, SAMPLE_TOKENS, head_dim) for heads in (4, 2, 2)], dtype, device)
     attend = prepare_attention(kernel if dtype else "eager", visible)

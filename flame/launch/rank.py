@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from flame.config.schema import JobConfig
@@ -35,16 +35,23 @@ def _open_logs(config: JobConfig, run_folder: Path, rank: int) -> Dumps:
         raise FlameError(f"Cannot write {path}: {error.strerror}.") from None
 
 
+@contextlib.contextmanager
+def holding_the_folder(config: JobConfig) -> Iterator[None]:
+    run_folder, is_first = Path(config.job.dump_folder), os.environ.get("RANK", "0") == "0"
+    with contextlib.ExitStack() as held:
+        # flame's launcher holds the lock itself, across restarts.
+        if is_first and LAUNCH_VARIABLE not in os.environ:
+            held.enter_context(lock_run_folder(run_folder))
+        if is_first:
+            held.enter_context(lock_checkpoint_folder(config.checkpoint, run_folder))
+        yield
+
+
 def run_rank(config: JobConfig, engine: Engine, watchdog: Watchdog) -> int:
     rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     run_folder = Path(config.job.dump_folder)
     watchdog.stop.limit_time(config.job)
-    with contextlib.ExitStack() as held:
-        # flame's launcher holds the lock itself, across restarts.
-        if rank == 0 and LAUNCH_VARIABLE not in os.environ:
-            held.enter_context(lock_run_folder(run_folder))
-        if rank == 0:
-            held.enter_context(lock_checkpoint_folder(config.checkpoint, run_folder))
+    with holding_the_folder(config):
         dumps = _open_logs(config, run_folder, rank)
         watchdog.dump_to(dumps)
         if config.job.print_args:

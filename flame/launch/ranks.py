@@ -21,7 +21,7 @@ from flame.redaction import redact
 
 # Leads the ranks' process group and kills it when its input closes, which happens however the
 # launcher ends. That also reaches the processes that the ranks have started.
-_WARDEN = "trap '' HUP INT QUIT TERM USR1 USR2; read -r _; kill -s KILL 0"
+_REAPER = "trap '' HUP INT QUIT TERM USR1 USR2; read -r _; kill -s KILL 0"
 
 
 class Rank:
@@ -144,15 +144,15 @@ class LocalRanks:
         self.ranks: list[Rank] = []
         self.failures: dict[int, Failure] = {}
         self.scratch = tempfile.TemporaryDirectory(prefix="flame-", ignore_cleanup_errors=True)
-        self.warden = subprocess.Popen(
-            ["/bin/sh", "-c", _WARDEN], stdin=subprocess.PIPE, process_group=0
+        self.reaper = subprocess.Popen(
+            ["/bin/sh", "-c", _REAPER], stdin=subprocess.PIPE, process_group=0
         )
         try:
             for environment in environments:
                 rank = Rank(
                     command,
                     environment,
-                    process_group=self.warden.pid,
+                    process_group=self.reaper.pid,
                     scratch=Path(self.scratch.name),
                     run_folder=run_folder,
                     lock=lock,
@@ -191,12 +191,12 @@ class LocalRanks:
                 rank.process.send_signal(signal.SIGCONT)
 
     def close(self) -> None:
-        if self.warden.returncode is not None:
+        if self.reaper.returncode is not None:
             return
-        # The warden is not reaped yet, so its number still names this group and no other.
+        # The reaper is not reaped yet, so its number still names this group and no other.
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.warden.pid, signal.SIGKILL)
-        self.warden.communicate()
+            os.killpg(self.reaper.pid, signal.SIGKILL)
+        self.reaper.communicate()
         for rank in self.ranks:
             rank.process.kill()
             # A process inside a hung driver cannot be killed.

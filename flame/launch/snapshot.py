@@ -19,6 +19,7 @@ from flame.config.writing import public_toml
 from flame.errors import FlameError
 from flame.launch.checkouts import PACKAGE, ROOT, checkouts, is_installed
 from flame.launch.cluster import describe_gpus, usable_cores
+from flame.plugins import plugin_path
 from flame.redaction import is_secret_name, redact, redact_code
 from flame.run_folder import JOB_FILE, SNAPSHOTS
 
@@ -102,27 +103,28 @@ def model_config_file(config: JobConfig) -> Path | None:
 
 
 def _custom_root(path: Path) -> Path:
-    """The folder that a custom model is imported from: the one above its outermost package."""
+    """The folder that a user's code is imported from: the one above its outermost package."""
     return next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
 
 
-def custom_code_copy(config: JobConfig) -> Path | None:
-    """Where in a snapshot experimental.custom_model_path is, if the job has one."""
-    path = Path(config.experimental.custom_model_path or "").resolve()
-    if not config.experimental.custom_model_path or not path.exists():
+def code_copy(source: str | None) -> Path | None:
+    """Where in a snapshot a custom model or a plug-in is. None for an installed package."""
+    path = plugin_path(source) if source else None
+    if path is None or any(part.endswith("-packages") for part in path.parts):
         return None
     return CUSTOM_FOLDER / path.relative_to(_custom_root(path))
 
 
 def _copy_custom_code(config: JobConfig, folder: Path) -> None:
-    if (copy := custom_code_copy(config)) is None:
-        return
-    root = _custom_root(Path(config.experimental.custom_model_path or "").resolve())
-    # A lone file may import those beside it.
-    top = root / copy.parts[1]
-    files = _files_in(top, Path(config.job.dump_folder)) if top.is_dir() else root.glob("*.py")
-    for file in files:
-        _copy(file, folder / CUSTOM_FOLDER / file.relative_to(root))
+    for source in (config.experimental.custom_model_path or "", *config.job.plugins):
+        if (copy := code_copy(source)) is None or (path := plugin_path(source)) is None:
+            continue
+        root = _custom_root(path)
+        # A lone file may import those beside it.
+        top = root / copy.parts[1]
+        files = _files_in(top, Path(config.job.dump_folder)) if top.is_dir() else root.glob("*.py")
+        for file in files:
+            _copy(file, folder / CUSTOM_FOLDER / file.relative_to(root))
 
 
 def _git(folder: Path, *arguments: str) -> str | None:

@@ -8,6 +8,15 @@ from torch import nn
 from flame.families.family import Family
 
 
+@dataclass(frozen=True)
+class InputEncoder:
+    """A part that runs first, on inputs that tensor and context ranks share out among them."""
+
+    module: nn.Module
+    # Its layers. How many inputs they get changes from one call to the next.
+    blocks: list[nn.Module]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stage:
     # Takes the previous stage's output, if any, and the batch's tensors as keywords. The last
@@ -17,8 +26,7 @@ class Stage:
     blocks: dict[int, nn.Module]
     # Other parts that `module` calls, and that are large enough to be gathered on their own.
     units: list[nn.Module] = field(default_factory=list)
-    # An image encoder's layers. How many images they get changes from one call to the next.
-    image_blocks: list[nn.Module] = field(default_factory=list)
+    encoder: InputEncoder | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

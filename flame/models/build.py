@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from torch.nn.modules.module import (
     register_module_module_registration_hook,
@@ -17,8 +18,6 @@ from torch.nn.modules.module import (
 )
 from transformers import (
     CONFIG_MAPPING,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     PretrainedConfig,
     PreTrainedModel,
 )
@@ -30,17 +29,17 @@ from flame.config.schema import ModelConfig
 from flame.errors import UserError
 from flame.families.family import FAMILIES
 from flame.families.library import FLA_TYPES, library_of
-from flame.families.vision import VISION_FAMILIES
 from flame.models.libraries import (
     CUSTOM_PATH,
     cure,
-    describe,
     fla_config_classes,
     is_custom,
     package_of,
     registered_config_class,
     without_idle_fla,
 )
+from flame.plugins import describe
+from flame.task_definition import TaskDefinition, owner_of
 
 # Smaller parameters stay real, which keeps values that only a constructor sets, such as A_log.
 LARGEST_KEPT_PARAMETER = 2**20
@@ -53,7 +52,7 @@ _PEFT_PARTS = re.compile(r"(?:\.base_layer|(?<=\.lora_[AB])\.default)(?=\.\w+$)"
 def hf_config(fields: dict[str, Any], model: ModelConfig) -> PretrainedConfig:
     model_type = fields["model_type"]
     config_class: Any = registered_config_class(model_type)
-    if model_type in VISION_FAMILIES:
+    if owner_of(model_type):
         config_class = CONFIG_MAPPING[model_type]
     is_imported = config_class is not None and is_custom(config_class)
     own_code = fields.get("auto_map", {}).get("AutoConfig")
@@ -121,7 +120,7 @@ def check_overrides(
 
 
 def auto_class(model_type: str) -> Any:
-    return AutoModelForImageTextToText if model_type in VISION_FAMILIES else AutoModelForCausalLM
+    return getattr(transformers, (owner_of(model_type) or TaskDefinition).auto_class)
 
 
 def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:

@@ -37,6 +37,8 @@ class Traits:
     # Whether fla's penalty on each token's largest logit is part of the gradient.
     l2warp: bool = False
     packing: Packing = "position_ids"
+    # The names that it gives to flame.api.report.
+    reports: tuple[str, ...] = ()
 
 
 def call_model(

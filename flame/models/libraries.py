@@ -9,7 +9,6 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +20,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from flame.errors import UserError
 from flame.families.library import INSTALL_FLA, require_fla
+from flame.plugins import describe, import_path
 
 CUSTOM_PATH = "experimental.custom_model_path"
 # Where transformers puts the code that comes with a model.
@@ -86,32 +86,8 @@ def without_idle_fla() -> Iterator[None]:
 
 
 def import_custom(source: str) -> ModuleType:
-    """Import a file or package by its path. It registers its models with the Auto classes."""
-    path = Path(source).expanduser().resolve()
-    if path.name == "__init__.py":
-        path = path.parent
-    file = path / "__init__.py" if path.is_dir() else path
-    if not file.is_file() or file.suffix != ".py" or "." in path.name.removesuffix(".py"):
-        raise UserError(
-            f"{CUSTOM_PATH}: {source} is not importable. Give a NAME.py file, or a folder with "
-            "an __init__.py; a name has no dots."
-        )
-    root, parts = path.parent, [path.stem]
-    while (root / "__init__.py").is_file():
-        root, parts = root.parent, [root.name, *parts]
-    if str(root) not in sys.path:
-        sys.path.append(str(root))  # Last, so that the user's other files hide no library.
-    importlib.invalidate_caches()
-    try:
-        module = importlib.import_module(".".join(parts))
-    except Exception as error:
-        raise UserError(f"{CUSTOM_PATH}: importing {source} fails: {describe(error)}") from error
-    if Path(module.__file__ or "").resolve() != file:
-        raise UserError(
-            f"{CUSTOM_PATH}: the name {parts[0]} is taken by {module.__file__ or 'Python'}. "
-            f"Rename {source}."
-        )
-    return module
+    """It registers its models with the Auto classes."""
+    return import_path(source, CUSTOM_PATH)
 
 
 def cure(error: Exception) -> str:
@@ -128,14 +104,3 @@ def cure(error: Exception) -> str:
     if not missing:
         return ""
     return f". This layer of fla's needs: pip install --no-build-isolation {' '.join(missing)}"
-
-
-def describe(error: Exception) -> str:
-    """An error of someone else's code in one line, with the place where it arose."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if "<" not in f.filename]
-    torch_folder = str(Path(torch.__file__).parent) + os.sep
-    frames = [frame for frame in frames if not frame.filename.startswith(torch_folder)]
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    if isinstance(error, SyntaxError):
-        place = ""  # Its text has the place.
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}{place}"

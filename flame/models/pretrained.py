@@ -77,13 +77,13 @@ def open_pretrained(
     return _matched(source, found, model, tied)
 
 
-def open_encoder(source: str, encoder_class: Any) -> Mapping[str, torch.Tensor]:
-    """A vision encoder's tensors, also from a model that has a text tower or a classifier."""
+def open_available(source: str, model_class: Any) -> Mapping[str, torch.Tensor]:
+    """Those of the class's tensors that `source` has, though it may have another head or tower."""
     # Otherwise transformers lists every tensor of those.
     level = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()
     try:
-        found = _found_by(encoder_class, source, _only_dtype(_safetensors_files(source)), False)
+        found = _found_by(model_class, source, _only_dtype(_safetensors_files(source)), False)
     except _UNREADABLE as error:
         raise UserError(f"Could not read the weights of {source}: {error}") from error
     finally:

@@ -15,7 +15,9 @@ from transformers import PretrainedConfig, PreTrainedModel
 from flame.errors import UserError
 from flame.models import l2warp
 from flame.models.general import Packing, Traits, bypassed, call_model
-from flame.models.libraries import cure, describe, package_of
+from flame.models.libraries import cure, package_of
+from flame.models.reports import collecting
+from flame.plugins import describe
 
 LOSS_TOKENS = 16
 # fla runs other kernels on 64 tokens or fewer.
@@ -66,6 +68,12 @@ def _sample_ids(model: PreTrainedModel, length: int) -> Tensor:
 
 
 def probe_loss(model: PreTrainedModel, seq_len: int) -> Traits:
+    with collecting() as reports:
+        traits = _loss_traits(model, seq_len)
+    return replace(traits, reports=tuple(sorted(reports)))
+
+
+def _loss_traits(model: PreTrainedModel, seq_len: int) -> Traits:
     """Put known logits in place of the head's, and see what the model makes of them."""
     ids = _sample_ids(model, min(seq_len, LOSS_TOKENS))
     # With one label and one vector for all tokens, it does not matter who shifts the labels.

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from flame.families.family import Family
 from flame.kernels.attention import Attend, Kernel, Visibility, prepare_attention
 from flame.kernels.loss import FusedLoss
 from flame.models.bounds import cu_seqlens
-from flame.models.torch_private import let_length_vary
 
 ATTENTION_NAME = "flame"
 
@@ -67,21 +68,24 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
     scaling: float,
     dropout: float = 0.0,
     sliding_window: int | None = None,
-    kernels_by_window: dict[int | None, Attend],
-    context_split: ContextSplit,
+    kernels_by_window: dict[int | None, Attend] | None = None,
+    context_split: ContextSplit | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
+    if kernels_by_window is None or context_split is None:  # A user has called the model itself.
+        return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling)
     kernel = kernels_by_window[sliding_window]
     output = context_split.attend(kernel, query, key, value, scale=scaling, dropout=dropout)
     return output.transpose(1, 2), None
 
 
 AttentionInterface.register(ATTENTION_NAME, _attention)
+AttentionMaskInterface.register(ATTENTION_NAME, sdpa_mask)
 
 
 class DecoderStage(nn.Module):
@@ -108,8 +112,6 @@ class DecoderStage(nn.Module):
         self.fused_loss = fused_loss
         self.context_split = ContextSplit()
         self.tensor_split = TensorSplit()
-        # Whether rows differ in length from one call to the next.
-        self.lengths_vary = False
 
     def forward(
         self,
@@ -156,12 +158,9 @@ class DecoderStage(nn.Module):
             inputs["cu_seqlens"] = cu_seqlens(position_ids, document_starts)
         hidden = self.tensor_split.enter(hidden)
         for block in self.blocks:
-            output = block(self._of_any_length(hidden), **inputs)
+            output = block(hidden, **inputs)
             hidden = output[0] if isinstance(output, tuple) else output
         return hidden if self.norm is None else self.norm(hidden)
-
-    def _of_any_length(self, values: Tensor, dimension: int = 1) -> Tensor:
-        return let_length_vary(values, dimension) if self.lengths_vary else values
 
     def _with_inserted(self, hidden: Tensor, inserted: Inserted) -> Tensor:
         """A lookup has shapes that the host knows, and gives an unused vector a zero gradient."""
@@ -179,15 +178,12 @@ class DecoderStage(nn.Module):
         if self.rotary is not None:
             # From whole rows, because some kinds of RoPE scale by the largest position.
             angles = map(self.context_split.own, self.rotary(hidden, positions))
-            inputs["position_embeddings"] = tuple(
-                self._of_any_length(a.contiguous()) for a in angles
-            )
+            inputs["position_embeddings"] = tuple(part.contiguous() for part in angles)
         return inputs
 
     def _prepare_kernels(self, document_starts: Tensor, places: Tensor) -> dict[int | None, Attend]:
         queries = self.context_split.queries
-        starts = self._of_any_length(queries(document_starts).contiguous())
-        layout = (starts, self._of_any_length(queries(places)[0], 0), places.shape[1])
+        layout = (queries(document_starts).contiguous(), queries(places)[0], places.shape[1])
         return {
             window: prepare_attention(kernel, Visibility(*layout, window))
             for window, kernel in self.kernels_by_window.items()

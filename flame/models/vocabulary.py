@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
-from flame.data.tokenizer import Tokenizer
+from flame.data.tokenizers.tokenizer import Tokenizer
+from flame.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,18 @@ def vocabulary_tensors(model: PreTrainedModel) -> set[str]:
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     owned = {id(parameter) for end in ends if end is not None for parameter in end.parameters()}
     return {name for name, parameter in model.named_parameters() if id(parameter) in owned}
+
+
+def fitted(name: str, stored: Tensor, shape: torch.Size, growable: bool, source: Any) -> Tensor:
+    """A tensor of model.pretrained in the model's shape."""
+    if growable and len(stored) < shape[0]:
+        stored = with_rows(stored, shape[0])
+    if stored.shape != shape:
+        raise UserError(
+            f"{name} is {list(stored.shape)} in model.pretrained ({source}), but "
+            f"{list(shape)} by model.config and model.overrides. Make them agree."
+        )
+    return stored
 
 
 def with_rows(stored: Tensor, rows: int) -> Tensor:

@@ -1,49 +1,30 @@
 """AdamW and Adam on each rank's own shards."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
 from flame.config.schema import OptimizerConfig
-from flame.shards import local, shaped_like
+from flame.dtensors import local, shaped_like
+from flame.optim.base import Optimizer
+from flame.optim.groups import Group, named
 from flame.torch_compat import foreach_divide
 
 SLOTS = ("exp_avg", "exp_avg_sq", "step")
 
 
-def is_decayed(name: str, parameter: Tensor) -> bool:
-    """Norms, biases and an SSM's decay rates are not, and a few of them have two dimensions."""
-    *_, owner, leaf = ["", *name.lower().split(".")]
-    return parameter.ndim >= 2 and "norm" not in owner and not leaf.endswith(("bias", "a_log"))
+class Adam(Optimizer):
+    """Its state exists from the start, and its tensors share that state's storage."""
 
-
-def lr_scale(name: str, by_module: Mapping[str, float] | None) -> float:
-    """That of the innermost module that has one."""
-    while by_module and name:
-        if name in by_module:
-            return by_module[name]
-        name = name.rpartition(".")[0]
-    return 1.0
-
-
-class Adam:
-    """Its state exists from the start under the parameters' names, so any layout can load it."""
-
-    def __init__(
-        self,
-        parameters: Mapping[str, Tensor],
-        config: OptimizerConfig,
-        lr_scales: Mapping[str, float] | None = None,
-    ) -> None:
+    def __init__(self, groups: list[Group], config: OptimizerConfig) -> None:
         self._config = config
-        self._parameters = {name: p for name, p in parameters.items() if p.requires_grad}
+        self._parameters = named(groups)
         self._state = {name: self._first_state(p) for name, p in self._parameters.items()}
+        # Groups that differ in nothing else share one kernel launch.
         self._groups: dict[tuple[float, float], list[str]] = {}
-        for name, parameter in self._parameters.items():
-            decay = config.weight_decay if is_decayed(name, parameter) else 0.0
-            self._groups.setdefault((decay, lr_scale(name, lr_scales)), []).append(name)
+        for group in groups:
+            names = self._groups.setdefault((group["weight_decay"], group["lr_scale"]), [])
+            names += group["param_names"]
 
     def _first_state(self, parameter: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         own = local(parameter)
@@ -51,7 +32,6 @@ class Adam:
         return torch.zeros_like(own), torch.zeros_like(own), torch.zeros((), device=step_device)
 
     def tensors(self) -> dict[str, Tensor]:
-        """The state, sharing its storage: loading into these tensors restores the optimizer."""
         return {
             f"{name}.{slot}": value if slot == "step" else shaped_like(parameter, value)
             for name, parameter in self._parameters.items()
@@ -60,7 +40,7 @@ class Adam:
 
     @torch.no_grad()
     def step(self, lr: float, divisor: Tensor | None, skip: Tensor) -> None:
-        """Divide the gradients by `divisor` and update, unless `skip`. Fused, nothing syncs."""
+        """Fused, it makes the host wait for nothing."""
         config = self._config
         is_fused = config.implementation == "fused"
         if not is_fused and skip.item():

@@ -4,16 +4,21 @@ The method is from Jordan et al. (2024). The update is scaled to AdamW's size, a
 (2025), so that one learning rate and one weight decay serve both.
 """
 
-from collections.abc import Collection, Mapping
+import logging
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from flame.config.schema import OptimizerConfig
-from flame.optim.adam import Adam, lr_scale
+from flame.dtensors import local, shaped_like
+from flame.optim.adam import Adam
+from flame.optim.base import Optimizer
+from flame.optim.groups import Group, named
 from flame.optim.owners import Owners
-from flame.shards import local, shaped_like
+
+logger = logging.getLogger(__name__)
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
@@ -35,26 +40,23 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     return wide.T if is_tall else wide
 
 
-class Muon:
-    def __init__(
+class Muon(Optimizer):
+    def __init__(self, groups: list[Group], config: OptimizerConfig) -> None:
+        self._config = config
+        own, rest = ([g for g in groups if g["is_hidden"] == wanted] for wanted in (True, False))
+        self._matrices, self._rest = named(own), Adam(rest, config)
+        self._group_of = {name: group for group in own for name in group["param_names"]}
+        self._momenta = {name: torch.zeros_like(local(p)) for name, p in self._matrices.items()}
+        if any(p.ndim == 3 and ".experts." in name for name, p in named(rest).items()):
+            logger.warning("Muon takes two-dimensional matrices only, so fused experts get AdamW.")
+
+    def connect(
         self,
-        parameters: Mapping[str, Tensor],
-        matrices: Collection[str],
-        config: OptimizerConfig,
-        group: dist.ProcessGroup | None,
+        new_group: Callable[[], dist.ProcessGroup | None],
         device: torch.device,
         dtype: torch.dtype,
-        lr_scales: Mapping[str, float] | None = None,
     ) -> None:
-        """`group` is the ranks that share these parameters. `dtype` is that of the iteration."""
-        self._config = config
-        self._matrices = {n: p for n, p in parameters.items() if n in matrices and p.requires_grad}
-        self._momenta = {name: torch.zeros_like(local(p)) for name, p in self._matrices.items()}
-        self._rest = Adam(
-            {n: p for n, p in parameters.items() if n not in matrices}, config, lr_scales
-        )
-        self._multiples = {name: lr_scale(name, lr_scales) for name in self._matrices}
-        self._owners = Owners(self._matrices, group)
+        self._owners = Owners(self._matrices, new_group())
         self._device, self._dtype = device, dtype
 
     def tensors(self) -> dict[str, Tensor]:
@@ -81,7 +83,8 @@ class Muon:
             return own.lerp_(momentum, self._config.momentum).to(self._device, self._dtype)
 
         for name, update in self._owners.transform(direction, orthogonalise):
-            parameter, multiple = self._matrices[name], self._multiples[name]
+            parameter, group = self._matrices[name], self._group_of[name]
+            multiple = group["lr_scale"]
             size = ADAMW_UPDATE_RMS * max(parameter.shape) ** 0.5
-            weight = local(parameter).mul_(1 - rate * (multiple * self._config.weight_decay))
+            weight = local(parameter).mul_(1 - rate * (multiple * group["weight_decay"]))
             weight.addcmul_(update.to(weight), rate, value=-size * multiple)

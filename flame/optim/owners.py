@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from flame.shards import regions
+from flame.dtensors import regions
 
 Region = tuple[slice, ...]
 

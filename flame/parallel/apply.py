@@ -20,7 +20,6 @@ from flame.models.build import stored_names, tied_names, unfuse_linears
 from flame.models.libraries import package_of
 from flame.models.staged import DecoderStage
 from flame.models.torch_private import compile_recomputed_side_effects
-from flame.models.vision import VisionStage
 from flame.parallel import float8
 from flame.parallel.compile import for_any_row_count, make_compiler
 from flame.parallel.context import CONTEXT_SPLITS
@@ -32,8 +31,7 @@ from flame.parallel.sharded import ShardedModel
 from flame.parallel.slices import Slicer
 from flame.parallel.storage import allocate
 from flame.parallel.tensor import split_tensors
-from flame.parallel.tiles import SharedTiles
-from flame.torch_compat import compile_sums_of_any_length, overlap_tensor_collectives
+from flame.torch_compat import overlap_tensor_collectives
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +56,10 @@ def parallelize(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -
         for index, block in stage.blocks.items():
             _wrap_block(block, index, mesh, how)
         units = [*stage.units, *stage.blocks.values()]
-        image_units = _split_images(stage, mesh, how)
-        shard_stage(stage.module, units, mesh, how.training, how.parallelism, image_units)
+        for index, block in enumerate(stage.encoder.blocks if stage.encoder else ()):
+            _wrap_block(block, index, mesh, how, rows_vary=True)
+        first = [stage.encoder.module, *stage.encoder.blocks] if stage.encoder else []
+        shard_stage(stage.module, units, mesh, how.training, how.parallelism, first)
     _overlap_collectives(mesh, how.parallelism)
 
     modules = {index: stage.module for index, stage in model.stages.items()}
@@ -74,7 +74,7 @@ def parallelize(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -
     stages, tied = list(modules.values()), tied_names(names)
     slicer = _slicer(model, mesh, plan, how)
     return ShardedModel(
-        stages, tensors, tied, mesh, pipeline, bool(precomputes), model.scalars, slicer
+        model.root, stages, tensors, tied, mesh, pipeline, bool(precomputes), model.scalars, slicer
     )
 
 
@@ -86,13 +86,10 @@ def _slicer(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -> Sl
     # Only of a stock family is it known that every parameter gets a gradient from every slice.
     if not isinstance(stage, DecoderStage) or package_of(type(model.root)) != "transformers":
         return None
-    slicer = Slicer.of(stage, how.training.varlen)
-    if slicer is None or plan.microstep_rows * how.training.seq_len <= slicer.most_tokens:
+    slicer = Slicer.of(stage)
+    if plan.microstep_rows == 1 or plan.microstep_rows * how.training.seq_len <= slicer.most_tokens:
         return None
     logger.info("Microbatches run in slices of about %d tokens.", slicer.most_tokens)
-    stage.lengths_vary = how.training.varlen
-    if stage.lengths_vary and how.training.compile:
-        compile_sums_of_any_length()
     return slicer
 
 
@@ -103,17 +100,6 @@ def _split_decoders(stage: Stage, model: Assembly, mesh: Mesh, config: Paralleli
             split_tensors(decoder, model.family, mesh.tensor, not config.disable_loss_parallel)
         if mesh.context is not None:
             decoder.context_split = CONTEXT_SPLITS[model.context_method](mesh.context)
-
-
-def _split_images(stage: Stage, mesh: Mesh, how: Transforms) -> list[nn.Module]:
-    """Returns the units that encode images."""
-    if not isinstance(stage.module, VisionStage):
-        return []
-    # A compiler makes a graph of its own for a size of 1.
-    stage.module.tile_split = SharedTiles(mesh, least=2 if how.training.compile else 1)
-    for index, block in enumerate(stage.image_blocks):
-        _wrap_block(block, index, mesh, how, rows_vary=True)
-    return [stage.module.images, *stage.image_blocks]
 
 
 def _wrap_block(

@@ -38,11 +38,11 @@ def shard_stage(
     mesh: Mesh,
     training: TrainingConfig,
     parallelism: ParallelismConfig,
-    image_units: Sequence[nn.Module] = (),
+    encoder_units: Sequence[nn.Module] = (),
 ) -> None:
     """Each unit is gathered on its own. What is left of the stage stays gathered for a step.
 
-    `image_units` run first: the module that encodes images, and then the blocks within it.
+    `encoder_units` run first: an InputEncoder's module, and then the blocks within it.
     """
     precision = Precision.of(training, mesh.device)
     is_plain = precision.compute == torch.float32 and not training.enable_cpu_offload
@@ -55,7 +55,7 @@ def shard_stage(
     reshard = {"always": True, "never": False, "default": mesh.layout.pipeline == 1}[
         parallelism.fsdp_reshard_after_forward
     ]
-    meshes = dict.fromkeys(reversed(image_units), mesh.image_weights()) if image_units else {}
+    meshes = dict.fromkeys(reversed(encoder_units), mesh.encoder_weights()) if encoder_units else {}
     for module, weights in (meshes | dict.fromkeys([*units, stage], mesh.weights)).items():
         sharded: FSDPModule = fully_shard(
             module,
@@ -69,7 +69,7 @@ def shard_stage(
         sharded.set_force_sum_reduction_for_comms(True)
     if mesh.device.type == "cuda":
         # Starts each gather before the unit ahead of it computes, and not when the host gets there.
-        in_order: Sequence[Any] = [*image_units, *units]
+        in_order: Sequence[Any] = [*encoder_units, *units]
         for current, following in pairwise(in_order):
             current.set_modules_to_forward_prefetch([following])
 

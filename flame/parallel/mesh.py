@@ -35,8 +35,8 @@ class Mesh:
         self.replica = next(i for i, peers in enumerate(self.replica_ranks) if rank in peers)
         self.loader_rank = self.replica_ranks[self.replica][0]
 
-    def image_weights(self) -> DeviceMesh:
-        """Collective. Tensor ranks encode different images, so they share the encoder as shards."""
+    def encoder_weights(self) -> DeviceMesh:
+        """Collective. Tensor ranks give an InputEncoder different inputs, so they shard it too."""
         layout = self.layout
         if layout.tensor == 1:
             return self.weights

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import (
 )
 
 from flame.config.schema import RecomputeConfig
-from flame.shards import local
+from flame.dtensors import local
 from flame.torch_compat import MATMUL_OPS, arrived, attention_and_scatter_ops, same_spread
 
 
@@ -40,7 +40,7 @@ def recompute_block(block: nn.Module, index: int, config: RecomputeConfig) -> No
 
 def _keep_costly_results() -> Any:
     """Keep attention, reduce-scatters and every second matmul; recompute the rest."""
-    costly = attention_and_scatter_ops() | {torch.ops.flame.tiled_attention.default}
+    costly = attention_and_scatter_ops() | {torch.ops.flame.document_attention.default}
     matmuls = {False: 0, True: 0}
 
     def policy(ctx: Any, op: Callable, *args: Any, **kwargs: Any) -> CheckpointPolicy:

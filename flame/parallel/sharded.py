@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from flame.dtensors import copies, fill, local, shaped_like, squared_norm
 from flame.parallel.float8 import precompute_scales
 from flame.parallel.mesh import Mesh
 from flame.parallel.pipeline import Pipeline
-from flame.shards import copies, fill, local, shaped_like, squared_norm
 
 # By name: a tensor of rows, a list of rows that differ in shape, or an array kept on the host.
 Microstep = Mapping[str, Any]
@@ -21,6 +21,7 @@ Microstep = Mapping[str, Any]
 class ShardedModel:
     def __init__(
         self,
+        root: nn.Module,
         stages: Sequence[nn.Module],
         tensors: dict[str, Tensor],
         tied: Collection[str],
@@ -31,6 +32,8 @@ class ShardedModel:
         slicer: Callable[[Microstep], list[Microstep]] | None = None,
     ) -> None:
         """The stages add to `scalars`: sums weighted like the loss, named alike on all ranks."""
+        # The library's model, whose modules the stages share.
+        self.root = root
         self.stages = stages
         # The means of those sums over the last step's global batch.
         self.step_scalars: dict[str, Tensor] = {}

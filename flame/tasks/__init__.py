@@ -1,1 +1,1 @@
-"""What is trained: a model, its data and its loss."""
+"""What is trained. Each package registers its own task, and the core imports none of them."""

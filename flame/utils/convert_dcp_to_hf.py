@@ -2,7 +2,7 @@
 
 import sys
 
-from flame.export.cli import export_main
+from flame.cli.converters import export_main
 from flame.log import run_command
 
 

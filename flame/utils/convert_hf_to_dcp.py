@@ -2,7 +2,7 @@
 
 import sys
 
-from flame.export.cli import import_main
+from flame.cli.converters import import_main
 from flame.log import run_command
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import tomli
 
-from flame.commands import data, export, report
+from flame.cli import data, export, report
 from flame.config.files import read_json
 from flame.config.keys import KEYS
 from flame.config.loading import load_config
@@ -15,10 +15,10 @@ from flame.config.writing import public_toml
 from flame.engine.preflight import preflight
 from flame.errors import UserError
 
-PATH_KEYS = [name for name in KEYS if name.endswith(("folder", "_path", "_file"))]
+PATH_KEYS = [name for name in KEYS if name.endswith(("folder", "_path", "_file", ".encoder"))]
 
 
-@pytest.mark.parametrize("name", [*PATH_KEYS, "model.config", "model.pretrained", "vision.encoder"])
+@pytest.mark.parametrize("name", [*PATH_KEYS, "model.config", "model.pretrained"])
 def test_a_key_for_a_local_path_refuses_a_url(name):
     with pytest.raises(UserError, match=f"{name} takes no URL, but is s3://bucket/run"):
         load_config([f"--{name}", "s3://bucket/run"])

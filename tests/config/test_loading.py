@@ -1,5 +1,4 @@
 import argparse
-import dataclasses
 import shlex
 
 import pytest
@@ -9,6 +8,7 @@ from flame.config.keys import KEYS
 from flame.config.loading import is_quickstart, load_command, load_config
 from flame.config.writing import to_toml
 from flame.errors import UserError
+from flame.plugins import TASKS
 
 
 def test_flags_beat_the_file_and_the_file_beats_the_defaults(load):
@@ -261,11 +261,9 @@ def test_a_command_keeps_its_own_flags():
 
 
 def test_help_lists_every_key_of_the_schema(capsys):
-    config = load_config([])
-    with pytest.raises(SystemExit) as caught:
-        load_config(["--training.steps", "bad", "--help"])
-    assert caught.value.code == 0
+    for task in TASKS.names():
+        with pytest.raises(SystemExit) as caught:
+            load_config(["--training.steps", "bad", "--job.task", task, "--help"], hidden=())
+        assert caught.value.code == 0
     text = capsys.readouterr().out
-    for section, values in dataclasses.asdict(config).items():
-        for field in values if section != "notices" else ():
-            assert f"--{section}.{field}" in text
+    assert [name for name in KEYS if f"--{name}" not in text] == []

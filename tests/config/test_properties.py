@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from flame.config.aliases import RIVALS
-from flame.config.keys import KEYS
+from flame.config.keys import KEYS, SECTIONS
 from flame.config.loading import load_config
 from flame.config.names import KNOWN_NAMES
 from flame.config.unavailable import refusal_of_value
@@ -27,7 +27,7 @@ TEXT = st.text(" \t\n\"'\\,=#$[]{}-.0aZ\u00e9\u4e2d", min_size=1, max_size=8).ma
 FREE_KEYS = sorted(
     KEYS.keys()
     - {second for _, second in RIVALS}
-    - {"job.config_file", "model.converters", "model.pretrained"}
+    - {"job.config_file", "model.converters", "model.pretrained", "job.plugins"}
 )
 
 
@@ -36,6 +36,9 @@ def values_of(key, kind):
     rules = key.rules
     if key.name in ("video.buckets", "video.sample_size"):
         return st.sampled_from([("5x32x48",), ("1x16x16",)])
+    if key.name == "optimizer.groups":
+        group = st.fixed_dictionaries({"match": st.just("a|b"), "lr_scale": st.floats(0, 9)})
+        return st.lists(group, max_size=2).map(tuple)
     if get_origin(kind) is tuple:
         return st.lists(values_of(key, get_args(kind)[0]), max_size=3).map(tuple)
     if get_origin(kind) is dict:
@@ -96,8 +99,7 @@ def test_job_toml_loads_back_equal(load, values, only_changes, other_spellings):
     text = to_toml(config, only_changes)
     assert "config_file" not in tomllib.loads(text)["job"]
     assert load(text) == config
-    sections = dataclasses.asdict(config)
-    del sections["notices"]
+    sections = {name: dataclasses.asdict(config.section(kind)) for name, kind in SECTIONS.items()}
     assert to_dict(config) == json.loads(json.dumps(sections))
 
 

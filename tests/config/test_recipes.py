@@ -10,9 +10,9 @@ from flame.config.schema import ModelConfig
 from flame.engine.preflight import preflight
 from flame.families.model_config import read_model_fields
 from flame.families.shape import Shape
-from flame.planning.job import PlacedJob
-from flame.planning.search import estimate
-from flame.planning.speed import Cluster
+from flame.tools.plan.job import PlacedJob
+from flame.tools.plan.search import estimate
+from flame.tools.plan.speed import Hardware
 from tests.models.architectures import SHIPPED_FLA
 
 ROOT = Path(__file__).parents[2]
@@ -40,7 +40,7 @@ def test_every_shipped_file_is_tested():
     tested = {*GPUS, *(f"configs/{name}.json" for name in PARAMETERS)}
     tested |= {f"configs/{file}" for file in SHIPPED_FLA}
     # The other tasks' recipes are tested with those tasks.
-    with_tasks = "".join(path.read_text() for path in Path("tests").glob("*/test_*recipes.py"))
+    with_tasks = "".join(path.read_text() for path in Path("tests").rglob("test_recipes.py"))
     untested = {path for path in Path("configs").iterdir() if str(path) not in tested}
     assert not [path for path in untested if path.name not in with_tasks]
 
@@ -60,7 +60,7 @@ def test_a_shipped_recipe_passes_the_checks_and_is_estimated_to_fit(recipe, gpus
     fields = read_model_fields(config.model)
     assert config.training.seq_len <= fields["max_position_embeddings"]
     job = PlacedJob.of(config, Shape.from_fields(fields), gpus)
-    assert estimate(job, Cluster(gpus, memory_gib=79)).fits
+    assert estimate(job, Hardware(gpus, memory_gib=79)).fits
 
 
 def test_the_manual_has_the_current_list_of_keys():

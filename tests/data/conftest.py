@@ -2,22 +2,7 @@ import threading
 
 import pytest
 
-from tests.data.corpus import scaled_down
 from tests.data.servers import serve
-
-
-@pytest.fixture
-def streamed():
-    with scaled_down():
-        yield
-
-
-@pytest.fixture(params=["indexed", "streamed"])
-def either_path(request):
-    """Small sources are indexed and large ones streamed. Runs a test both ways."""
-    if request.param == "streamed":
-        request.getfixturevalue("streamed")
-    return request.param
 
 
 @pytest.fixture
@@ -33,6 +18,7 @@ def bucket(monkeypatch):
     """moto on loopback, behind a switch that answers some reads with an S3 error."""
     import boto3
     import s3fs
+    from moto.backends import get_backend
     from moto.server import DomainDispatcherApplication, create_backend_app
     from werkzeug.serving import make_server
 
@@ -63,3 +49,4 @@ def bucket(monkeypatch):
     yield client, faults
     s3fs.S3FileSystem.clear_instance_cache()
     server.shutdown()
+    get_backend("s3").reset()  # It is the process's, and would outlast the server.

@@ -13,10 +13,10 @@ import pyarrow.parquet as pq
 import zstandard
 
 from flame.config.data import DataConfig
-from flame.data import opening, survey, units
 from flame.data.formats import columnar, lines, sequential
-from flame.data.stream import merge_states, open_stream
-from flame.data.tokenizer import load_tokenizer
+from flame.data.stream import opening, survey, units
+from flame.data.stream.packed import merge_states, open_stream
+from flame.data.tokenizers.tokenizer import load_tokenizer
 
 BYTES = load_tokenizer("bytes")
 EOS = 256
@@ -35,7 +35,7 @@ def scaled_down():
         mock.patch.object(sequential, "BLOCK_BYTES", 3000),
         mock.patch.object(columnar, "BLOCK_BYTES", 500),
         mock.patch.object(columnar, "LARGEST_WHOLE_GROUP", 2000),
-        mock.patch("flame.data.lanes.REFILL_CHARACTERS", 400),
+        mock.patch("flame.data.stream.packing.REFILL_CHARACTERS", 400),
     ):
         yield
 

@@ -1,7 +1,7 @@
 """Sources above 4 MiB in every format, and the rows that they give at the real constants.
 
-`fixtures/released-rows.json` is what `python tests/data/released_rows.py FOLDER` prints with release
-d5bdc4c of flame on the path. It never changes.
+`fixtures/released-rows.json` is what `python tests/data/released_rows.py FOLDER` prints with
+release d5bdc4c of flame on the path. It never changes.
 """
 
 import base64

@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from flame.data import shard_files
-from flame.data.stream import open_stream
-from flame.data.tokenizing import tokenize_sources
+from flame.data.formats import token_files as shard_files
+from flame.data.stream.packed import open_stream
+from flame.data.stream.tokenizing import tokenize_sources
 from flame.errors import FlameError, UserError
 from tests.data.corpus import BYTES, config_for, documents, run, write
 from tests.data.servers import FileHandler

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
-from flame.data.stream import describe_progress, open_stream
+from flame.data.stream.packed import describe_progress, open_stream
 from flame.errors import UserError
 from tests.data.corpus import (
     BYTES,

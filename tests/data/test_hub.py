@@ -11,14 +11,14 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from flame.data.hub import _listing_path, list_hub_files
-from flame.data.retry import Retrier
-from flame.data.spec import source_specs
-from flame.data.storage import Storage
+from flame.data.sources.hub import _listing_path, list_hub_files
+from flame.data.sources.retry import Retrier
+from flame.data.sources.spec import source_specs
+from flame.data.sources.storage import Storage
 from flame.errors import FlameError, UserError
 from tests.data.corpus import config_for, documents, rows_of, run, write, write_many
-from tests.data.pictures import text_samples, write_tar
 from tests.data.servers import HubHandler, serve
+from tests.data.tars import text_samples, write_tar
 
 OLD, NEW = "a" * 40, "b" * 40
 TEXTS = documents(200)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from flame.data.formats import columnar, decoding, parquet_pages
+from flame.data.formats import columnar, decoding
 from flame.errors import UserError
 from tests.data.corpus import config_for, documents, one_pass, rows_of, run, write
 
@@ -24,63 +24,12 @@ TOO_LARGE = r"the record is larger than training.max_record_mib \(0.25 MiB\)"
 @pytest.fixture(autouse=True)
 def scaled(monkeypatch):
     monkeypatch.setattr(columnar, "LARGEST_WHOLE_GROUP", 1 << 18)
-    monkeypatch.setattr(parquet_pages, "LOOK_BYTES", 1 << 18)
 
 
 def among_small(row, count=3000):
     texts = documents(count)
     texts[row - 1] = "large " * (LARGE // 6)
     return texts
-
-
-@pytest.mark.parametrize("codec", ["none", "snappy", "gzip", "zstd", "brotli"])
-@pytest.mark.parametrize("version", ["1.0", "2.0"])
-@pytest.mark.parametrize("use_dictionary", [False, True])
-def test_a_parquet_page_with_one_is_not_decoded(tmp_path, codec, version, use_dictionary):
-    table = pa.table({"id": range(3000), "text": among_small(2500)})
-    pq.write_table(
-        table,
-        path := tmp_path / "a.parquet",
-        row_group_size=2000 if use_dictionary else 3000,
-        compression=codec,
-        data_page_version=version,
-        use_dictionary=use_dictionary,
-        data_page_size=10_000,
-        write_page_checksum=True,
-    )
-    allocated = pa.default_memory_pool().total_bytes_allocated
-    before = allocated()
-    with pytest.raises(UserError, match=f"{path}, row 2500 or one after it: {TOO_LARGE}"):
-        run(config_for(path, **LIMIT), 1)
-    assert allocated() - before < LARGE
-
-
-@pytest.mark.parametrize("nullable", [False, True])
-def test_a_remote_one_is_not_downloaded(server, streamed, nullable):
-    texts = documents(100)
-    texts[40] = random.Random(0).randbytes(4 * LARGE).hex()
-    schema = pa.schema([pa.field("text", pa.string(), nullable)])
-    pq.write_table(pa.table([texts], schema), server.root / "a.parquet", use_dictionary=False)
-    with pytest.raises(UserError, match="row 41 or one after it: the record is larger"):
-        run(config_for(f"{server.url}/a.parquet", max_record_mib=1), 1)
-    assert server.bytes_sent < LARGE
-
-
-@pytest.mark.parametrize("codec", ["none", "snappy", "zstd", "lz4"])
-@pytest.mark.parametrize("encoding", ["PLAIN", "DELTA_LENGTH_BYTE_ARRAY", None])
-@pytest.mark.parametrize("version", ["1.0", "2.0"])
-def test_large_pages_of_small_records_are_read(tmp_path, codec, encoding, version):
-    texts = documents(400, shortest=2000, longest=4000)
-    pq.write_table(
-        pa.table({"text": [None, "", *texts, *texts[:5]]}),
-        tmp_path / "a.parquet",
-        compression=codec,
-        data_page_version=version,
-        use_dictionary=encoding is None,
-        column_encoding=encoding,
-    )
-    found = one_pass(config_for(tmp_path, seq_len=4096, **LIMIT), 405)
-    assert sorted(found) == sorted(texts + texts[:5])
 
 
 @pytest.mark.parametrize("count", [3, 300])
@@ -93,10 +42,10 @@ def test_skipping_one_keeps_the_records_beside_it(tmp_path, caplog, kind, count)
     assert f"Skipped {path}, row 2: the record is larger" in caplog.text
 
 
-@pytest.mark.parametrize("options", [{"compression": "lz4"}, {"row_group_size": 5}])
-def test_what_the_pages_do_not_show_is_still_refused(tmp_path, options):
+@pytest.mark.parametrize("options", [{}, {"row_group_size": 5}, {"row_group_size": 1}])
+def test_one_in_a_parquet_file_is_refused_by_its_row(tmp_path, options):
     pq.write_table(pa.table({"text": among_small(7, 100)}), tmp_path / "a.parquet", **options)
-    with pytest.raises(UserError, match=f"row (7|6 or one after it): {TOO_LARGE}"):
+    with pytest.raises(UserError, match=f"row 7: {TOO_LARGE}"):
         run(config_for(tmp_path, **LIMIT), 1)
 
 
@@ -200,17 +149,6 @@ def test_exactly_the_lines_above_the_limit_are_left_out(limit, last_end):
         ]
         text = io.TextIOWrapper(io.BytesIO(content), "utf-8", errors="surrogateescape")
         assert list(decoding.bounded_lines(text, limit)) == expected
-
-
-@pytest.mark.parametrize("wanted", [1, 59, 61, 1000, 70_000, 300_000])
-def test_the_head_of_a_snappy_page_is_that_of_its_content(wanted):
-    chance = random.Random(wanted)
-    words = [chance.randbytes(chance.choice([1, 5, 70, 300, 3000])) for _ in range(100)]
-    content = b"".join(chance.choices(words, k=1000))
-    stored = io.BytesIO(pa.compress(content, "snappy", asbytes=True))
-    head = parquet_pages._decompress_head("SNAPPY", stored, wanted)
-    assert wanted <= len(head) < wanted + 64
-    assert content.startswith(head)
 
 
 PEAK_OF_REFUSAL = """

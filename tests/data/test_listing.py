@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from flame.config.data import DataConfig
-from flame.data.checks import check_data, data_notices
+from flame.data.sources.checks import check_data, data_notices
 from flame.errors import UserError
 from tests.data.corpus import config_for, documents, one_pass, rows_of, run, write, write_many
 
@@ -151,7 +151,7 @@ def test_a_missing_tokenizer_is_found_before_launch(path):
 
 def test_the_checks_import_nothing_heavy():
     code = (
-        "import sys; from flame.data.checks import *;"
+        "import sys; from flame.data.sources.checks import *;"
         "check_data(DataConfig(dataset=('a/b', 's3://c/d.jsonl')), 'openai-community/gpt2');"
         "assert not {'numpy', 'pyarrow', 'fsspec', 'huggingface_hub'} & set(sys.modules)"
     )

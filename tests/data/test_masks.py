@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from flame.data.held_out import read_held_out
-from flame.data.shard_files import write_shards
-from flame.data.stream import open_stream
-from flame.data.tokenizer import ByteTokenizer
-from flame.data.tokenizing import tokenize_sources
+from flame.data.formats.token_files import write_shards
+from flame.data.stream.held_out import read_held_out
+from flame.data.stream.packed import open_stream
+from flame.data.stream.tokenizing import tokenize_sources
+from flame.data.tokenizers.tokenizer import ByteTokenizer
 from flame.errors import UserError
 from tests.data.corpus import BYTES, EOS, config_for, rows_of, run
 

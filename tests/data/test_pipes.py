@@ -8,12 +8,12 @@ from contextlib import closing, suppress
 import psutil
 import pytest
 
-from flame.data import pipes
-from flame.data.retry import Unreachable
-from flame.data.stream import open_stream
+from flame.data.sources import pipes
+from flame.data.sources.retry import Unreachable
+from flame.data.stream.packed import open_stream
 from flame.errors import UserError
 from tests.data.corpus import BYTES, config_for, documents, one_pass, rows_of, run
-from tests.data.pictures import text_samples, write_tar
+from tests.data.tars import text_samples, write_tar
 
 TEXTS = documents(200)
 
@@ -134,7 +134,7 @@ def test_closing_ends_a_command_and_its_children(shard, wrapper):
 
 def test_a_command_ends_with_a_reader_that_is_killed(shard):
     script = (
-        "from flame.data.pipes import PipeFile\n"
+        "from flame.data.sources.pipes import PipeFile\n"
         "print((pipe := PipeFile('sleep 60 & echo; wait')).read(1), flush=True)\n"
         "input()"
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from flame.config.data import DataConfig
-from flame.data.stream import open_stream
+from flame.data.stream.packed import open_stream
 from tests.data.corpus import BYTES
 from tests.data.released_rows import FILES, ROWS, STEPS, STOP, digest, settings, write
 

@@ -8,9 +8,9 @@ from contextlib import closing
 
 import pytest
 
-from flame.data.retry import Retrier
-from flame.data.stream import open_stream
-from flame.data.web import WebClient
+from flame.data.sources.retry import Retrier
+from flame.data.sources.web import WebClient
+from flame.data.stream.packed import open_stream
 from flame.errors import FlameError, UserError
 from tests.data.corpus import (
     BYTES,

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from flame.data import shards
-from flame.data.checks import check_data
-from flame.data.shard_files import write_shards
-from flame.data.spec import SHARDS_MANIFEST as MANIFEST
-from flame.data.tokenizer import ByteTokenizer
-from flame.data.tokenizing import tokenize_sources
+from flame.data.formats.token_files import write_shards
+from flame.data.sources.checks import check_data
+from flame.data.sources.spec import SHARDS_MANIFEST as MANIFEST
+from flame.data.stream import token_shards as shards
+from flame.data.stream.tokenizing import tokenize_sources
+from flame.data.tokenizers.tokenizer import ByteTokenizer
 from flame.errors import UserError
 from tests.data.corpus import BYTES, config_for, documents, one_pass, rows_of, run, write
 
@@ -31,7 +31,7 @@ def tokenize(config, output):
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "jsonl.zst"])
 def test_shards_hold_every_document(tmp_path, either_path, kind, monkeypatch):
-    monkeypatch.setattr("flame.data.tokenizing._BATCH_CHARACTERS", 500)
+    monkeypatch.setattr("flame.data.stream.tokenizing._BATCH_CHARACTERS", 500)
     path = write(tmp_path / f"a.{kind}", ["", *TEXTS])
     _, reports = tokenize(config_for(path, num_workers=3), tmp_path / "shards")
     stored = np.fromfile(tmp_path / "shards/shard-00000.tokens", "<u2")
@@ -44,8 +44,7 @@ def test_shards_hold_every_document(tmp_path, either_path, kind, monkeypatch):
 
 @pytest.mark.parametrize("tokenizer", [BYTES, Wide()])
 def test_many_shards_give_the_rows_of_one(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr("flame.data.shard_feed.open_shard", lru_cache(2)(shards.OpenShard))
-    monkeypatch.setattr("flame.data.shard_feed._CHUNK", 5)
+    monkeypatch.setattr(shards, "open_shard", lru_cache(2)(shards.OpenShard))
     monkeypatch.setattr(shards, "_LOOKUPS_BETWEEN_RELEASES", 2)
     manifest = write_shards(tmp_path, tokenizer.encode_documents(TEXTS), tokenizer, 301)
     assert len(manifest["shards"]) > 8

@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from flame.data.shuffle import endless_order
-from flame.data.stream import describe_progress, open_stream
+from flame.data.stream.packed import describe_progress, open_stream
 from tests.data.corpus import (
     BYTES,
     EOS,
@@ -270,7 +270,7 @@ def test_no_thread_outlives_close(tmp_path, streamed):
 def test_a_cache_that_is_too_small_changes_no_row(tmp_path, streamed, monkeypatch, kind):
     config = config_for(write_many(tmp_path, documents(400), kind, 2, group_rows=200))
     expected = rows_of(config, 60)
-    monkeypatch.setattr("flame.data.streamed._HANDFUL", 1)
+    monkeypatch.setattr("flame.data.stream.streamed._CHUNK_CHARACTERS", 1)
     assert rows_of(replace(config, data_cache_mib=0), 60) == expected
 
 
@@ -293,7 +293,7 @@ def test_mock_is_seeded_and_within_the_vocabulary():
 
 
 def test_builtin_is_the_standard_library():
-    from flame.data.builtin import builtin_documents
+    from flame.data.sources.builtin import builtin_documents
 
     corpus = builtin_documents()
     assert any("def namedtuple(" in text for text in corpus)

@@ -13,9 +13,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flame.data import survey
-from flame.data.storage import Storage
-from flame.data.stream import open_stream
+from flame.data.sources.storage import Storage
+from flame.data.stream import survey
+from flame.data.stream.packed import open_stream
 from flame.errors import UserError
 from tests.data.corpus import (
     BYTES,

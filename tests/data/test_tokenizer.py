@@ -10,12 +10,12 @@ import tokenizers
 from tiktoken_ext import openai_public
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
-from flame.data import tiktokens
-from flame.data.builtin import builtin_documents
-from flame.data.shard_files import write_shards
-from flame.data.tokenizer import load_tokenizer, save_byte_level
-from flame.data.tokenizer_class import make_tokenizer_portable
-from flame.data.tokenizer_probes import is_same_tokenizer
+from flame.data.formats.token_files import write_shards
+from flame.data.sources.builtin import builtin_documents
+from flame.data.tokenizers import tiktokens
+from flame.data.tokenizers.portable import make_tokenizer_portable
+from flame.data.tokenizers.probes import is_same_tokenizer
+from flame.data.tokenizers.tokenizer import load_tokenizer, save_byte_level
 from flame.errors import UserError
 from tests.data.corpus import config_for, run, write
 

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from flame.data.checks import check_tokenizer
-from flame.data.tiktokens import as_first_read
-from flame.data.tokenizer import load_tokenizer, save_byte_level
+from flame.data.stream.older_orders.ranks_files import as_first_read
+from flame.data.tokenizers.files import check_tokenizer
+from flame.data.tokenizers.tokenizer import load_tokenizer, save_byte_level
 from flame.errors import UserError
 from tests.data.corpus import BYTES
 from tests.data.ranks_files import llama_ranks_file

@@ -12,13 +12,13 @@ import pytest
 import zstandard
 
 from flame.config.loading import load_config
-from flame.data.braces import expand_braces
-from flame.data.checks import check_data
-from flame.data.samples import read_shard_samples
-from flame.data.spec import source_specs
+from flame.data.formats.tar_samples import read_shard_samples
+from flame.data.sources.braces import expand_braces
+from flame.data.sources.checks import check_data
+from flame.data.sources.spec import source_specs
 from flame.errors import UserError
 from tests.data.corpus import config_for, documents, one_pass, rows_of, run, texts_of
-from tests.data.pictures import pairs, picture, tar_bytes, text_samples, write_tar
+from tests.data.tars import pairs, picture, tar_bytes, text_samples, write_tar
 from tests.support.jobs import curve, run_tiny, tiny_job
 
 TEXTS = documents(60)
@@ -181,7 +181,7 @@ def test_text_comes_from_a_member_or_from_the_json(tmp_path):
         ({"jpg": b"x"}, r"no text \(there is \.jpg; set training\.text_field"),
         ({"txt": b"caf\xe9"}, "not valid UTF-8"),
         ({"json": b"{"}, "not JSON"),
-        ({"json": {"texts": ["a", {"user": "b"}]}}, "its text is dict, not a string"),
+        ({"json": {"texts": ["a", {"user": "b"}]}}, "texts holds dict, not text"),
         ({"txt": "a", "TXT": "b"}, r"two members that end in \.txt"),
         ({"txt": "a" * 2000}, "larger than training.max_record_mib"),
     ],

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from flame.config.loading import load_config
-from flame.verify.rank import verify_job
-from flame.verify.verdict import render
+from flame.tools.verify.rank import verify_job
+from flame.tools.verify.verdict import render
 from tests.support.jobs import TINY, curve, run_tiny, tiny_job
 from tests.support.ranks import run_ranks
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from flame.config.loading import load_config
-from flame.data.stream import open_stream
+from flame.data.stream.packed import open_stream
 from tests.data.corpus import BYTES
 from tests.data.test_masks import padded_record, write_records
 from tests.export.support import load_strictly

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from flame.commands import report
+from flame.cli import report
 from flame.config.loading import load_config
 from flame.engine.preflight import preflight
 from flame.errors import UserError
@@ -207,11 +207,11 @@ def test_a_data_error_saves_first_and_the_run_goes_on_exactly(tmp_path, ranks):
     path = write(tmp_path / "large.jsonl", documents(5000, shortest=900, longest=900))
     lines = path.read_text().splitlines(keepends=True)
     path.write_text("".join(f"[{line[1:]}" if n % 5 == 4 else line for n, line in enumerate(lines)))
-    usual = {"training__dataset": path, "training__seq_len": 256, "training__steps": 30}
+    usual = {"training__dataset": path, "training__seq_len": 256, "training__steps": 60}
     usual |= {"training__global_batch_size": 2, "checkpoint__interval": 100}
     error = run_tiny(job(tmp_path, training__max_bad_records=1, **usual), ranks)
     step = len(curve(tmp_path / "run"))
-    assert isinstance(error, UserError) and 0 < step < 30
+    assert isinstance(error, UserError) and 0 < step < 60
     assert f"Step {step} has been saved" in str(error)
     for home in (tmp_path, tmp_path / "unbroken"):
         assert run_tiny(job(home, training__max_bad_records=99, **usual), ranks) == 0

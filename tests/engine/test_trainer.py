@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from flame.dtensors import local
 from flame.errors import FlameError, UserError
-from flame.shards import local
 from tests.support.jobs import exported_weights, make_trainer, read_metrics, run_tiny, tiny_job
 from tests.support.ranks import run_ranks
 
@@ -34,7 +34,7 @@ def changes_with_nan_in_step_two(argv):
         return [local(tensor).clone() for tensor in tensors.values()]
 
     changed, before = [], values()
-    with closing(trainer.feed):
+    with closing(trainer.dataloader):
         for _ in trainer.steps(3):
             changed.append(not all(map(torch.equal, before, before := values())))
     assert all(tensor.isfinite().all() for tensor in before)
@@ -67,7 +67,7 @@ def reads_of_values(argv):
             reads.extend([str(op)] * (op in waiting))
             return op(*args, **(kwargs or {}))
 
-    with closing(trainer.feed), Reads():
+    with closing(trainer.dataloader), Reads():
         reports = list(trainer.steps(3))
         during_steps = list(reads)
         reports[-1].loss.item()
@@ -82,8 +82,8 @@ def test_no_step_reads_a_value_back_from_the_device(tmp_path):
 
 def opens_a_stream(argv):
     trainer = make_trainer(argv)
-    with closing(trainer.feed):
-        return trainer.feed._stream is not None
+    with closing(trainer.dataloader):
+        return trainer.dataloader._stream is not None
 
 
 def test_one_rank_of_each_replica_reads_the_data(tmp_path):
@@ -93,12 +93,12 @@ def test_one_rank_of_each_replica_reads_the_data(tmp_path):
 
 def wait_with_slow_source(argv):
     trainer = make_trainer(argv)
-    with closing(trainer.feed):
+    with closing(trainer.dataloader):
         steps = trainer.steps(2)
         next(steps)
         if dist.get_rank() == 1:
             ready_at = time.monotonic() + 4
-            trainer.feed._stream.wait = lambda s: time.sleep(s) or time.monotonic() > ready_at
+            trainer.dataloader._stream.wait = lambda s: time.sleep(s) or time.monotonic() > ready_at
         return next(steps).data_wait_s
 
 

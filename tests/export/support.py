@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from flame.data.tokenizer import load_tokenizer
+from flame.data.tokenizers.tokenizer import load_tokenizer
 from flame.export.assets import store_assets
 from flame.models.assets import write_assets
 from flame.models.build import stored_tensors

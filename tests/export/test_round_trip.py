@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from flame.data.tokenizer import load_tokenizer
+from flame.data.tokenizers.tokenizer import load_tokenizer
 from flame.errors import UserError
 from flame.export.from_hf import import_model
 from flame.export.run import export_run

@@ -16,9 +16,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from transformers import AutoTokenizer, GenerationConfig
 
-from flame.commands import export as command
+from flame.cli import export as command
 from flame.errors import FlameError, UserError
-from flame.export import shards
+from flame.export import weight_files as shards
 from flame.export.run import export_run, is_exported
 from flame.export.sample import sample_text
 from flame.log import run_command

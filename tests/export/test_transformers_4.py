@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaTokenizer
 
-from flame.data.tokenizer import load_tokenizer
+from flame.data.tokenizers.tokenizer import load_tokenizer
 from flame.export.run import export_run
 from flame.models.libraries import without_idle_fla
 from tests.data.ranks_files import llama_ranks_file
@@ -19,7 +19,6 @@ from tests.export.support import save_run
 from tests.models.architectures import DESCRIBED, STOCK
 from tests.support.jobs import run_tiny, tiny_job
 from tests.support.ranks import run_ranks
-from tests.tasks.vision_support import VISION_MODELS, vision_job
 
 pytestmark = pytest.mark.slow
 
@@ -52,7 +51,7 @@ MODELS = {
     | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
 }
 SHIPPED = ["transformer_340M", "llama_8B", "llama_70B", "quickstart"]
-TRAINED = [*SHIPPED, *VISION_MODELS, "lora"]
+TRAINED = [*SHIPPED, "lora"]
 TOKENIZERS = ["gpt2-tokenizer", "smollm2", "sentencepiece", "llama3-ranks", "beside-qwen2"]
 
 
@@ -101,6 +100,12 @@ def logits_before_the_export(name):
     return built(MODELS[name]).eval()((torch.arange(48) * 5 % 251)[None]).logits.detach()
 
 
+def load_under_transformers_4(home):
+    setup = [sys.executable, ROOT / "scripts" / "setup_env.py", "--transformers-4"]
+    python = subprocess.run(setup, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+    subprocess.run([python, "-I", older_transformers.__file__, *home.glob("*/run")], check=True)
+
+
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     """Every export, in HOME/NAME/run, with what transformers 4 makes of it."""
@@ -114,25 +119,25 @@ def home(tmp_path_factory):
     }
     on_a_rank(export_untrained, home, tokenizers)
     jobs = [shipped_job(home / name, name) for name in SHIPPED]
-    jobs += [vision_job(home / name, name, training__steps=1) for name in VISION_MODELS]
     jobs.append(tiny_job(home / "lora", LLAMA | THETA, lora__rank=2, training__steps=2))
     for job in jobs:
         assert run_tiny(job) == 0
-    setup = [sys.executable, ROOT / "scripts" / "setup_env.py", "--transformers-4"]
-    python = subprocess.run(setup, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
-    subprocess.run([python, "-I", older_transformers.__file__, *home.glob("*/run")], check=True)
+    load_under_transformers_4(home)
     (home / "tokenizers.json").write_text(json.dumps(tokenizers))
     return home
 
 
-@pytest.mark.parametrize("name", [*MODELS, *TRAINED, *TOKENIZERS])
-def test_both_versions_give_the_same_logits_and_ids(home, name):
-    folder = home / name / "run"
+def assert_versions_agree(folder):
     older, newer = torch.load(folder / "outputs.pt"), on_a_rank(older_transformers.outputs, folder)
     assert older.pop("version").startswith("4.57")
     assert "error" not in older, older["error"]
     torch.testing.assert_close(older.pop("logits"), newer.pop("logits"), atol=1e-5, rtol=1e-4)
     assert older == newer
+
+
+@pytest.mark.parametrize("name", [*MODELS, *TRAINED, *TOKENIZERS])
+def test_both_versions_give_the_same_logits_and_ids(home, name):
+    assert_versions_agree(home / name / "run")
 
 
 @pytest.mark.parametrize("name", MODELS)

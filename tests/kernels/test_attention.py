@@ -5,9 +5,9 @@ from torch.nn.attention.flex_attention import create_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flame.kernels.attention import Visibility, prepare_attention
+from flame.kernels.cpu.strips import key_strips
 from flame.kernels.flex import BLOCK, block_mask
 from flame.kernels.selection import choose_attention
-from flame.kernels.strips import key_strips
 
 DOCUMENTS = [[1, 330, 40, 229], [600]]
 LENGTH = 600
@@ -52,7 +52,9 @@ def masked(mask):
 
 @cases
 @windows
-@pytest.mark.parametrize("kernel", ["tiled", "eager", pytest.param("flex", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "kernel", ["by-document", "eager", pytest.param("flex", marks=pytest.mark.gpu)]
+)
 def test_equals_attention_under_a_dense_mask(kernel, queries, window):
     device = "cuda" if kernel == "flex" else "cpu"
     attend = prepare_attention(kernel, visibility(queries, window, device))
@@ -117,7 +119,7 @@ def test_other_document_lengths_do_not_recompile():
     places = torch.arange(LENGTH)
     for length in (7, 100, 600):
         visible = Visibility((places // length * length).repeat(2, 1), places, LENGTH, None)
-        compiled(prepare_attention("tiled", visible), *tensors(places))
+        compiled(prepare_attention("by-document", visible), *tensors(places))
     assert len(graphs) == 1
 
 

@@ -48,7 +48,7 @@ def assert_near(found, expected, tolerance):
 def small_chunks(monkeypatch):
     monkeypatch.setattr(losses, "CHUNK_LOGITS", {"cpu": 1, "cuda": 1})
     monkeypatch.setattr(losses, "FEWEST_CHUNK_TOKENS", 128)
-    monkeypatch.setattr("flame.kernels.logits.TILE_IDS", 32)
+    monkeypatch.setattr("flame.kernels.logits.BLOCK_IDS", 32)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def select(asked, dtype=torch.float32, device=CPU, windows=(None, 8, 64), length
 
 @dtypes
 def test_only_a_window_shorter_than_the_row_needs_a_mask(dtype):
-    assert select("auto", dtype) == {None: "sdpa", 8: "tiled", 64: "sdpa"}
+    assert select("auto", dtype) == {None: "sdpa", 8: "by-document", 64: "sdpa"}
 
 
 @pytest.mark.gpu
@@ -31,10 +31,10 @@ def test_a_gpu_passes_its_checks(dtype, caplog):
 
 
 def test_a_wrong_kernel_is_replaced_under_auto_and_refused_by_name(monkeypatch, caplog):
-    right = attention.tiled_attention
-    monkeypatch.setattr(attention, "tiled_attention", lambda *a: right(*a[:5], 0, a[6]))
+    right = attention.document_attention
+    monkeypatch.setattr(attention, "document_attention", lambda *a: right(*a[:5], 0, a[6]))
     assert select("auto") == {None: "sdpa", 8: "eager", 64: "sdpa"}
-    assert "tiled attention kernel fails its check: it is off by" in caplog.text
+    assert "by-document attention kernel fails its check: it is off by" in caplog.text
     with pytest.raises(UserError, match="sdpa fails its check"):
         select("sdpa")
     with pytest.raises(UserError, match="too long to fall back"):

@@ -17,7 +17,9 @@ from tests.support.marks import in_ci
 @pytest.mark.parametrize("source", in_ci(["wheel", "git"], "wheel"))
 def test_the_quickstart_runs_from_an_installed_package(source, start, tmp_path):
     checkout, venv = tmp_path / "checkout", tmp_path / "venv"
-    shutil.copytree(ROOT / "flame", checkout / "flame", ignore=shutil.ignore_patterns("*.pyc"))
+    for name in ("flame", "configs"):
+        ignore = shutil.ignore_patterns("*.pyc")
+        shutil.copytree(ROOT / name, checkout / name, symlinks=True, ignore=ignore)
     top = {
         name: (ROOT / name).read_text() for name in ("pyproject.toml", "README.md", ".gitignore")
     }
@@ -42,3 +44,7 @@ def test_the_quickstart_runs_from_an_installed_package(source, start, tmp_path):
     record = json.loads((run / "snapshot/start-001/record.json").read_text())
     assert record["code"] == str(packages.resolve())
     assert (run / "snapshot/start-001/code/flame/models/fla.toml").exists()
+
+    start(venv / "bin/flame", "init", "llama_8B_float8", "mine", PYTHONPATH="").expect(0)
+    copied = tmp_path / "mine/configs/llama_8B.json"
+    assert copied.read_bytes() == (ROOT / "configs/llama_8B.json").read_bytes()

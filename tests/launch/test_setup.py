@@ -23,6 +23,10 @@ name = "mini"
 version = "1"
 dependencies = {dependencies}
 [project.optional-dependencies]
+s3 = []
+lora = []
+vision = []
+video = []
 more = ["pytest"]
 test = ["mini[more]"]
 """

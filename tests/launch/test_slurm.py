@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from flame.checkpoint.folder import complete_steps
-from flame.commands import submit as submit_command
+from flame.cli import submit as submit_command
 from flame.errors import UserError
 from tests.launch.slurm_cluster import running_slurm
 from tests.launch.support import ROOT, is_alive, logged_steps, results, wait_until

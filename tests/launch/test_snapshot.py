@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from flame.commands.submit import _frozen_flags
+from flame.cli.submit import _frozen_flags
 from flame.config.loading import load_config
 from flame.launch.checkouts import import_paths
 from flame.launch.snapshot import next_folder, take_snapshot

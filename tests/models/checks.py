@@ -8,10 +8,10 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from flame.config.loading import load_config
+from flame.dtensors import gather
 from flame.engine.build import build_task
 from flame.models.build import stored_names
 from flame.models.libraries import without_idle_fla
-from flame.shards import gather
 from tests.support.jobs import Trace, make_trainer
 from tests.support.reference import documents_of_steps
 
@@ -42,8 +42,8 @@ def first_step(argv):
     trace.weights = {name: gather(tensor).clone() for name, tensor in model.tensors().items()}
     buffers = [buffer for stage in model.stages for buffer in stage.buffers()]
     assert all(tensor.isfinite().all() for tensor in (*trace.weights.values(), *buffers))
-    with closing(trainer.feed):
-        batch = trainer.feed.next(lambda: False)
+    with closing(trainer.dataloader):
+        batch = trainer.dataloader.next(lambda: False)
         loss, norm = model.compute_gradients(batch.microsteps, 1 / batch.weight)
     trace.losses, trace.norms = [loss.item()], [norm.item()]
     trace.gradients = {n: gather(p.grad) for n, p in model.parameters.items() if p.grad is not None}
@@ -88,7 +88,7 @@ def assert_initialised_alike(weights, model):
 def trained_weights(argv):
     """On a rank: the weights that the job ends with."""
     trainer = make_trainer(argv)
-    with closing(trainer.feed):
+    with closing(trainer.dataloader):
         list(trainer.steps(trainer.config.training.steps))
     return {name: gather(tensor) for name, tensor in trainer.model.tensors().items()}
 

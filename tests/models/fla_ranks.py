@@ -51,7 +51,7 @@ def on_a_rank(function, *args):
 def skip_probes():
     """They cost more than a step here, and other tests run them."""
     from flame.models.general import Traits
-    from flame.tasks import assembler
+    from flame.tasks.text import assembler
 
     assembler.probe_loss = lambda *_: Traits()
     assembler.check_causal = lambda *_: None

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from flame.data.tokenizer import load_tokenizer, save_byte_level
+from flame.data.tokenizers.tokenizer import load_tokenizer, save_byte_level
 from flame.errors import UserError
 from flame.models.build import build_on_meta
 from flame.models.positions import check_length, scale_rope_by_document

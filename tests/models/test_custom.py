@@ -10,8 +10,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from flame.cli.converters import export_main
 from flame.errors import UserError
-from flame.export.cli import export_main
 from flame.export.loading import load_exported
 from tests.models.checks import first_step, library_model, library_step, merged, trained_weights
 from tests.support.jobs import run_tiny, tiny_job

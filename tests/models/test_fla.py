@@ -144,7 +144,7 @@ def test_the_loss_is_fused_and_fla_loads_the_export(tmp_path, name):
 def _export_seed(argv, run):
     from flame.engine.run import run_job
     from flame.models.general import Traits
-    from flame.tasks import assembler
+    from flame.tasks.text import assembler
 
     probe, found = assembler.probe_loss, []
     assembler.probe_loss = lambda *args: found.append(probe(*args)) or found[0]

@@ -13,6 +13,7 @@ from flame.errors import UserError
 from flame.export.loading import load_exported
 from flame.export.run import export_run
 from flame.families.library import FLA_TYPES
+from flame.families.model_config import read_model_fields
 from flame.models.build import block_names
 from tests.models import stand_ins
 from tests.models.checks import (
@@ -60,7 +61,10 @@ def documented(start):
 
 def _fused_step(argv):
     from flame.models import general
+    from flame.tasks.text import assembler
 
+    if read_model_fields(load_config(argv).model)["model_type"] == "mom":
+        assembler.check_causal = lambda *_: None  # It would refuse: see the test of that.
     general.plain_loss = general.WholeModel._own_loss = None
     try:
         return first_step(argv)
@@ -130,6 +134,17 @@ def test_a_router_loss_that_needs_labels_joins_the_fused_loss(tmp_path):
     assert scalars == {"router_loss": pytest.approx(router_loss)}
     expected.losses[0] -= 0.5 * router_loss
     assert_same_step(found, expected)
+
+
+def _refusal(argv):
+    with pytest.raises(UserError) as refusal:
+        first_step(argv)
+    return str(refusal.value)
+
+
+def test_mom_is_refused_under_the_interpreter_where_it_sees_later_tokens(tmp_path):
+    argv = job(tmp_path, "mom", {"num_hidden_layers": 1}, **ROWS)
+    assert "later" in on_a_rank(_refusal, argv)
 
 
 def _layers_limit(argv):

@@ -45,7 +45,7 @@ def with_peft(fields, weights):
 
 def _step_from_moved_adapters(argv):
     """With B at zero, A would get no gradient."""
-    from flame.tasks import lora
+    from flame.engine import lora
 
     def moved(name, shape, seed, device):
         return 0.05 * torch.randn(shape, generator=torch.Generator().manual_seed(len(name)))

@@ -3,7 +3,7 @@
 import pytest
 
 from flame.config.loading import load_config
-from flame.verify.rank import verify_job
+from flame.tools.verify.rank import verify_job
 from tests.models.architectures import DESCRIBED, FLA, STOCK
 from tests.models.table import COLUMNS, read_table, trains
 from tests.models.test_custom import EXAMPLE, FIELDS

@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import torch
 
+from flame.config.keys import SECTIONS
 from flame.config.validation import ValidationConfig
+from flame.dtensors import local
 from flame.engine import run
 from flame.engine.saving import Saver
-from flame.shards import local
 from tests.null_gpu.peers import pretend_peers
 from tests.null_gpu.stand_ins import stand_in
 from tests.null_gpu.watch import watch_steps
@@ -36,7 +37,9 @@ def in_scratch(config, folder):
 
     A real run that found these zeros as its checkpoint or its cache would train on from them.
     """
-    cache = str(folder / "video") if config.job.task == "flow_matching" else None
+    if config.job.task == "flow_matching":
+        video = config.section(SECTIONS["video"])
+        config = config.with_section(replace(video, cache_folder=str(folder / "video")))
     return replace(
         config,
         job=replace(config.job, dump_folder=str(folder)),
@@ -46,7 +49,6 @@ def in_scratch(config, folder):
         ),
         metrics=replace(config.metrics, enable_wandb=False, save_tb_folder="tb"),
         profiling=type(config.profiling)(),
-        video=replace(config.video, cache_folder=cache),
     )
 
 

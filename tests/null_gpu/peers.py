@@ -6,7 +6,7 @@ alone, so it reads its own rows, and saves and loads its own shards.
 
 import torch.distributed as dist
 
-from flame.engine import feed
+from flame.engine import dataloader
 from flame.parallel.mesh import Mesh
 
 NCCL_ID_BYTES = 128
@@ -52,4 +52,4 @@ def pretend_peers(size, rank):
     dist.new_group = dist.distributed_c10d.new_group = new_group_alone
     dist.send_object_list = lambda *args, **options: None
     Mesh.__init__ = new_reading_mesh
-    feed.merge_states = lambda states: states[0]
+    dataloader.merge_states = lambda states: states[0]

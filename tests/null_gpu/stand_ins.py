@@ -10,7 +10,7 @@ from triton.runtime.autotuner import Autotuner
 from flame.models.general import Traits
 from flame.models.libraries import package_of
 from flame.models.probe import fill_for_probing
-from flame.tasks import assembler, decoders
+from flame.tasks.text import assembler, decoders
 
 _held = []
 

@@ -3,9 +3,14 @@ import torch
 
 from flame.config.schema import OptimizerConfig
 from flame.optim.adam import Adam
+from flame.optim.groups import parameter_groups
 
 SHAPES = {"proj.weight": (5, 7), "proj.bias": (5,), "q_norm.weight": (2, 3), "empty.weight": (0, 7)}
 implementations = pytest.mark.parametrize("implementation", ["fused", "foreach", "for-loop"])
+
+
+def adam_of(weights, **keys):
+    return Adam(parameter_groups(weights, config := OptimizerConfig(**keys)), config)
 
 
 def parameters():
@@ -17,7 +22,7 @@ def parameters():
 @pytest.mark.parametrize("name", ["AdamW", "Adam"])
 def test_equals_torch_with_no_decay_on_norms_and_biases(name, implementation):
     ours, theirs = parameters(), parameters()
-    optimizer = Adam(ours, OptimizerConfig(name=name, implementation=implementation, eps=0.1))
+    optimizer = adam_of(ours, name=name, implementation=implementation, eps=0.1)
     groups = [
         {"params": [p], "weight_decay": 0.1 * (n == "proj.weight")} for n, p in theirs.items()
     ]
@@ -34,7 +39,7 @@ def test_equals_torch_with_no_decay_on_norms_and_biases(name, implementation):
 @implementations
 def test_a_skipped_step_touches_nothing(implementation):
     weights = parameters()
-    optimizer = Adam(weights, OptimizerConfig(implementation=implementation))
+    optimizer = adam_of(weights, implementation=implementation)
     for weight in weights.values():
         weight.grad = torch.full_like(weight, torch.nan)
     optimizer.step(0.1, torch.tensor(torch.nan), torch.tensor(True))

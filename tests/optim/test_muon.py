@@ -3,6 +3,7 @@ import torch
 
 from flame.config.schema import OptimizerConfig
 from flame.optim import muon
+from flame.optim.groups import parameter_groups
 from flame.optim.muon import Muon
 from tests.support.jobs import assert_same_curve, make_trainer, run_tiny, tiny_job
 from tests.support.ranks import run_ranks
@@ -18,7 +19,10 @@ def parameters():
 
 
 def optimizer_of(weights, dtype):
-    return Muon(weights, MATRICES, OptimizerConfig(name="Muon"), None, torch.device("cpu"), dtype)
+    config = OptimizerConfig(name="Muon")
+    muon = Muon(parameter_groups(weights, config, MATRICES), config)
+    muon.connect(lambda: None, torch.device("cpu"), dtype)
+    return muon
 
 
 def test_equals_the_muon_and_adamw_of_torch():
@@ -88,7 +92,7 @@ def orthogonalised_in_one_step(argv):
     muon.orthogonalise = lambda matrix: shapes.append(matrix.shape) or orthogonalise(matrix)
     trainer = make_trainer(argv)
     list(trainer.steps(1))
-    trainer.feed.close()
+    trainer.dataloader.close()
     return shapes
 
 

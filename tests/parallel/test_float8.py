@@ -3,9 +3,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from flame.config.loading import load_config
+from flame.dtensors import local
 from flame.engine.preflight import preflight
 from flame.errors import UserError
-from flame.shards import local
 from tests.support.jobs import (
     TINY,
     capture_log,
@@ -112,7 +112,7 @@ def test_tokens_that_a_gpu_would_refuse_are_named_before_launch(tmp_path):
 def converted_and_logged(argv):
     lines = capture_log("flame.parallel")
     trainer = make_trainer(argv)
-    trainer.feed.close()
+    trainer.dataloader.close()
     assert all(type(local(t)) is torch.Tensor for t in trainer.model.tensors().values())
     modules = trainer.model.stages[0].named_modules()
     return {n.split(".")[-1] for n, m in modules if type(m).__name__ == "Float8Linear"}, lines

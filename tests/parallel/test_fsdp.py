@@ -11,7 +11,7 @@ def dtypes_entering_blocks(argv):
     trainer, seen = make_trainer(argv), []
     for block in trainer.model.stages[0].model.backbone.layers:
         block.register_forward_pre_hook(lambda _, args: seen.append(args[0].dtype))
-    with closing(trainer.feed):
+    with closing(trainer.dataloader):
         list(trainer.steps(1))
     return seen
 

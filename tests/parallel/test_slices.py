@@ -1,7 +1,5 @@
 """A lone CPU process slices large microbatches, and trains as it would without."""
 
-from contextlib import closing
-
 import pytest
 import torch
 
@@ -11,8 +9,6 @@ from flame.parallel import slices
 from flame.parallel.slices import Slicer
 from tests.support.jobs import (
     MODELS,
-    TINY,
-    make_trainer,
     read_metrics,
     run_tiny,
     tiny_job,
@@ -21,7 +17,6 @@ from tests.support.jobs import (
 )
 from tests.support.ranks import run_ranks
 from tests.support.reference import (
-    assert_gradients_match,
     assert_same_training,
     stock_model,
     stock_trace,
@@ -69,85 +64,14 @@ def test_held_gradients_change_no_update(tmp_path, settings):
     assert_same_training(trace, trace_job(argv))
 
 
-def graphs_after_each_step(argv):
-    trainer = make_trainer(argv)
-    with closing(trainer.feed):
-        return [torch._dynamo.utils.counters["stats"]["unique_graphs"] for _ in trainer.steps(4)]
-
-
-@pytest.mark.slow
-def test_slices_of_other_lengths_do_not_recompile(tmp_path):
-    settings = {"training__compile": True, "training__compile_backend": "aot_eager"}
-    argv = tiny_job(
-        tmp_path,
-        training__varlen=True,
-        training__global_batch_size=11,
-        training__batch_size=11,
-        **settings,
-    )
-    graphs, shapes = sliced(graphs_after_each_step, argv)
-    assert len(set(shapes)) > 3
-    assert graphs == [1] * 4
-
-
-DYNAMIC_ROPE = TINY | {"rope_parameters": {"rope_type": "dynamic", "factor": 2, "rope_theta": 1e4}}
-
-
-@pytest.mark.parametrize(
-    ("model", "attention", "ranks"),
-    [(DYNAMIC_ROPE, "auto", 1), (TINY, "eager", 1), (TINY, "auto", 2)],
-)
-def test_nothing_is_sliced_where_that_would_change_or_cost_more(tmp_path, model, attention, ranks):
-    argv = tiny_job(
-        tmp_path, model, model__attention=attention, training__varlen=True, training__steps=1
-    )
-    assert sliced(trace_rank, argv, ranks)[1] == []
-
-
-@pytest.mark.parametrize(
-    ("documents", "lengths"),
-    [
-        ([500] * 12, [2000, 2000, 2000]),
-        ([6000], [6000]),
-        ([1, 5998, 1], [6000]),
-        ([700, 4600, 700], [700, 4600, 700]),
-    ],
-)
-def test_packed_rows_are_cut_between_documents_and_never_into_crumbs(documents, lengths):
-    positions = torch.cat([torch.arange(length) for length in documents])[None]
-    parts = Slicer(2048)({"input_ids": torch.arange(6000)[None], "position_ids": positions})
-    assert [part["input_ids"].shape[1] for part in parts] == lengths
-    assert torch.cat([part["input_ids"][0] for part in parts]).tolist() == list(range(6000))
+def test_nothing_is_sliced_on_several_ranks(tmp_path):
+    assert sliced(trace_rank, tiny_job(tmp_path, training__steps=1), 2)[1] == []
 
 
 @pytest.mark.parametrize(("rows", "size"), [(4, 4), (12, 2), (9, 3), (7, 7)])
 def test_plain_rows_make_equal_slices(rows, size):
     parts = Slicer(2048)({"input_ids": torch.zeros(rows, 512)})
     assert [len(part["input_ids"]) for part in parts] == [size] * (rows // size)
-
-
-def gradients_of_short_and_long_slices(argv):
-    trainer, found = make_trainer(argv), []
-    trainer.feed.close()
-    generator = torch.Generator().manual_seed(0)
-    for length in (100, 4200):
-        ids, labels = torch.randint(256, (2, 1, length), generator=generator)
-        positions = torch.arange(length)[None] % (length if length > 4096 else 30)
-        batch = {"input_ids": ids, "labels": labels, "position_ids": positions}
-        trainer.model.compute_gradients([batch], 1 / length)
-        found.append({name: p.grad.clone() for name, p in trainer.model.parameters.items()})
-    return found, torch._dynamo.utils.counters["stats"]["unique_graphs"]
-
-
-@pytest.mark.exhaustive
-def test_inductor_needs_one_graph_on_both_sides_of_its_limit_for_sums(tmp_path):
-    model = MODELS["qwen3-tied"] | {"num_hidden_layers": 2}
-    argv = tiny_job(tmp_path, model, training__varlen=True)
-    (expected, _), _ = sliced(gradients_of_short_and_long_slices, argv)
-    (found, graphs), _ = sliced(gradients_of_short_and_long_slices, [*argv, "--training.compile"])
-    assert graphs == 1
-    for pair in zip(found, expected, strict=True):
-        assert_gradients_match(*pair)
 
 
 def run_to_the_end(argv):

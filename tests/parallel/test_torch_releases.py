@@ -27,7 +27,7 @@ def test_layouts_train_as_one_stock_process_does(release, more):
     python = subprocess.check_output(set_up, cwd=ROOT, text=True).strip()
     test = "tests/parallel/test_layouts.py::test_trains_as_one_stock_process_does"
     tests = [f"{test}[{name}]" for name in LAYOUTS + more]
-    tests.append("tests/verify/test_verify.py::test_a_right_layout_passes[tensor x context]")
+    tests.append("tests/tools/verify/test_verify.py::test_a_right_layout_passes[tensor x context]")
     command = [python, "-m", "pytest", "-m", "", "-p", "no:cacheprovider", *tests]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert f"{len(tests)} passed" in done.stdout, done.stdout

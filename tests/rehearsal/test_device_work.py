@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from flame.config.loading import load_config
-from flame.verify.rank import verify_job
-from flame.verify.verdict import render
+from flame.tools.verify.rank import verify_job
+from flame.tools.verify.verdict import render
 from tests.null_gpu.traces import last_step
 from tests.rehearsal.support import FLOAT8, MODEL, PACKED, PER_OP, TENSOR, job
 from tests.support.jobs import make_trainer
@@ -25,7 +25,7 @@ def traced(rehearsal, *start):
 def grows_segments(argv, users_setting):
     os.environ.update(users_setting)
     assert torch.cuda.is_initialized()
-    with closing(make_trainer(argv).feed):
+    with closing(make_trainer(argv).dataloader):
         large = torch.empty(2**28, device="cuda")
     segments = torch.cuda.memory_snapshot()
     return next(s["is_expandable"] for s in segments if s["total_size"] >= large.nbytes)
@@ -96,7 +96,7 @@ def test_verify_turns_tf32_off_and_gathers_tensor_shards(tmp_path, null_gpu):
 def code_of_a_fused_product(argv):
     from torch._inductor.utils import run_and_get_code
 
-    with closing(make_trainer(argv).feed):
+    with closing(make_trainer(argv).dataloader):
         values = torch.empty(64, dtype=torch.bfloat16, device="cuda")
         return run_and_get_code(torch.compile(lambda x: (x * x).float() + 1), values)[1][0]
 

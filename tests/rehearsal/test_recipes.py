@@ -42,11 +42,16 @@ def test_no_recipe_is_left_out():
     assert {f"configs/{path.name}" for path in ROOT.glob("configs/*.toml")} <= {*RECIPES, *SMALL}
 
 
-def leave_published_weights_out():
-    from flame.tasks.flow_matching import FlowMatching
-    from flame.tasks.vision_language import VisionLanguage
+def without_vision_weights():
+    from flame.tasks.vision.task import VisionLanguage
 
-    FlowMatching.initial_weights = VisionLanguage.initial_weights = lambda *_: iter(())
+    VisionLanguage.initial_weights = lambda *_: iter(())
+
+
+def without_video_weights():
+    from flame.tasks.video.task import FlowMatching
+
+    FlowMatching.initial_weights = lambda *_: iter(())
 
 
 @pytest.mark.parametrize(
@@ -67,7 +72,8 @@ def test_a_recipe_fits_an_h100_and_never_stalls_it(tmp_path, rehearse, recipe, r
         metrics__log_freq=100,
         **offline(tmp_path),
     )
-    start = {"stop_at_step": 2, "pretend": (size, rank), "before": leave_published_weights_out}
+    before = {vision: without_vision_weights, video: without_video_weights}.get(offline)
+    start = {"stop_at_step": 2, "pretend": (size, rank), "before": before}
     found = rehearse(argv, **start)
     print(json.dumps({name: found.last[name] for name in ("launches", "peak_gib", "reserved_gib")}))
     assert found.faults() == []

@@ -10,11 +10,11 @@ import torch
 from safetensors.torch import load_file
 
 from flame.config.loading import load_config
+from flame.dtensors import gather
 from flame.engine.build import build_task, build_trainer
 from flame.engine.run import run_job
 from flame.engine.world import World
 from flame.errors import FlameError
-from flame.shards import gather
 from tests.support.ranks import run_ranks
 
 # The vocabulary is the bytes tokenizer's 257 ids, which no degree divides.
@@ -107,7 +107,7 @@ def trace_rank(argv):
         update(*args)
 
     trainer.optimizer.step = note_gradients_and_update
-    with closing(trainer.feed):
+    with closing(trainer.dataloader):
         for report in trainer.steps(trainer.config.training.steps):
             trace.losses.append(report.loss.item())
             trace.norms.append(report.grad_norm.item())

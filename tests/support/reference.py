@@ -8,8 +8,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from flame.config.loading import load_config
-from flame.data.stream import open_stream
-from flame.data.tokenizer import load_tokenizer
+from flame.data.stream.packed import open_stream
+from flame.data.tokenizers.tokenizer import load_tokenizer
 from tests.support.jobs import Trace
 
 

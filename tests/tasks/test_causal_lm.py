@@ -10,9 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from flame.config.loading import load_config
+from flame.dtensors import gather
 from flame.engine.build import build_task
 from flame.errors import UserError
-from flame.shards import gather
 from tests.models.test_init import EVERY
 from tests.support.jobs import (
     TINY,
@@ -46,7 +46,7 @@ def logits_of(trainer, input_ids, **inputs):
 
 def logits_after_training(argv):
     trainer = make_trainer(argv)
-    with closing(trainer.feed):
+    with closing(trainer.dataloader):
         list(trainer.steps(trainer.config.training.steps))
     return logits_of(trainer, IDS)
 
@@ -65,7 +65,7 @@ def test_exported_logits_equal_the_trainers(tmp_path, model):
 
 def logits_before_and_after_a_change(argv):
     trainer = make_trainer(argv)
-    trainer.feed.close()
+    trainer.dataloader.close()
     positions = torch.cat([torch.arange(length) for length in (10, 15, 23)])[None]
     changed = IDS.clone()
     changed[:, 10:25] += 100

@@ -14,8 +14,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flame.data.formats.decoding import NOT_UTF8
-from flame.data.formats.fields import TEXTS_FIELD, image_field, mixed_record, text_field
-from flame.data.formats.parquet_pages import ColumnPages, WatchedFile
 from flame.data.formats.records import (
     BadRecord,
     Block,
@@ -29,8 +27,7 @@ from flame.data.formats.records import (
 )
 from flame.data.formats.sequential import BLOCK_BYTES, nth_block
 from flame.data.shuffle import shuffled
-from flame.data.source import bad_record_error
-from flame.data.storage import DataFile, RangeFile
+from flame.data.sources.storage import DataFile, RangeFile
 from flame.errors import UserError
 
 # A larger row group is decoded a block at a time.
@@ -45,8 +42,8 @@ _PAGE_HEADER_BYTES = 32 << 10
 class ColumnBlock:
     context: ReadContext
     file: DataFile
-    # None where the columns may hold images. With masks, the values are structs too.
-    field: str | None
+    # With several, the values are structs.
+    names: list[str]
     first_row: int
     values: Any
 
@@ -57,48 +54,27 @@ class ColumnBlock:
         return len(self.values)
 
     def __getitem__(self, index: int) -> Record:
+        bad = partial(BadRecord, self.file, f"row {self.first_row + index + 1}")
         try:
             limit = self.context.max_record_bytes
             if self.nbytes > limit and _content_bytes(self.values.slice(index, 1)) > limit:
                 raise Malformed(self.context.too_large)
-            cell = self.values[index]
-            if self.field is None:
-                return self._mixed(cell.as_py(), f"row {self.first_row + index + 1}")
-            cells = cell.items() if isinstance(cell, pa.StructScalar) else [(self.field, cell)]
-            fields = {name: _value(each) for name, each in cells}
-            if self.field not in fields:
-                raise Malformed(f"{self.field} holds a struct, not text or a list of ids")
-            return self.context.document(fields, self.field)
+            row = self.values[index]
+            cells = row.items() if self.names[1:] else [(self.names[0], row)]
+            return self.context.decoder.decode({name: _value(cell) for name, cell in cells}, bad)
         except (Malformed, UnicodeDecodeError) as error:
-            problem = str(error) if isinstance(error, Malformed) else NOT_UTF8
-            return BadRecord(self.file, f"row {self.first_row + index + 1}", problem)
-
-    def _mixed(self, fields: dict[str, Any], place: str) -> Record:
-        name = text_field(self.context, fields)
-        if name and isinstance(fields[name], bytes):
-            fields[name] = fields[name].decode()
-        return mixed_record(self.context, fields, partial(BadRecord, self.file, place))
+            return bad(str(error) if isinstance(error, Malformed) else NOT_UTF8)
 
 
 def _value(cell: Any) -> Any:
-    if isinstance(cell, pa.ListScalar) and cell.is_valid:
+    has_values = isinstance(cell, pa.ListScalar) and cell.is_valid
+    if has_values and pa.types.is_primitive(cell.values.type):
         return cell.values.to_numpy(zero_copy_only=False)
-    value = cell.as_py()
-    return value.decode() if isinstance(value, bytes) else value
+    return cell.as_py()
 
 
-@dataclass(frozen=True)
-class _Columns:
-    """Those of a file that are read: its text or ids, their masks, and a task's images."""
-
-    names: list[str]
-    # The column of plain text or ids, unless there may be images.
-    field: str | None
-
-    def of(self, batch: Any) -> Any:
-        if self.names == [self.field]:
-            return batch.column(self.field)
-        return batch.select(self.names).to_struct_array()
+def _select(batch: Any, names: list[str]) -> Any:
+    return batch.select(names).to_struct_array() if names[1:] else batch.column(names[0])
 
 
 class ParquetGroups:
@@ -109,7 +85,7 @@ class ParquetGroups:
         self._metadata = metadata = pq.read_metadata(self._footer())
         self._columns = _columns(context, file, metadata.schema.to_arrow_schema())
         paths = [metadata.schema.column(i).path for i in range(metadata.num_columns)]
-        self._leaves = [leaf for name in self._columns.names for leaf in _leaves(paths, name)]
+        self._leaves = [leaf for name in self._columns for leaf in _leaves(paths, name)]
         groups = range(metadata.num_row_groups)
         self.edges = [0, *accumulate(metadata.row_group(group).num_rows for group in groups)]
         chunks = metadata.num_row_groups * metadata.num_columns
@@ -122,37 +98,29 @@ class ParquetGroups:
     def blocks(self, group: int) -> Iterator[Block]:
         row, end = self.edges[group : group + 2]
         step = self.block_rows(group)
-        context, size = self._context, self._size(group)
-        is_mean_too_large = size > (end - row) * (context.max_record_bytes + _PAGE_HEADER_BYTES)
-        if end - row == 1 and is_mean_too_large:
-            yield ListBlock([BadRecord(self._file, f"row {end}", context.too_large)], 0)
+        largest = self._context.max_record_bytes + _PAGE_HEADER_BYTES
+        if end - row == 1 and self._size(group) > largest:  # It need not be decoded to be refused.
+            yield ListBlock([BadRecord(self._file, f"row {end}", self._context.too_large)], 0)
             return
-        source = self._open()
-        # To skip a large record its page must be decoded after all, for the others in it.
-        is_doubtful = size > max(context.max_record_bytes, LARGEST_WHOLE_GROUP)
-        if is_doubtful and not context.max_bad_records:
-            if is_mean_too_large:
-                raise self._too_large(row)
-            source = self._watched(group) if self._file.has_ranges else source
         # With a buffer, pages are fetched as they are needed, not the whole column at once.
         buffer_size = 0 if step == end - row else 1 << 20
         reader = pq.ParquetFile(
-            source,
+            self._open(),
             metadata=self._metadata,
             buffer_size=buffer_size,
             pre_buffer=False,
             page_checksum_verification=True,
         )
-        held, field = None, self._columns.field
-        for batch in reader.iter_batches(step, [group], self._columns.names, use_threads=False):
-            values = self._columns.of(batch)
+        held, names = None, self._columns
+        for batch in reader.iter_batches(step, [group], self._columns, use_threads=False):
+            values = _select(batch, names)
             held = values if held is None else pa.concat_arrays([held, values])
             if len(held) >= min(step, end - row):  # A batch may come short.
-                yield ColumnBlock(self._context, self._file, field, row, held[:step])
+                yield ColumnBlock(self._context, self._file, names, row, held[:step])
                 row += step
                 held = held[step:] if len(held) > step else None
         if held is not None:
-            yield ColumnBlock(self._context, self._file, field, row, held)
+            yield ColumnBlock(self._context, self._file, names, row, held)
 
     def column_bytes(self) -> tuple[int, int]:
         """Of the columns that are read: as they are stored, and without compression."""
@@ -164,27 +132,6 @@ class ParquetGroups:
     def _size(self, group: int) -> int:
         described = self._metadata.row_group(group)
         return sum(described.column(leaf).total_uncompressed_size for leaf in self._leaves)
-
-    def _watched(self, group: int) -> WatchedFile:
-        storage, schema = self._context.storage, self._metadata.schema
-        chunk, row = self._metadata.row_group(group).column, self.edges[group]
-        columns = [
-            ColumnPages(storage, self._file, schema.column(leaf), chunk(leaf), row)
-            for leaf in self._leaves
-        ]
-
-        def watch(start: int, content: bytes) -> None:
-            for pages in columns:
-                found = pages.large_record(start, content, self._context.max_record_bytes)
-                if found is not None:
-                    raise self._too_large(found)
-
-        return WatchedFile(storage, self._file, watch)
-
-    def _too_large(self, row: int) -> UserError:
-        """Nulls and repeated values are not in the page, so the row may be a later one."""
-        place = f"row {row + 1} or one after it"
-        return bad_record_error(BadRecord(self._file, place, self._context.too_large), 0)
 
     def _footer(self) -> Any:
         """pyarrow would read the last 64 KiB, which pays only where it saves a request."""
@@ -232,12 +179,12 @@ class ArrowGroups:
         return max(1, self.edges[group + 1] - self.edges[group])
 
     def blocks(self, group: int) -> Iterator[Block]:
-        values = self._columns.of(self._batch(group))
-        yield ColumnBlock(self._context, self._file, self._columns.field, self.edges[group], values)
+        values = _select(self._batch(group), self._columns)
+        yield ColumnBlock(self._context, self._file, self._columns, self.edges[group], values)
 
     def column_bytes(self) -> tuple[int, int]:
         batches = map(self._batch, range(len(self.edges) - 1))
-        size = sum(batch.select(self._columns.names).nbytes for batch in batches)
+        size = sum(batch.select(self._columns).nbytes for batch in batches)
         return size, size
 
 
@@ -296,7 +243,7 @@ def arrow_records(
     reader = pa.ipc.open_stream(stream)
     columns, row = _columns(context, file, reader.schema), 0
     for batch in reader:
-        block = ColumnBlock(context, file, columns.field, row, columns.of(batch))
+        block = ColumnBlock(context, file, columns, row, _select(batch, columns))
         size = batch.nbytes // max(len(block), 1)
         for index in range(len(block)):
             yield partial(block.__getitem__, index), size
@@ -333,18 +280,12 @@ def _boundary(edges: list[int], at: int, piece: Piece) -> int:
     return edge if abs(edge - row) * piece.scale <= piece.slack * edges[-1] else row
 
 
-def _columns(context: ReadContext, file: DataFile, schema: Any) -> _Columns:
-    names, images = schema.names, image_field(context, schema.names)
+def _columns(context: ReadContext, file: DataFile, schema: Any) -> list[str]:
     lists = [column.name for column in schema if isinstance(column.type, _LIST_TYPES)]
-    field = None if images else context.masked_ids_field(lists)
-    if (field := field or text_field(context, names)) is None:
-        raise UserError(f"{file}: {context.missing_field(names)}.")
-    masks = context.mask_fields(lists) if field in lists else []
-    read = list(dict.fromkeys(filter(None, [field, images, *masks])))
-    if twice := next((name for name in read if names.count(name) > 1), None):
+    read = context.decoder.columns(schema.names, lists, file)
+    if twice := next((name for name in read if schema.names.count(name) > 1), None):
         raise UserError(f"{file} has several columns named {twice}. Rename all but one.")
-    is_mixed = context.images is not None and (images or file.is_metadata or field == TEXTS_FIELD)
-    return _Columns(read, None if is_mixed else field)
+    return read
 
 
 def _leaves(paths: list[str], name: str) -> list[int]:

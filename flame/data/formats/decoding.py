@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 from flame.data.formats.joined import JoinedStreams
-from flame.data.storage import DataFile
+from flame.data.sources.storage import DataFile
 
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 NOT_UTF8 = "the text is not valid UTF-8 (save the file as UTF-8)"
@@ -82,3 +82,14 @@ def is_utf8(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
+
+
+def clean_text(text: str, ends_file: bool) -> str | None:
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if not text or text.isspace():
+        return None
+    # Editors differ in how they end a file, so its last line end and blank lines are left out.
+    if ends_file and (end := text.find("\n", len(text.rstrip()))) >= 0:
+        return text[:end]
+    return text

@@ -16,9 +16,8 @@ from flame.data.formats.decoding import (
     is_utf8,
     utf8_size,
 )
-from flame.data.formats.fields import masked_ids_field, mixed_record
 from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
-from flame.data.storage import DataFile
+from flame.data.sources.storage import DataFile
 from flame.errors import UserError
 
 # Not strict: a raw tab inside a string has only one meaning.
@@ -69,14 +68,7 @@ def parse_line(context: ReadContext, line: bytes | str, bad: Callable[[str], Bad
 def _record(context: ReadContext, value: Any, bad: Callable[[str], BadRecord]) -> Record:
     if not isinstance(value, dict):
         raise Malformed(f"the record is a JSON {type(value).__name__}, not an object")
-    if context.images is not None:
-        return mixed_record(context, value, bad)
-    usual = masked_ids_field(context, value) or context.field or "text"
-    if (field := usual if usual in value else context.find_field(value)) is None:
-        raise Malformed(context.missing_field(value))
-    if isinstance(value[field], dict) and "0" in value[field]:
-        raise Malformed(f'{field} is a whole column (save a data frame with orient="records")')
-    return context.document(value, field)
+    return context.decoder.decode(value, bad)
 
 
 class _Values:
@@ -101,7 +93,10 @@ class _Values:
                 if is_above(self._context.max_record_bytes, source):
                     raise Malformed(self._context.too_large)
                 is_bare = value is None or isinstance(value, str)
-                record = (value or None) if is_bare else _record(self._context, value, bad)
+                decoder = self._context.decoder
+                record = (
+                    decoder.from_text(value, bad) if is_bare else _record(self._context, value, bad)
+                )
                 yield record, self._context.block_share(record, len(source))
             except Malformed as error:
                 yield bad(str(error)), 0

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
+from flame.data.formats.clean_offsets import stored_offset
 from flame.data.formats.json_records import parse_line
 from flame.data.formats.records import (
     BadRecord,
@@ -16,7 +17,6 @@ from flame.data.formats.records import (
     Window,
 )
 from flame.data.formats.text import cut_at_lines, text_record
-from flame.data.formats.tidy import stored_offset
 from flame.data.shuffle import shuffled
 
 WINDOW_BYTES = 1 << 20
@@ -72,7 +72,8 @@ class LineReader:
         for part in cut_at_lines(content, self._context.max_text_bytes):
             left -= len(part)
             if part.strip():
-                yield partial(text_record, part, ends_file and not left, partial(self._bad, offset))
+                bad = partial(self._bad, offset)
+                yield partial(text_record, self._context, part, ends_file and not left, bad)
             offset += sum(map(len, islice(lines, part.count(b"\n")))) if marks else len(part)
 
     def _whole_lines(self, start: int, end: int) -> tuple[int, bytes, int | None]:

@@ -1,16 +1,14 @@
 """The fields beside a record's ids that say which are padding, and which carry loss."""
 
-import logging
 import re
-from collections.abc import Mapping
-from functools import cache, lru_cache
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from flame.data.formats.records import Malformed
 from flame.data.loss_mask import with_mask
-
-logger = logging.getLogger(__name__)
 
 LABELS, PADDING, POSITIONS = "labels", "attention_mask", "position_ids"
 # As transformers, TRL, Megatron and OLMo name them. 1 is a token that carries loss.
@@ -33,38 +31,30 @@ def is_loss_field(name: str) -> bool:
     return name == LABELS or (bool(is_mask) and name != PADDING)
 
 
-@cache
-def warn_of_ignored(names: tuple[str, ...]) -> None:
-    logger.warning(
-        "This run began before flame read the fields %s, and goes on with the same rows, so they "
-        "have no effect. To apply them, start the data afresh with "
-        "--checkpoint.exclude_from_loading dataloader.",
-        ", ".join(names),
-    )
+def mask_fields(names: Iterable[str]) -> list[str]:
+    return list(filter(is_mask_field, names))
 
 
 def apply_masks(ids: np.ndarray, fields: Mapping[str, Any]) -> np.ndarray | None:
-    """Without padding, and marked as in `loss_mask`. None if no token carries loss.
-
-    Raises ValueError for fields that cannot be honoured.
-    """
+    """Without padding, and marked as in `loss_mask`. None if no token carries loss."""
     columns = {
         _spelt(name): _column(name, value, len(ids))
         for name, value in fields.items()
-        if isinstance(value, list | np.ndarray)  # A number, such as a class label, is no mask.
+        # A single label is a class, and no mask.
+        if isinstance(value, list | np.ndarray) or (value and _spelt(name) != LABELS)
     }
     if (padding := columns.pop(PADDING, None)) is not None:
         is_real = _switches(PADDING, padding)
         ids, columns = ids[is_real], {name: column[is_real] for name, column in columns.items()}
     if (np.diff(columns.pop(POSITIONS, [])) != 1).any():
-        raise ValueError(
+        raise Malformed(
             f"{POSITIONS} restarts, so it holds several documents (give each as a record, and set "
             "training.varlen)"
         )
     labels, has_loss = columns.pop(LABELS, None), np.ones(len(ids), dtype=bool)
     for name, column in columns.items():
         if not _LOSS_MASK.fullmatch(name):
-            raise ValueError(
+            raise Malformed(
                 f"flame cannot tell what {name} masks (rename it to loss_mask if 1 means loss, "
                 "or remove it)"
             )
@@ -83,7 +73,7 @@ def _with_labels(
     if (labels == ids)[is_given].all():
         return ids, has_loss & is_given
     if not (labels[:-1] == ids[1:])[is_given[:-1]].all():
-        raise ValueError(
+        raise Malformed(
             f"{LABELS} are neither its ids nor the ids that follow them, so they are not of "
             "next-token prediction"
         )
@@ -98,11 +88,11 @@ def _column(name: str, value: Any, length: int) -> np.ndarray:
     except ValueError:
         column = np.empty(0)
     if column.shape != (length,) or column.dtype.kind not in "biuf":
-        raise ValueError(f"{name} is not a list of {length} numbers, one for each id")
+        raise Malformed(f"{name} is not a list of {length} numbers, one for each id")
     return column
 
 
 def _switches(name: str, column: np.ndarray) -> np.ndarray:
     if ((column != 0) & (column != 1)).any():
-        raise ValueError(f"{name} holds other values than 0 and 1")
+        raise Malformed(f"{name} holds other values than 0 and 1")
     return column == 1

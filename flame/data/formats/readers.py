@@ -10,11 +10,11 @@ from flame.data.formats.json_records import is_one_a_line, json_records
 from flame.data.formats.lines import LineReader
 from flame.data.formats.records import Piece, ReadContext, Reader, Record, Window
 from flame.data.formats.sequential import Decoder, SequentialReader
-from flame.data.formats.shard_records import ShardReader, scan_shard
 from flame.data.formats.tables import table_records
+from flame.data.formats.tar_records import ShardReader, scan_shard
 from flame.data.formats.text import text_records
-from flame.data.spec import SHARD_FORMAT
-from flame.data.storage import DataFile
+from flame.data.sources.spec import SHARD_FORMAT
+from flame.data.sources.storage import DataFile
 from flame.errors import FlameError, UserError
 
 _HEAD_BYTES = 1024

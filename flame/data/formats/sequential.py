@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from flame.data.cache import Cache
+from flame.data.formats.cache import Cache
 from flame.data.formats.decoding import decompressed
 from flame.data.formats.records import (
     RECORD_OVERHEAD_BYTES,
@@ -16,7 +16,7 @@ from flame.data.formats.records import (
     ReadContext,
     Window,
 )
-from flame.data.storage import DataFile
+from flame.data.sources.storage import DataFile
 
 BLOCK_BYTES = 4 << 20
 _OPEN_READER_BYTES = 6 << 20

@@ -2,25 +2,16 @@
 
 import csv
 import io
-import json
-import re
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
+from flame.data.formats.decoder import IDS_FIELD
 from flame.data.formats.decoding import NOT_UTF8, as_text, bounded_lines, is_utf8, utf8_size
-from flame.data.formats.fields import image_field, listed_cells, mixed_record, text_field
-from flame.data.formats.records import (
-    IDS_FIELD,
-    BadRecord,
-    Deferred,
-    Malformed,
-    ReadContext,
-    Record,
-)
-from flame.data.storage import DataFile
+from flame.data.formats.masks import is_mask_field
+from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
+from flame.data.sources.storage import DataFile
 from flame.errors import UserError
 
 DELIMITERS = ",\t;|"
@@ -34,12 +25,10 @@ def table_records(
     lines = _Lines(context, file, bounded_lines(as_text(stream), context.max_record_bytes))
     if (found := _find_header(context, file, lines)) is None:
         return
-    dialect, header, field = found
-    delimiter = dialect["delimiter"]
-    field = context.masked_ids_field(header) or field
-    names = [field, *(context.mask_fields(header) if _is_ids(field) else ())]
-    columns = {name: header.index(name) for name in names}
-    has_images = context.images is not None and (image_field(context, header) or file.is_metadata)
+    dialect, header = found
+    delimiter, decoder = dialect["delimiter"], context.decoder
+    lists = [name for name in header if name.strip().lower() == IDS_FIELD or is_mask_field(name)]
+    columns = {name: header.index(name) for name in decoder.columns(header, lists, file)}
     rows = csv.reader(lines, **dialect, strict=True)
     while True:
         lines.begin_record()
@@ -47,20 +36,15 @@ def table_records(
         try:
             if (row := next(rows, None)) is None:
                 return
-            if not (content := "".join(row)).strip() or row == header:
+            if not "".join(row).strip() or row == header:
                 continue
             if len(header) == 1 and delimiter.join(row[1:]).strip(delimiter):
                 row = [delimiter.join(row)]  # With one column, a delimiter can only be text.
-            if has_images:
-                if not is_utf8(content):
-                    raise Malformed(NOT_UTF8)
-                cells = listed_cells(dict(zip_longest(header, row[: len(header)], fillvalue="")))
-                record = mixed_record(
-                    context, cells, partial(BadRecord, file, f"line {lines.first}")
-                )
-            else:
-                cells = {name: row[at] if at < len(row) else "" for name, at in columns.items()}
-                record = _document(context, cells, field)
+            cells = {name: row[at] if at < len(row) else "" for name, at in columns.items()}
+            if not all(map(is_utf8, cells.values())):
+                raise Malformed(NOT_UTF8)
+            bad = partial(BadRecord, file, f"line {lines.first}")
+            record = decoder.from_cells(cells, row[len(header) :], bad)
         except csv.Error as error:
             record = BadRecord(file, f"line {lines.first}", f"the quotes do not match ({error})")
             lines.give_back_all_but_first()
@@ -69,61 +53,42 @@ def table_records(
         yield record, context.block_share(record, lines.characters)
 
 
-def _is_ids(field: str) -> bool:
-    return field.strip().lower() == IDS_FIELD
-
-
-def _document(context: ReadContext, cells: dict[str, Any], field: str) -> Record:
-    if not is_utf8(cells[field]):
-        raise Malformed(NOT_UTF8)
-    if not cells[field] or not _is_ids(field):
-        return cells[field] or None
-    # A cell of one word, such as a class label, is no mask.
-    lists = [name for name in cells if name == field or re.search(r"\[|\d[\s,]", cells[name])]
-    return context.document({name: _numbers(cells[name], name) for name in lists}, field)
-
-
-def _numbers(cell: str, name: str) -> list[Any]:
-    """As JSON, Python or numpy prints a list."""
-    entries = cell.strip().strip("[]").replace(",", " ").lower().split()
-    try:
-        return json.loads(f"[{','.join(entry.removesuffix('.') for entry in entries)}]")
-    except (ValueError, RecursionError):
-        raise Malformed(f"{name} is not a list of token ids") from None
-
-
 def _find_header(
     context: ReadContext, file: DataFile, lines: "_Lines"
-) -> tuple[dict[str, Any], list[str], str] | None:
+) -> tuple[dict[str, Any], list[str]] | None:
     """The first line that names the field. A title, or Excel's sep= line, may come before it."""
     delimiters = "\t,;|" if ".tsv" in file.name.lower() else DELIMITERS
     first: list[str] | None = None
     before: list[str] = []
-    doubt = ""
+    doubt, decoder = "", context.decoder
     for line in lines:
         lines.begin_record()
         if not line.strip(f"{DELIMITERS} \n"):
             continue
+        is_comment = line.startswith(("#", "sep="))
         # Spaces after the delimiter are layout only in a file whose header has them too.
         dialects: list[dict[str, Any]] = [
-            {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
+            {
+                "delimiter": delimiter,
+                "skipinitialspace": decoder.skips_spaces or f"{delimiter} " in line,
+            }
             for delimiter in delimiters
         ]
         readings = [(next(csv.reader([line], **dialect)), dialect) for dialect in dialects]
         readings.sort(key=lambda reading: -len(reading[0]))
         for header, dialect in readings:
-            if field := text_field(context, header):
+            if decoder.is_header(header) and not (decoder.reads_all and is_comment):
                 if _is_preamble(before, header, [dialect] if header[1:] else dialects):
-                    return dialect, header, field
+                    return dialect, header
                 doubt = doubt or f" If line {lines.number} is the header, remove those before it."
         first = first or readings[0][0]
-        if not line.startswith(("#", "sep=")):
+        if not is_comment:
             before.append(line)
         if lines.number >= _LINES_BEFORE_HEADER:
             break
     if first is None:
         return None
-    raise UserError(f"{file}, header line: {context.missing_field(first)}.{doubt}")
+    raise UserError(f"{file}, header line: {decoder.missing_field(first)}.{doubt}")
 
 
 def _is_preamble(lines: list[str], header: list[str], dialects: list[dict[str, Any]]) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 
-from flame.data.formats.decoding import NOT_UTF8, as_bytes, as_text, bounded_lines
-from flame.data.formats.records import BadRecord, Deferred, ReadContext, Record
-from flame.data.storage import DataFile
+from flame.data.formats.decoding import NOT_UTF8, as_bytes, as_text, bounded_lines, clean_text
+from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
+from flame.data.sources.storage import DataFile
 
 
 def text_records(
@@ -33,33 +33,25 @@ def text_records(
     for line in chain(head, lines):
         is_full = line is None or (len(piece) + len(line) > longest and not line.isspace())
         if is_full and piece:
-            yield text_record(bytes(piece), False, partial(bad, number)), len(piece)
+            yield text_record(context, bytes(piece), False, partial(bad, number)), len(piece)
             piece, number = bytearray(), number + piece.count(b"\n")
         if line is None:
             yield bad(number, context.too_large), context.max_record_bytes
             number += 1
         else:
             piece += line
-    yield text_record(bytes(piece), True, partial(bad, number)), len(piece)
+    yield text_record(context, bytes(piece), True, partial(bad, number)), len(piece)
 
 
-def text_record(content: bytes, ends_file: bool, bad: Callable[[str, int], BadRecord]) -> Record:
+def text_record(
+    context: ReadContext, content: bytes, ends_file: bool, bad: Callable[..., BadRecord]
+) -> Record:
     try:
-        text = content.decode()
+        return context.decoder.from_text(clean_text(content.decode(), ends_file), bad)
     except UnicodeDecodeError as error:
         return bad(NOT_UTF8, content.count(b"\n", 0, error.start))
-    return tidy_text(text, ends_file)
-
-
-def tidy_text(text: str, ends_file: bool) -> str | None:
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if not text or text.isspace():
-        return None
-    # Editors differ in how they end a file, so its last line end and blank lines are left out.
-    if ends_file and (end := text.find("\n", len(text.rstrip()))) >= 0:
-        return text[:end]
-    return text
+    except Malformed as error:
+        return bad(str(error))
 
 
 def cut_at_lines(content: bytes, longest: int) -> Iterator[bytes]:

@@ -1,18 +1,21 @@
 """WebDataset shards: neighbouring members of a tar that share a key make one sample."""
 
 import io
+import json
 import lzma
 import re
 import zlib
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from flame.data.formats.decoding import decompressed
+from flame.data.formats.decoding import NOT_UTF8, UTF16_MARKS, clean_text, decompressed
+from flame.data.formats.records import Malformed
 from flame.data.formats.tar import BLOCK, Member, is_tar_header, skip, tar_members
-from flame.data.retry import Unreachable
-from flame.data.splits import is_ignored
-from flame.data.storage import DataFile, Storage
+from flame.data.sources.retry import Unreachable
+from flame.data.sources.splits import is_ignored
+from flame.data.sources.storage import DataFile, Storage
 from flame.errors import UserError
 
 END = -1
@@ -39,6 +42,32 @@ class ShardSample:
 
     def __str__(self) -> str:
         return f"{self.file}, sample {self.key}"
+
+    def text(self, member: str) -> str | None:
+        return clean_text(self._decoded(member), ends_file=True)
+
+    def json(self) -> dict[str, Any]:
+        try:
+            fields = json.loads(self._decoded("json"), strict=False)
+        except (ValueError, RecursionError) as error:
+            raise Malformed(f"its .json is not JSON ({error})") from None
+        if not isinstance(fields, dict):
+            raise Malformed(f"its .json holds a {type(fields).__name__}, not an object")
+        return fields
+
+    def lacking(self, what: str, key: str, fields: Iterable[str] = ()) -> str:
+        present = ", ".join([*(f".{name}" for name in self.members), *fields][:30])
+        return (
+            f"it has no {what} (there is {present}; set {key}, or put each sample's members side "
+            "by side, as tar --sort=name does)"
+        )
+
+    def _decoded(self, member: str) -> str:
+        content = self.members[member]
+        try:
+            return content.decode("utf-16" if content[:2] in UTF16_MARKS else "utf-8-sig")
+        except UnicodeDecodeError:
+            raise Malformed(NOT_UTF8) from None
 
 
 Samples = Generator[ShardSample, None, None]

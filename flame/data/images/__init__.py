@@ -1,1 +1,1 @@
-"""Samples with images: reading, decoding and packing them."""
+"""A released import path. The code is in flame.tasks.vision."""

@@ -1,0 +1,59 @@
+"""`flame eval`: score a run's model on lm-eval's tasks."""
+
+import logging
+import os
+import sys
+
+from flame.cli.arguments import model_parser, within
+from flame.config.paths import local_path
+
+logger = logging.getLogger(__name__)
+
+
+def main(argv: list[str]) -> int:
+    parser = model_parser("flame eval", "Score a model with lm-eval, exporting it if need be.")
+    add = parser.add_argument
+    add("--tasks", required=True, nargs="+", help="names, patterns or YAML files; a,b or a b")
+    add("--include_path", type=local_path, metavar="DIR", help="a folder of your own tasks")
+    add("--num_fewshot", type=within(int, 0), metavar="N", help="default: each task's own")
+    add("--limit", type=within(int, 1), metavar="N", help="examples a task; default: all")
+    add("--batch_size", type=within(int, 1), default=8, metavar="N", help="default: 8")
+    add("--max_length", type=within(int, 2), metavar="N", help="default: the length trained on")
+    add("--output", type=local_path, metavar="FILE", help="JSON; default: in RUN/eval/")
+    add("--confirm_run_unsafe_code", action="store_true", help="allow tasks that run model output")
+    args = parser.parse_args(argv)
+    names = [name for entry in args.tasks for name in _split(entry)]
+    if not names:
+        parser.error("--tasks is empty")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("TQDM_DISABLE", "1")
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    from flame.tools.results import evaluation, exported
+
+    evaluation.require_lm_eval()
+    choice = exported.choose(args.run, args.step)
+    trusted = choice.is_trusted(args.trust_remote_code)
+    manager, tasks = evaluation.load_tasks(names, args.include_path)
+    folder = exported.ensure_export(choice, trusted)
+    harness = evaluation.Harness(
+        num_fewshot=args.num_fewshot,
+        limit=args.limit,
+        batch_size=args.batch_size,
+        max_length=args.max_length or evaluation.trained_length(choice.run),
+        confirm_run_unsafe_code=args.confirm_run_unsafe_code,
+    )
+    from transformers import AutoTokenizer
+
+    model = exported.load(folder, trusted)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+    logger.info("Evaluating %s%s.", choice.run, f" at step {choice.step}" if choice.step else "")
+    results = evaluation.evaluate(model, tokenizer, manager, tasks, harness)
+    print(evaluation.score_table(results), flush=True)
+    output = args.output or evaluation.default_output(choice.run, choice.step, names, harness)
+    evaluation.write_results(results, output)
+    logger.info("The full results are in %s.", output)
+    return 0
+
+
+def _split(entry: str) -> list[str]:
+    return [entry] if os.path.isfile(entry) else entry.replace(",", " ").split()

@@ -1,0 +1,71 @@
+"""`flame init`: copy a shipped recipe and its model config."""
+
+import argparse
+import shlex
+import shutil
+from pathlib import Path
+
+import tomli
+
+from flame.config.loading import QUICKSTART_RECIPE
+from flame.config.names import nearest
+from flame.config.paths import local_path
+from flame.errors import FlameError, UserError
+from flame.files import is_same_file
+from flame.launch.checkouts import PACKAGE
+
+# In a checkout, a link to configs/.
+SHIPPED = PACKAGE / "recipes"
+
+
+def recipes() -> dict[str, Path]:
+    paths = [QUICKSTART_RECIPE, PACKAGE / "models" / "fla.toml", *sorted(SHIPPED.glob("*.toml"))]
+    return {path.stem: path for path in paths}
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="flame init", description="Copy a shipped recipe and its model config, to edit them."
+    )
+    parser.add_argument("recipe", nargs="?", metavar="RECIPE", help="default: list them")
+    parser.add_argument(
+        "folder", nargs="?", type=local_path, default=Path(), metavar="DIR", help="default: here"
+    )
+    arguments, shipped = parser.parse_args(argv), recipes()
+    if arguments.recipe is None:
+        for name, path in shipped.items():
+            print(f"{name:20} {_summary(path)}")
+        return 0
+    if (name := Path(arguments.recipe).name.removesuffix(".toml")) not in shipped:
+        raise UserError(
+            f"There is no recipe {name}. Did you mean {nearest(name, shipped)}? "
+            "`flame init` lists them."
+        )
+    recipe = arguments.folder / shipped[name].name
+    copies = {recipe: shipped[name]}
+    model = tomli.loads(shipped[name].read_text("utf-8"))["model"].get("config", "")
+    if model.startswith("configs/"):
+        copies[arguments.folder / model] = SHIPPED / Path(model).name
+    _copy(copies)
+    print(f"Wrote {' and '.join(map(str, copies))}.")
+    print(f"Train with: flame train --job.config_file {shlex.quote(str(recipe))}")
+    return 0
+
+
+def _summary(recipe: Path) -> str:
+    """The first sentence of its opening comment."""
+    opening = recipe.read_text("utf-8").partition("\n\n")[0]
+    return " ".join(opening.replace("#", "").split()).partition(". ")[0].removesuffix(".")
+
+
+def _copy(copies: dict[Path, Path]) -> None:
+    for target, source in copies.items():
+        if target.exists() and not is_same_file(target, source):
+            raise UserError(f"{target} exists already. Name another folder.")
+    try:
+        for target, source in copies.items():
+            if not target.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, target)
+    except OSError as error:
+        raise FlameError(f"Cannot write {error.filename}: {error.strerror}.") from None

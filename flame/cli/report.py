@@ -1,0 +1,31 @@
+"""`flame report`: plot runs side by side."""
+
+import argparse
+
+from flame.config.paths import local_path
+from flame.run_folder import REPORT_FILE, move_foreign_aside
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="flame report",
+        description="Plot runs by tokens, summarise them, and list the settings that differ.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("runs", nargs="+", type=local_path, metavar="RUN", help="a job.dump_folder")
+    parser.add_argument(
+        "--output", type=local_path, metavar="FILE", help="png, svg or pdf; default: RUN/report.png"
+    )
+    args = parser.parse_intermixed_args(argv)
+    from flame.tools.results.history import read_history
+    from flame.tools.results.report import write_picture
+    from flame.tools.results.summary import summarise
+
+    histories = [read_history(run) for run in args.runs]
+    output = args.output or histories[0].run / REPORT_FILE
+    print(summarise(histories), flush=True)
+    if args.output is None:
+        move_foreign_aside(output.parent, [REPORT_FILE])
+    write_picture(histories, output)
+    print(f"\nThe picture is in {output}.")
+    return 0

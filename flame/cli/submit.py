@@ -1,0 +1,107 @@
+"""`flame submit`: render a SLURM script and submit it."""
+
+import argparse
+import json
+import shutil
+from pathlib import Path
+
+from flame.config.loading import load_config
+from flame.config.schema import JobConfig
+from flame.config.task_keys import sections_of_other_tasks
+from flame.config.writing import split_secrets, to_toml
+from flame.engine.preflight import preflight
+from flame.errors import UserError
+from flame.launch import slurm, snapshot
+from flame.launch.cluster import MOST_RANKS_ON_A_NODE, check_log_ranks, whole_number
+from flame.launch.debug import check_debug_rank
+from flame.redaction import redact
+from flame.run_folder import JOB_FILE
+
+DESCRIPTION = "Submit a job to SLURM. It runs from a snapshot of the code, until the run is done."
+
+
+def _ranks_per_node(config: JobConfig) -> int:
+    """The launcher's variables must not contradict `[slurm]`, which replaces them."""
+    ranks, nodes = whole_number("NGPU", 1, MOST_RANKS_ON_A_NODE), whole_number("NNODE", 1)
+    gpus = config.slurm.gpus_per_node
+    for variable, given, key, value in (
+        ("NGPU", ranks, "slurm.gpus_per_node", gpus),
+        ("NNODE", nodes, "slurm.nodes", config.slurm.nodes),
+    ):
+        if given and value and given != value:
+            raise UserError(
+                f"{variable} is {given}, but {key} is {value}. Unset {variable}, or set {key}."
+            )
+    return gpus or ranks or 1
+
+
+def _frozen_flags(config: JobConfig, folder: Path) -> dict[str, str]:
+    flags = {"job.config_file": str(folder / JOB_FILE)}
+    model = config.model
+    # A folder with weights or code is read where it lies.
+    stands_alone = model.config != model.pretrained and not model.trust_remote_code
+    if stands_alone and snapshot.model_config_file(config):
+        flags["model.config"] = str(folder / snapshot.MODEL_FILE)
+    if copy := snapshot.code_copy(config.experimental.custom_model_path):
+        flags["experimental.custom_model_path"] = str(folder / copy)
+    if copies := {plugin: snapshot.code_copy(plugin) for plugin in config.job.plugins}:
+        frozen = [str(folder / copy) if copy else plugin for plugin, copy in copies.items()]
+        flags["job.plugins"] = json.dumps(frozen)
+    return flags
+
+
+def main(argv: list[str]) -> int:
+    config = load_config(
+        argv, argparse.ArgumentParser(prog="flame submit", description=DESCRIPTION), hidden=()
+    )
+    ranks = _ranks_per_node(config)
+    world_size = config.slurm.nodes * ranks
+    check_log_ranks(world_size)
+    check_debug_rank(config.job, world_size)
+    preflight(config, world_size)
+
+    run_folder = Path(config.job.dump_folder).resolve()
+    folder = snapshot.next_folder(run_folder, "submit")
+    flags = _frozen_flags(config, folder)
+    # The snapshot's job.toml has no secrets, so they reach the job through its environment.
+    public, hidden = split_secrets(config)
+    names = {
+        key: f"FLAME_HIDDEN_{key.replace('.', '_').upper()}"
+        for key in hidden
+        if not key.startswith("slurm.") and key not in flags
+    }
+    script = slurm.render_script(
+        config.slurm,
+        run_folder=run_folder,
+        code=folder / snapshot.CODE_FOLDER,
+        ranks=ranks,
+        flags=flags,
+        flags_from_variables=names,
+    )
+    if config.job.dry_run:
+        recipe = to_toml(public, hidden=sections_of_other_tasks(config.job.task))
+        comments = "".join(f"# {line}\n" for line in recipe.splitlines())
+        print(f"{redact(script)}\n{comments}", end="")
+        return 0
+    if shutil.which("sbatch") is None:
+        raise UserError(
+            "sbatch is not on the PATH. Submit from a SLURM login node, or see the script with "
+            "--job.dry_run."
+        )
+
+    snapshot.take_snapshot(config, folder)
+    try:
+        (folder / "job.sbatch").write_text(redact(script), encoding="utf-8")
+        slurm.log_path(run_folder).parent.mkdir(exist_ok=True)
+        variables = {
+            name: hidden[key] if isinstance(hidden[key], str) else json.dumps(hidden[key])
+            for key, name in names.items()
+        }
+        job = slurm.sbatch(script, variables)
+    except Exception:
+        shutil.rmtree(folder)
+        raise
+    if not config.slurm.gpus_per_node:
+        print("slurm.gpus_per_node is 0, so no GPUs are asked for.")
+    print(f"Submitted batch job {job}\nIts log is {slurm.log_path(run_folder)}")
+    return 0

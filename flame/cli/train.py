@@ -1,0 +1,22 @@
+"""`flame train`: check the config, then launch the ranks."""
+
+import argparse
+
+from flame.config.loading import load_config
+from flame.config.writing import dry_run_toml
+from flame.engine.preflight import log_notices, preflight
+from flame.launch.launcher import TRAINING_MODULE, describe_launch, launch, world_size
+from flame.redaction import redact
+
+DESCRIPTION = """Check the config, launch the ranks, train and export.
+Reads NNODE, NGPU, LOG_RANK, MASTER_ADDR, MASTER_PORT and NODE_RANK."""
+
+
+def main(argv: list[str]) -> int:
+    config = load_config(argv, argparse.ArgumentParser(prog="flame train", description=DESCRIPTION))
+    preflight(config, world_size())
+    if config.job.dry_run:
+        log_notices(config, world_size())
+        print(f"{dry_run_toml(config)}\n{redact(describe_launch(TRAINING_MODULE, argv))}")
+        return 0
+    return launch(config, TRAINING_MODULE, argv, training=True)

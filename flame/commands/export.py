@@ -1,7 +1,0 @@
-"""`flame export`: a checkpoint as a Hugging Face model."""
-
-from flame.export.cli import export_main
-
-
-def main(argv: list[str]) -> int:
-    return export_main(argv, "flame export")

@@ -1,0 +1,211 @@
+"""From a record's fields to a document. Every reader hands its records to a decoder.
+
+This one takes text or token ids. A task that reads anything else subclasses it.
+"""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from flame.data.formats.decoding import NOT_UTF8
+from flame.data.formats.masks import apply_masks, is_loss_field, mask_fields
+from flame.data.formats.records import Bad, Document, Malformed, Record
+from flame.data.formats.webdataset import ShardSample
+from flame.data.loss_mask import plain_ids
+from flame.data.sources.storage import DataFile
+from flame.errors import UserError
+from flame.plugins import TRANSFORMS, describe
+
+IDS_FIELD = "input_ids"
+DEFAULT_FIELDS = ("text", "content", IDS_FIELD)
+# Tar files are mostly of captioned pictures, whose text has more names. `texts` is a list.
+TEXTS_FIELD, CAPTION_FIELDS = "texts", ("caption", "txt")
+TAR_FIELDS = (*DEFAULT_FIELDS, TEXTS_FIELD, *CAPTION_FIELDS)
+TEXT_MEMBERS = ("txt", "text", "caption")
+PARAGRAPH = "\n\n"
+
+Fields = Mapping[str, Any]
+
+
+def find_name(names: Iterable[str], wanted: tuple[str, ...]) -> str | None:
+    """The first that is there as it is spelt, or else but for case and spaces."""
+    names = list(names)
+    for field in wanted:
+        if field in names:
+            return field
+    loosely = {name.strip().lower(): name for name in reversed(names)}
+    return next((loosely[field.lower()] for field in wanted if field.lower() in loosely), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordDecoder:
+    # training.text_field and training.transforms.
+    field: str | None = None
+    transforms: tuple[str, ...] = ()
+    vocab_size: int = 0
+    # From a record's field names, those that say which of its ids carry loss.
+    mask_fields: Callable[[Iterable[str]], list[str]] = mask_fields
+
+    # Whether pictures belong to the records, and do not merely lie beside them.
+    with_media: ClassVar[bool] = False
+    # Whether a CSV cell's leading spaces are always layout.
+    skips_spaces: ClassVar[bool] = False
+    usual_fields: ClassVar[str] = "text, content or input_ids"
+
+    @property
+    def reads_all(self) -> bool:
+        """Whether any field may be needed, so that no reader can leave one out."""
+        return bool(self.transforms)
+
+    @property
+    def identity(self) -> str | None:
+        """Any other setting that decides how a record is read."""
+        return None
+
+    def text_field(self, names: Collection[str]) -> str | None:
+        return find_name(names, (self.field,) if self.field else DEFAULT_FIELDS)
+
+    def missing_field(self, names: Iterable[str]) -> str:
+        wanted = self.field or self.usual_fields
+        present = ", ".join(repr(name[:40]) for name in list(names)[:30]) or "none"
+        return f"there is no field {wanted} (the fields are {present}; set training.text_field)"
+
+    def is_header(self, names: list[str]) -> bool:
+        return self.reads_all or self.text_field(names) is not None
+
+    def columns(self, names: list[str], lists: list[str], file: DataFile) -> list[str]:
+        """Those of a table that are read. `lists` are those that may hold lists."""
+        if self.reads_all:
+            return names
+        if (field := self._ids_field(lists) or self.text_field(names)) is None:
+            raise UserError(f"{file}: {self.missing_field(names)}.")
+        return list(dict.fromkeys([field, *(self.mask_fields(lists) if field in lists else ())]))
+
+    def decode(self, fields: Fields, bad: Bad) -> Record:
+        """Raises Malformed, as the other ways in do."""
+        kept = self.transformed(fields, bad) if self.transforms else fields
+        return None if kept is None else self.document(kept, bad)
+
+    def from_text(self, text: str | None, bad: Bad) -> Record:
+        """For a record that has no fields."""
+        return self.decode({self.field or "text": text}, bad) if text else None
+
+    def from_cells(self, cells: dict[str, str], extra: list[str], bad: Bad) -> Record:
+        """For a CSV row, which has `extra` cells beyond its header's."""
+        fields: dict[str, Any] = dict(cells)
+        if ids := find_name(cells, (IDS_FIELD,)):
+            # A cell of one word, such as a class label, is no mask.
+            masks = [
+                name for name in self.mask_fields(cells) if re.search(r"\[|\d[\s,]", cells[name])
+            ]
+            fields |= {name: _numbers(cells[name], name) for name in (ids, *masks)}
+        return self.decode(fields, bad)
+
+    def from_sample(self, sample: ShardSample, nearby: set[str], bad: Bad) -> Record:
+        """For a sample of a tar file. `nearby` has the extensions of the samples around it."""
+        fields = self.sample_fields(sample, with_json=self.reads_all)
+        if self.reads_all:
+            return self.decode(fields, bad)
+        wanted = (self.field,) if self.field else TAR_FIELDS
+        if (name := self.masked_ids_field(fields) or find_name(fields, wanted)) is None:
+            raise Malformed(sample.lacking("text", "training.text_field", fields))
+        if name != TEXTS_FIELD or not isinstance(fields[name], list):
+            return self.text_or_ids(fields, name)
+        texts = [self.text_or_ids({name: text}, name) for text in fields[name]]
+        if not all(isinstance(text, str | None) for text in texts):
+            raise Malformed(f"{name} is not a list of texts")
+        return PARAGRAPH.join(str(text) for text in texts if text) or None
+
+    def sample_fields(self, sample: ShardSample, with_json: bool) -> dict[str, Any]:
+        """The text member as the field `text`, or else the fields of the JSON member."""
+        members = sample.members
+        name = find_name(members, (self.field,) if self.field else TEXT_MEMBERS)
+        if name is None and self.field == "text" and "json" not in members:
+            name = find_name(members, TEXT_MEMBERS)
+        fields = sample.json() if "json" in members and (name is None or with_json) else {}
+        return fields if name is None else fields | {self.field or "text": sample.text(name)}
+
+    def transformed(self, fields: Fields, bad: Bad) -> Fields | None:
+        record: Any = {n: v.tolist() if isinstance(v, np.ndarray) else v for n, v in fields.items()}
+        for name in self.transforms:
+            transform = TRANSFORMS.get(name, "training.transforms")
+            try:
+                record = transform(record)
+            except Exception as error:
+                raise UserError(bad(f"{name} fails: {describe(error)}").describe()) from error
+            if record is None:
+                return None
+            if not isinstance(record, Mapping):
+                raise UserError(
+                    f"The transform {name} returned a {type(record).__name__}. It must return the "
+                    "record, or None to drop it."
+                )
+        return record
+
+    def document(self, fields: Fields, bad: Bad) -> Record:
+        usual = self.masked_ids_field(fields) or self.field or "text"
+        if (field := usual if usual in fields else self.text_field(fields)) is None:
+            raise Malformed(self.missing_field(fields))
+        return self.text_or_ids(fields, field)
+
+    def review_first(self, file: DataFile, documents: Sequence[Document]) -> None:
+        """A chance to say something about a source's first documents."""
+
+    def masked_ids_field(self, fields: Fields) -> str | None:
+        if IDS_FIELD not in fields:
+            return None
+        return self._ids_field([n for n in fields if isinstance(fields[n], list | np.ndarray)])
+
+    def _ids_field(self, lists: list[str]) -> str | None:
+        """Ids with a loss mask go before the text that they were made of, which has no mask."""
+        has_ids = self.field is None and IDS_FIELD in lists
+        return IDS_FIELD if has_ids and any(map(is_loss_field, self.mask_fields(lists))) else None
+
+    def text_or_ids(self, fields: Fields, field: str) -> Document | None:
+        value = fields[field]
+        if value is None or isinstance(value, str):
+            return value or None
+        if isinstance(value, bytes):
+            try:
+                return value.decode() or None
+            except UnicodeDecodeError:
+                raise Malformed(NOT_UTF8) from None
+        if isinstance(value, dict) and "0" in value:
+            raise Malformed(f'{field} is a whole column (save a data frame with orient="records")')
+        if not isinstance(value, list | np.ndarray):
+            raise Malformed(f"{field} holds {type(value).__name__}, not text or a list of ids")
+        if not len(value):
+            return None
+        try:
+            ids = np.asarray(value)
+        except ValueError:
+            ids = None
+        if ids is None or ids.ndim != 1 or ids.dtype.kind not in "iu":
+            raise Malformed(f"{field} holds a list that is not of token ids")
+        self._check_range(ids, field)
+        masks = {name: fields[name] for name in self.mask_fields(fields) if name != field}
+        tokens = apply_masks(ids, masks) if masks else ids
+        if masks and tokens is not None:  # Shifted labels end in one more id.
+            self._check_range(plain_ids(tokens[-1:]), "labels")
+        return tokens
+
+    def _check_range(self, ids: np.ndarray, field: str) -> None:
+        low, high = ids.min(), ids.max()
+        if low < 0 or high >= self.vocab_size:
+            raise Malformed(
+                f"{field} holds the id {low if low < 0 else high}, outside the tokenizer's "
+                f"{self.vocab_size} ids (set model.tokenizer_path to the one that made them)"
+            )
+
+
+def _numbers(cell: str, name: str) -> list[Any]:
+    """As JSON, Python or numpy prints a list."""
+    entries = cell.strip().strip("[]").replace(",", " ").lower().split()
+    try:
+        return json.loads(f"[{','.join(entry.removesuffix('.') for entry in entries)}]")
+    except (ValueError, RecursionError):
+        raise Malformed(f"{name} is not a list of token ids") from None

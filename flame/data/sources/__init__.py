@@ -1,0 +1,1 @@
+"""Where bytes come from: local files, HTTP, the hub, object stores and pipes."""

@@ -1,0 +1,142 @@
+"""What can be said about a job's data before launch: no network, and no heavy imports."""
+
+import os
+import re
+
+from flame.config.data import DataConfig
+from flame.data.sources.builtin import SPLITS as BUILTIN_SPLITS
+from flame.data.sources.spec import (
+    FORMAT_NAMES,
+    NO_COMMAND,
+    PIPE_PREFIX,
+    SourceSpec,
+    entry_names,
+    file_format,
+    has_wildcard,
+    is_pipe,
+    is_url,
+    join_location,
+    local_matches,
+    local_path,
+    shard_folder,
+    source_specs,
+)
+from flame.data.tokenizers.files import check_tokenizer
+from flame.errors import UserError
+
+
+def check_data(config: DataConfig, tokenizer_path: str) -> None:
+    for spec in source_specs(config):
+        check_source(spec)
+        if config.transforms and (spec.kind == "mock" or shard_folder(spec)):
+            raise UserError(
+                f"training.transforms take records, and {spec.name} holds only token ids. Give "
+                "them to flame data tokenize, and leave them out when training on its output."
+            )
+    check_tokenizer(tokenizer_path)
+
+
+def data_notices(config: DataConfig, shares_of: str = "tokens") -> list[str]:
+    specs = source_specs(config)
+    notices = [notice for spec in specs for notice in unused_keys(spec)]
+    if len(specs) > 1 and not config.data_probs:
+        notices.append("training.data_probs is unset, so the sources get equal shares.")
+    if len(specs) > 1 and config.mix_by == "tokens":
+        notices.append(
+            f"training.data_probs are shares of {shares_of}; "
+            'training.mix_by = "documents" makes them shares of documents.'
+        )
+    if config.streaming is False and any(spec.kind == "pipe" for spec in specs):
+        notices.append("training.streaming has no effect on pipe: commands, which always stream.")
+    if config.context_len is not None and not config.varlen:
+        notices.append("training.context_len has no effect without training.varlen.")
+    elif config.context_len is not None and config.context_len > config.seq_len:
+        notices.append("training.context_len is above seq_len, so pieces end with their row.")
+    cores = os.cpu_count() or 1
+    if config.num_workers > max(cores, DataConfig.num_workers):
+        notices.append(
+            f"training.num_workers is {config.num_workers} on {cores} cores: "
+            "the extra threads only help to wait for remote files."
+        )
+    if not config.persistent_workers:
+        notices.append("training.persistent_workers has no effect: loader threads last the run.")
+    return notices
+
+
+def check_source(spec: SourceSpec) -> None:
+    kind = spec.kind
+    if "[" in spec.split:
+        raise UserError(
+            f"training.dataset_split {spec.split}: a stream cannot slice a split. "
+            "Choose some of its files with training.data_files."
+        )
+    if kind == "builtin" and spec.split not in BUILTIN_SPLITS:
+        raise UserError(
+            f"builtin has no split {spec.split}. "
+            f"Set training.dataset_split to one of: {', '.join(BUILTIN_SPLITS)}."
+        )
+    if kind == "list":
+        _require(spec.dataset.removeprefix("list:"), "training.dataset")
+    elif kind == "pipe" and not spec.dataset.removeprefix(PIPE_PREFIX).strip():
+        raise UserError(NO_COMMAND)
+    elif kind == "format":
+        for location in spec.data_files or [""]:
+            key = "training.data_files" if location else "training.data_dir"
+            _require(join_location(spec.data_dir, location), key)
+    elif kind == "path" and not shard_folder(spec):
+        if spec.dataset in FORMAT_NAMES and not os.path.exists(spec.dataset):
+            raise UserError(
+                f"training.dataset {spec.dataset} names a format. Give its files in "
+                "training.data_files, or name them in training.dataset itself."
+            )
+        _require(spec.dataset, "training.dataset")
+        base = join_location(spec.dataset, spec.data_dir) if spec.data_dir else spec.dataset
+        _require(base, "training.data_dir")
+        for location in spec.data_files:
+            _require(join_location(base, location), "training.data_files")
+
+
+def _require(entry: str, key: str) -> None:
+    for location in entry_names(entry):
+        if not is_pipe(location):
+            _require_one(location, key)
+
+
+def _require_one(location: str, key: str) -> None:
+    path = local_path(location)
+    if is_url(location) or os.path.exists(path):
+        return
+    if has_wildcard(path) and next(local_matches(path), None):
+        return
+    problem = "matches no file" if has_wildcard(path) else "does not exist"
+    where = "" if os.path.isabs(path) else f" in {os.getcwd()}"
+    is_named = re.match(r"\w+:", location)
+    other = " If it is a source of your own, list its file in job.plugins." if is_named else ""
+    raise UserError(f"{key}: {location} {problem}{where}. Correct the path.{other}")
+
+
+def unused_keys(spec: SourceSpec) -> list[str]:
+    kind = spec.kind
+    if kind == "hub":
+        return []
+    base = spec.data_dir or ""
+    if kind != "format":
+        base = join_location(spec.dataset, base) if base else spec.dataset
+    has_splits = kind in ("path", "format") and not spec.data_files and _may_be_folder(base)
+    card = os.path.join(local_path(base), "README.md")
+    has_card = has_splits and (is_url(base) or os.path.isfile(card))
+    unused = {
+        "dataset_name": spec.config_name and not has_card,
+        "dataset_split": spec.split != "train" and not has_splits and kind != "builtin",
+        "data_dir": spec.data_dir and kind in ("builtin", "mock", "registered", "list", "pipe"),
+        "data_files": spec.data_files and kind in ("builtin", "mock", "registered", "list", "pipe"),
+        "text_field": spec.text_field and (kind in ("builtin", "mock") or shard_folder(spec)),
+    }
+    return [f"training.{key} has no effect on {spec.name}." for key in unused if unused[key]]
+
+
+def _may_be_folder(location: str) -> bool:
+    if not is_url(location):
+        return os.path.isdir(local_path(entry_names(location)[0]))
+    is_file = location.startswith(("http://", "https://")) or file_format(location)
+    return not has_wildcard(location) and (location.endswith("/") or not is_file)

@@ -1,0 +1,230 @@
+"""From what the user wrote to a source's files."""
+
+import logging
+import os
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from flame.data.sources.choosing import data_names, is_image_name
+from flame.data.sources.lists import listed_entries
+from flame.data.sources.spec import (
+    NO_COMMAND,
+    PIPE_PREFIX,
+    SHARD_FORMAT,
+    SourceSpec,
+    entry_names,
+    file_compression,
+    file_format,
+    has_wildcard,
+    is_pipe,
+    is_url,
+    join_location,
+    local_matches,
+    local_path,
+    without_secrets,
+)
+from flame.data.sources.splits import card_configs, held_out_names, is_ignored, select_files
+from flame.data.sources.storage import DataFile, Storage, filesystem
+from flame.errors import UserError
+from flame.run_folder import is_run_folder
+
+logger = logging.getLogger(__name__)
+
+# A file's location and size, by its name within the source.
+Found = dict[str, tuple[str, int | None]]
+
+
+def list_files(spec: SourceSpec, storage: Storage, with_media: bool = False) -> list[DataFile]:
+    forced = spec.dataset if spec.kind == "format" else None
+    base, whole = spec.data_dir, None
+    if not forced:
+        base = join_location(spec.dataset, base) if base else spec.dataset
+    if spec.kind == "list":
+        entries = list(listed_entries(spec.dataset.removeprefix("list:"), storage))
+        if not entries:
+            raise UserError(f"{spec.name} names no files. Write one a line.")
+    elif spec.kind == "pipe":
+        entries = entry_names(spec.dataset)
+    elif spec.data_files:
+        entries = [name for at in spec.data_files for name in entry_names(join_location(base, at))]
+    else:
+        assert base is not None
+        entries, whole = entry_names(base), replace(spec, data_dir=None)
+
+    # Lists and ranges are too long to ask of each URL whether it is a folder.
+    is_one_of_many = spec.kind == "list" or len(entries) > max(len(spec.data_files), 1)
+    files = []
+    for entry in entries:
+        if is_pipe(entry):
+            files.append(_piped_file(entry, forced))
+        elif is_one_of_many and is_url(entry) and file_format(entry) and not has_wildcard(entry):
+            files.append(data_file(entry, os.path.basename(without_secrets(entry)), None, forced))
+        else:
+            files += _expand(entry, storage, forced, whole, with_media)
+    return files
+
+
+def _piped_file(entry: str, forced: str | None) -> DataFile:
+    if forced not in (None, SHARD_FORMAT):
+        raise UserError(
+            f"{without_secrets(entry)} must print a tar file, so it cannot be read as {forced}. "
+            "Give it in training.dataset itself."
+        )
+    if not (command := entry.removeprefix(PIPE_PREFIX).strip()):
+        raise UserError(NO_COMMAND)
+    return DataFile(entry, "", SHARD_FORMAT, has_ranges=False, command=command)
+
+
+def data_file(location: str, name: str, size: int | None, forced: str | None = None) -> DataFile:
+    kind, compression = forced or file_format(location), file_compression(location)
+    if kind is None:
+        raise UserError(
+            f"The name of {without_secrets(location)} does not tell its format. Give it in "
+            "training.data_files, and set training.dataset to json, parquet, arrow, csv, text "
+            "or webdataset."
+        )
+    if kind == "parquet":
+        compression = None  # In a name such as x.parquet.gz, it is the codec inside the file.
+    remote = is_url(location)
+    seen = os.stat(location) if not remote and os.path.isfile(location) else None
+    return DataFile(location, name, kind, compression, size, remote=remote, seen=seen)
+
+
+def _expand(
+    location: str, storage: Storage, forced: str | None, spec: SourceSpec | None, with_media: bool
+) -> list[DataFile]:
+    """A file, glob or folder. With a spec, a folder is narrowed to its split."""
+    found: Found
+    if is_url(location):
+        is_pattern = has_wildcard(location)
+        if not is_pattern and _names_remote_file(location, storage):
+            return [data_file(location, os.path.basename(without_secrets(location)), None, forced)]
+        found = _find_remote(location, storage, is_pattern)
+    else:
+        location = local_path(location)
+        if os.path.isfile(location):
+            size = os.path.getsize(location)
+            return [data_file(location, os.path.basename(location), size, forced)]
+        is_pattern = not os.path.isdir(location)
+        found = _glob_local(location) if is_pattern else _walk_local(location)
+
+    names = sorted(found)
+    if spec and not is_pattern and names:
+        configs = []
+        if "README.md" in found:
+            card = data_file(found["README.md"][0], "README.md", found["README.md"][1])
+            configs = card_configs(
+                storage.read(card, 0, 4 << 20).decode(errors="replace"), location
+            )
+        names = _saved_split(found, spec) or select_files(names, spec, configs, on_hub=False)
+    names = [name for name in names if not is_ignored(name)]
+    images = {name for name in found if with_media and is_image_name(name)}
+    chosen = data_names(names, forced, is_pattern, with_media, min(images, default=None))
+    if not chosen:
+        seen = f" It has {', '.join(sorted(found)[:5])}." if found else ""
+        raise UserError(
+            f"{without_secrets(location)} has no data files (JSONL, JSON, Parquet, Arrow, CSV, "
+            f"TSV, text or tar).{seen}"
+        )
+    if left := sorted({name for name in found if not is_ignored(name)} - set(chosen) - images):
+        logger.info("Not read in %s: %s.", without_secrets(location), _some(left))
+    _warn_of_strays(chosen, without_secrets(location), spec.split if spec else "train")
+    return [data_file(found[name][0], name, found[name][1], forced) for name in chosen]
+
+
+def _warn_of_strays(chosen: list[str], location: str, split: str) -> None:
+    """Files that are read with the rest, though they may only have been lying there."""
+    formats = Counter(map(file_format, chosen))
+    usual = max(formats, key=lambda kind: (formats[kind], kind != "text"))
+    strays = {
+        "in another format than the rest": [name for name in chosen if file_format(name) != usual],
+        "named like held-out data": held_out_names(chosen) if split == "train" else [],
+    }
+    for reason, names in strays.items():
+        if 0 < len(names) < len(chosen):
+            logger.warning(
+                "Read in %s, though %s: %s. To choose the files, set data_files or use a glob.",
+                *(location, reason, _some(names)),
+            )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+
+
+def _saved_split(found: Found, spec: SourceSpec) -> list[str]:
+    """The files of a save_to_disk folder, without the caches that Dataset.map leaves there."""
+    is_dict = "dataset_dict.json" in found
+    if not is_dict and not ("state.json" in found and "dataset_info.json" in found):
+        return []
+    splits = spec.split.split("+")
+    present = sorted(name.split("/")[0] for name in found if name.endswith("/state.json"))
+    present = present if is_dict else ["train"]
+    if not set(splits) <= set(present):
+        raise UserError(
+            f"{spec.dataset} has no split {spec.split}. "
+            f"Set training.dataset_split to one of: {', '.join(present)}."
+        )
+    prefixes = tuple(f"{split}/data-" for split in splits) if is_dict else ("data-",)
+    return [name for name in sorted(found) if name.startswith(prefixes)]
+
+
+def _walk_local(root: str) -> Found:
+    found: Found = {}
+    seen = set()
+    for folder, folders, names in os.walk(root, followlinks=True):
+        seen.add(os.path.realpath(folder))
+        folders[:] = [
+            name
+            for name in sorted(folders)
+            if not name.startswith(".") and os.path.realpath(f"{folder}/{name}") not in seen
+            if not is_run_folder(Path(folder, name))
+        ]
+        inside = os.path.relpath(folder, root)
+        for name in names:
+            path = os.path.join(folder, name)
+            size = _local_size(path) if file_format(name) and not name.startswith(".") else None
+            found[name if inside == "." else f"{inside}/{name}"] = (path, size)
+    return found
+
+
+def _glob_local(pattern: str) -> Found:
+    paths: dict[str, int | None] = {}
+    for path in local_matches(pattern):
+        if not os.path.isdir(path):
+            paths[os.path.abspath(path)] = _local_size(path)
+        elif "**" not in pattern:
+            paths |= {os.path.abspath(at): size for at, size in _walk_local(path).values()}
+    root = os.path.commonpath([os.path.dirname(path) for path in paths]) if paths else ""
+    return {path[len(root) :].lstrip("/"): (path, size) for path, size in paths.items()}
+
+
+def _local_size(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _names_remote_file(url: str, storage: Storage) -> bool:
+    if url.endswith("/"):
+        return False
+    if url.startswith(("http://", "https://")):
+        return True
+    return storage.call(url, "info")["type"] == "file"
+
+
+def _find_remote(url: str, storage: Storage, is_pattern: bool) -> Found:
+    system, _ = filesystem(url)
+    details = storage.call(url, "glob" if is_pattern else "find", detail=True)
+    sizes = {path: info.get("size") for path, info in details.items() if info["type"] == "file"}
+    for path in sizes:
+        storage.note_version(system.unstrip_protocol(path), details[path])
+    root = re.split(r"[*?\[]", url)[0].rpartition("/")[0] if is_pattern else url
+    root = system._strip_protocol(root).rstrip("/")  # What fsspec.url_to_fs does to a URL.
+    return {
+        path.removeprefix(root).lstrip("/"): (system.unstrip_protocol(path), size)
+        for path, size in sizes.items()
+    }

@@ -1,0 +1,163 @@
+"""Which files of a folder or hub repository make up a configuration and split.
+
+These are the rules of the datasets library, applied to a listing that is fetched only once.
+"""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from flame.data.sources.spec import SourceSpec, file_format
+from flame.errors import UserError
+
+_KEYWORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|dev|val",
+    "test": "test|testing|eval|evaluation",
+}
+# A split's word in the name of a folder, or else of a file.
+_SHAPES = ("(^|/|{gap})({words})({gap}[^/]*)?/", "(^|/|{gap})({words}){gap}[^/]*$")
+_GAP = "[-._ 0-9]"
+_SHARDED = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|notice|changelog)"
+    r"(\.(?!(jsonl|ndjson|parquet|pq|arrow|feather)$)\w+)?"
+    # Only as text: readme-00.jsonl is a corpus of READMEs.
+    r"|readme[-_. ].*\.(txt|text|md|rst)|(.*[-_.])?((md5|sha\d+)sums?|checksums?)\.txt"
+    r"|(config|dataset_infos?|dataset_dict|state)\.json",
+    re.IGNORECASE,
+)
+
+
+def is_ignored(name: str) -> bool:
+    """Hidden files, and those that describe a dataset."""
+    *folders, base = name.split("/")
+    if base.startswith((".", "~$")) or any(folder.startswith((".", "__")) for folder in folders):
+        return True
+    return bool(_NOT_DATA.fullmatch(base))
+
+
+def held_out_names(names: Sequence[str]) -> list[str]:
+    """Those that are named like a validation or test split."""
+    words = f"{_KEYWORDS['validation']}|{_KEYWORDS['test']}"
+    pattern = re.compile("|".join(shape.format(gap=_GAP, words=words) for shape in _SHAPES))
+    return [name for name in names if pattern.search(name)]
+
+
+def card_configs(card: str, where: str) -> list[dict[str, Any]]:
+    """The configurations that a README's YAML header declares."""
+    header = re.match(r"[\ufeff\s]*---\r?\n(.*?)\r?\n---", card, re.DOTALL)
+    if not header or "configs" not in header[1]:
+        return []
+    import yaml
+
+    try:
+        fields = yaml.load(header[1], getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except yaml.YAMLError as error:
+        raise UserError(f"The header of README.md in {where} is not YAML: {error}") from error
+    configs = fields.get("configs") if isinstance(fields, dict) else None
+    if configs and not isinstance(configs, list):
+        raise UserError(f"In the header of README.md in {where}, configs must be a list.")
+    return [entry for entry in configs or [] if isinstance(entry, dict) and "config_name" in entry]
+
+
+def select_files(
+    names: Sequence[str], spec: SourceSpec, configs: list[dict[str, Any]], on_hub: bool
+) -> list[str]:
+    if spec.data_files:
+        return _matching(names, spec.data_dir, spec.data_files, spec)
+    config = {} if spec.data_dir else _choose_config(spec, configs, on_hub)
+    folder = spec.data_dir or config.get("data_dir")
+    if folder and not isinstance(folder, str):
+        raise _malformed(spec, f"data_dir {folder!r} must be a quoted folder name")
+    if declared := config.get("data_files"):
+        patterns = _declared_patterns(declared, spec)
+        wanted = [pattern for split in _splits(spec, patterns) for pattern in patterns[split]]
+        return _matching(names, folder, wanted, None)
+    prefix = posixpath.normpath(folder) + "/" if folder and folder.strip("./") else ""
+    inside = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    by_split = _by_split([name for name in inside if not is_ignored(name)], on_hub)
+    return [prefix + name for split in _splits(spec, by_split) for name in by_split[split]]
+
+
+def _declared_patterns(declared: Any, spec: SourceSpec) -> dict[str, list[str]]:
+    patterns: dict[str, list[str]] = {}
+    for entry in declared if isinstance(declared, list) else [declared]:
+        fields = entry if isinstance(entry, dict) else {"split": "train", "path": entry}
+        split, path = fields.get("split"), fields.get("path")
+        paths: list[Any] = path if isinstance(path, list) and path else [path]
+        if not isinstance(split, str | int) or not all(isinstance(each, str) for each in paths):
+            raise _malformed(
+                spec, f"the data_files entry {entry!r:.200} must be a path, or have split and path"
+            )
+        patterns.setdefault(str(split), []).extend(paths)
+    return patterns
+
+
+def _malformed(spec: SourceSpec, problem: str) -> UserError:
+    return UserError(
+        f"In the header of README.md in {spec.name}, {problem}. "
+        "Correct it, or name the files in training.data_files."
+    )
+
+
+def _choose_config(spec: SourceSpec, configs: list[dict[str, Any]], on_hub: bool) -> dict[str, Any]:
+    by_name = {str(config["config_name"]): config for config in configs}
+    if spec.config_name in by_name:
+        return by_name[spec.config_name]
+    if spec.config_name in (None, "default") or not (configs or on_hub):
+        defaults = [c for name, c in by_name.items() if name == "default" or c.get("default")]
+        if defaults or len(configs) <= 1:
+            return (defaults or configs or [{}])[0]
+    listed = ", ".join(list(by_name)[:40]) or "default"
+    problem = f"has no configuration {spec.config_name}" if spec.config_name else "has several"
+    problem += "" if spec.config_name else " configurations"
+    raise UserError(f"{spec.dataset} {problem}. Set training.dataset_name to one of: {listed}.")
+
+
+def _splits(spec: SourceSpec, present: dict[str, list[str]]) -> list[str]:
+    wanted = [split.strip() for split in spec.split.split("+")]
+    for split in wanted:
+        if split not in present:
+            raise UserError(
+                f"{spec.name} has no split {split}. "
+                f"Set training.dataset_split to one of: {', '.join(present)}."
+            )
+    return wanted
+
+
+def _by_split(names: list[str], on_hub: bool) -> dict[str, list[str]]:
+    data = [name for name in names if file_format(name)] or names
+    sharded: dict[str, list[str]] = {}
+    for name in data:
+        if match := _SHARDED.fullmatch(name):
+            sharded.setdefault(match[1], []).append(name)
+    if sharded:
+        return sharded
+    for shape in _SHAPES:
+        found = {}
+        for split, words in _KEYWORDS.items():
+            pattern = re.compile(shape.format(gap=_GAP, words=words))
+            if matches := [name for name in data if pattern.search(name)]:
+                found[split] = matches
+        # In a folder of documents, one named training-log.txt does not make the rest no data.
+        if found and (on_hub or 2 * sum(map(len, found.values())) > len(data)):
+            return found
+    return {"train": names}
+
+
+def _matching(
+    names: Sequence[str], folder: str | None, patterns: Sequence[str], given_by: SourceSpec | None
+) -> list[str]:
+    from fsspec.utils import glob_translate
+
+    chosen: list[str] = []
+    for pattern in patterns:
+        full = posixpath.normpath(posixpath.join(folder or "", pattern))
+        regex = re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", full)))
+        matches = [n for n in names if n == full or (regex.match(n) and not is_ignored(n))]
+        if given_by and not matches:
+            raise UserError(f"training.data_files: {full} matches no file in {given_by.dataset}.")
+        chosen += matches
+    return chosen

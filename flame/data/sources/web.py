@@ -1,0 +1,139 @@
+"""Byte ranges over HTTP.
+
+fsspec's reader is not used here: when a server ignores Range, it downloads the whole file.
+"""
+
+import io
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import requests
+from requests.adapters import HTTPAdapter
+
+from flame.data.sources.retry import Retrier, changed_error
+from flame.data.sources.spec import without_secrets
+
+TIMEOUT_SECONDS = (20, 60)  # To connect, and between bytes.
+_CONNECTIONS = 128
+# A hub commit fixes the content, whichever store the request is sent on to.
+_AT_A_COMMIT = re.compile(r"/resolve/[0-9a-f]{40}/")
+
+
+class WebClient:
+    def __init__(self, retrier: Retrier, headers: dict[str, str]) -> None:
+        self._retrier = retrier
+        self._validators: dict[str, dict[str, str]] = {}
+        self._session = requests.Session()
+        # As session headers, requests drops a token when a redirect leads to another host.
+        self._session.headers.update({**headers, "Accept-Encoding": "identity"})
+        for prefix in ("http://", "https://"):
+            self._session.mount(prefix, HTTPAdapter(pool_maxsize=_CONNECTIONS))
+
+    def inspect(self, url: str) -> tuple[int | None, bool]:
+        """The file's size, and whether the server gives ranges. Signed URLs refuse HEAD."""
+
+        def attempt() -> tuple[int | None, bool]:
+            with self.request(url, 0, 1) as response:
+                if response.status_code == 416:
+                    return 0, True
+                if response.status_code == 206:
+                    response.raw.read()
+                    size = _content_range(response)[1]
+                    return size, size is not None
+                length = response.headers.get("Content-Length")
+                return (int(length) if length else None), False
+
+        return self._retrier.call(without_secrets(url), attempt)
+
+    def read(self, url: str, start: int, end: int, size: int) -> bytes:
+        """What a broken reply has brought is kept, and a server may give less than is asked."""
+        received = io.BytesIO()
+
+        def attempt() -> None:
+            if (at := start + received.tell()) >= end:
+                return
+            with self.request(url, at, end) as response:
+                if response.status_code == 200:
+                    if (at, end) != (0, size):
+                        raise ConnectionError("the server ignored the byte range")
+                    found = (0, int(response.headers.get("Content-Length", size)))
+                else:
+                    found = _content_range(response)  # type: ignore[assignment]
+                if found != (at, size):
+                    raise changed_error(without_secrets(url))
+                # Only a reply that is read to its end leaves its connection for the next.
+                while received.tell() <= end - start and (part := response.raw.read(1 << 18)):
+                    received.write(part)
+            if start + received.tell() == at:
+                raise ConnectionError("the reply was empty")
+
+        while start + received.tell() < end:
+            self._retrier.call(without_secrets(url), attempt)
+        return received.getvalue()[: end - start]
+
+    def open_whole(self, url: str) -> io.RawIOBase:
+        return _WholeFile(self, self._retrier, url)
+
+    def request(self, url: str, start: int | None = None, end: int = 0) -> Any:
+        headers = {} if start is None else {"Range": f"bytes={start}-{end - 1}"}
+        response = self._session.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS)
+        if response.status_code >= 400 and response.status_code != 416:
+            response.close()
+            response.raise_for_status()
+        if response.ok and self._has_changed(url, response.headers):
+            response.close()
+            raise changed_error(without_secrets(url))
+        return response
+
+    def _has_changed(self, url: str, headers: Mapping[str, str]) -> bool:
+        """By every validator that it has, since mirrors of one file may differ in either."""
+        if _AT_A_COMMIT.search(url):
+            return False
+        now = {name: headers[name] for name in ("ETag", "Last-Modified") if name in headers}
+        first = self._validators.setdefault(url, now)
+        shared = first.keys() & now.keys()
+        return bool(shared) and all(first[name] != now[name] for name in shared)
+
+    def close(self) -> None:
+        self._session.close()
+
+
+class _WholeFile(io.RawIOBase):
+    """A file from a server without ranges. After a failure it skips to where it was."""
+
+    def __init__(self, client: WebClient, retrier: Retrier, url: str) -> None:
+        self._client, self._retrier, self._url = client, retrier, url
+        self._response: Any = None
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._retrier.call(without_secrets(self._url), lambda: self._read(len(buffer)))
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+    def _read(self, count: int) -> bytes:
+        response, self._response = self._response, None
+        if response is None:
+            response, behind = self._client.request(self._url), self._position
+            while behind:
+                if not (skipped := len(response.raw.read(min(behind, 1 << 20)))):
+                    raise ConnectionError("the file ended early")
+                behind -= skipped
+        content = response.raw.read(count)
+        self._response = response
+        return content
+
+    def close(self) -> None:
+        if self._response is not None:
+            self._response.close()
+        super().close()
+
+
+def _content_range(response: Any) -> tuple[int | None, int | None]:
+    match = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
+    return (int(match[1]), int(match[2])) if match else (None, None)

@@ -1,0 +1,1 @@
+"""From records to batches: shuffling, lanes, mixing, packing and the saved position."""

@@ -1,0 +1,120 @@
+"""Knowing a source's files again, wherever they have moved, without reading them whole."""
+
+import json
+import posixpath
+from typing import Any
+
+import xxhash
+
+from flame.data.formats.decoder import TAR_FIELDS
+from flame.data.formats.readers import naming_failures
+from flame.data.sources.storage import DataFile, Storage
+from flame.data.stream.source import Identity
+from flame.data.threads import parallel_map
+from flame.errors import UserError
+
+SAMPLED_FILES = 24
+SAMPLES = 48
+SAMPLE_BYTES = 2048
+NAMED_FILES = 256
+WAY_FORWARD = "or start the data afresh with --checkpoint.exclude_from_loading dataloader"
+
+
+def _places(file_count: int) -> int:
+    """The samples in a file's digest. Digests of different numbers cannot be compared."""
+    return min(SAMPLES // max(min(file_count, SAMPLED_FILES), 1), 8)
+
+
+def sample_digests(storage: Storage, files: list[DataFile], workers: int) -> dict[int, str]:
+    """Digests of a few places in a few files, evenly spread, by the file's index."""
+    chosen = sorted({len(files) * n // SAMPLED_FILES for n in range(SAMPLED_FILES)})
+    places = _places(len(files))
+
+    def digest(index: int) -> str:
+        file, hasher = files[index], xxhash.xxh3_64()
+        if file.command is not None:
+            return digest_of(file.command)
+        with naming_failures(file):
+            last = max(storage.size(file) - SAMPLE_BYTES, 0) if file.has_ranges else 0
+            for start in sorted({last * n // (places - 1) for n in range(places)}):
+                hasher.update(storage.read(file, start, start + SAMPLE_BYTES))
+        return hasher.hexdigest()
+
+    return dict(zip(chosen, parallel_map(digest, chosen, workers), strict=True))
+
+
+def describe_files(
+    identity: Identity, files: list[DataFile], sizes: list[int | None], digests: dict[int, str]
+) -> None:
+    identity.file_count, identity.total_bytes = len(files), sum(size or 0 for size in sizes)
+    named = files[:NAMED_FILES]
+    identity.files = [[f.name or str(f), sizes[n], digests.get(n)] for n, f in enumerate(named)]
+
+
+def digest_of(*parts: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(parts).encode())
+
+
+def is_same_source(old: Identity, new: Identity) -> bool:
+    return old.fingerprint == new.fingerprint and _may_be_same_field(old.text_field, new.text_field)
+
+
+def _may_be_same_field(old: str | None, new: str | None) -> bool:
+    if old is None or new is None:
+        return True
+    shorter, longer = sorted((old.lower(), new.lower()), key=len)
+    return shorter == longer or (not shorter and longer in TAR_FIELDS)
+
+
+def have_files_in_common(old: Identity, new: Identity) -> bool:
+    """By size and digest, or by size and name where no digest speaks against it."""
+    contents = {(size, digest) for _, size, digest in old.files if digest and size != 0}
+    if any((size, digest) in contents for _, size, digest in new.files):
+        return True
+    before = {(posixpath.basename(name), size): digest for name, size, digest in old.files if size}
+    namesakes = [
+        (before[key], digest)
+        for name, size, digest in new.files
+        if (key := (posixpath.basename(name), size)) in before
+    ]
+    is_comparable = _places(old.file_count) == _places(new.file_count)
+    return bool(namesakes) and not (is_comparable and any(all(pair) for pair in namesakes))
+
+
+def changed_files_error(source: str, change: str) -> UserError:
+    return UserError(
+        f"The files of {source} have changed since the checkpoint: {change}. Restore them (new "
+        f"files can be a source of their own), {WAY_FORWARD}."
+    )
+
+
+def describe_change(old: Identity, new: Identity) -> str:
+    if not _may_be_same_field(old.text_field, new.text_field):
+        was, now = (side.text_field or "unset" for side in (old, new))
+        return f"a key that decides how they are read, text_field, was {was} and is now {now}"
+    is_comparable = _places(old.file_count) == _places(new.file_count)
+    before, after = ({name: rest for name, *rest in side.files} for side in (old, new))
+    changes = [
+        f"{name} had {before[name][0]} bytes and now has {size}"
+        if size != before[name][0]
+        else f"{name} has other content"
+        for name, (size, digest) in after.items()
+        if name in before
+        and (
+            size != before[name][0]
+            or (is_comparable and digest and before[name][1] not in (None, digest))
+        )
+    ]
+    # Past the named files, a name that is missing on one side may only have moved down the list.
+    if old.file_count <= len(old.files):
+        changes += [f"{name} is new" for name in after if name not in before]
+    if new.file_count <= len(new.files):
+        changes += [f"{name} is gone" for name in before if name not in after]
+    if changes:
+        return ", ".join(changes[:5]) + (f" and {len(changes) - 5} more" if changes[5:] else "")
+    if (old.file_count, old.total_bytes) != (new.file_count, new.total_bytes):
+        return (
+            f"it had {old.file_count} files of {old.total_bytes} bytes, and now has "
+            f"{new.file_count} of {new.total_bytes}"
+        )
+    return "its content, the order of its files, or a key that decides how they are read differs"

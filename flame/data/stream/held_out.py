@@ -1,0 +1,75 @@
+"""Rows to validate on: a source's first documents, in the order of its files, each once."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from flame.config.data import DataConfig
+from flame.data.formats.records import Document
+from flame.data.sources.spec import source_specs
+from flame.data.stream.batch import collate
+from flame.data.stream.indexed import MockSource
+from flame.data.stream.opening import SourceOpener, naming_source
+from flame.data.stream.packer import longest_piece, pack_once, place_tokens
+from flame.data.stream.packing import REFILL_CHARACTERS, tokenise
+from flame.data.stream.source import Source
+from flame.data.tokenizers.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    # As in a training batch.
+    arrays: dict[str, np.ndarray]
+    weight: int
+    # The UTF-8 bytes of text that the weight stands for. None where the loss is not of text.
+    text_bytes: float | None
+
+
+def read_held_out(config: DataConfig, tokenizer: Tokenizer, most_rows: int | None) -> HeldOut:
+    """`config` names one source. If that ends within a row, the rest of the row has no labels."""
+    (spec,) = source_specs(config)
+    room = None if most_rows is None else most_rows * config.seq_len
+    with closing(SourceOpener(config, tokenizer, lanes=1)) as opener, naming_source(spec.name):
+        documents, text_bytes = _first_tokens(opener.open(spec), tokenizer, room)
+    shape = (config.seq_len, longest_piece(config), ~tokenizer.eos_id)
+    rows = dict(enumerate(row.padded(*shape) for row in pack_once(documents, place_tokens, config)))
+    batch = collate(rows, config.seq_len, config.varlen, [], 0)
+    # A row's first token is not predicted, so the labels stand for a little less than the text.
+    skips_bos = config.varlen and tokenizer.adds_bos
+    with_loss = sum(int((ids[skips_bos:] >= 0).sum()) for ids in documents)
+    return HeldOut(batch.arrays, batch.weight, text_bytes * batch.weight / max(with_loss, 1))
+
+
+def _first_tokens(
+    source: Source, tokenizer: Tokenizer, room: int | None
+) -> tuple[list[np.ndarray], int]:
+    """Documents as ids, `room` ids at most, and the bytes of their text that carries loss."""
+    documents, tokens, text_bytes = [], 0, 0
+    for chunk in _chunks(source):
+        for document, whole in zip(chunk, tokenise(tokenizer, chunk), strict=True):
+            ids = whole if room is None else whole[: room - tokens]
+            if not isinstance(document, str) or len(ids) < len(whole):
+                own = ids[tokenizer.adds_bos : len(whole) - 1]
+                document = tokenizer.decode(own[own >= 0].tolist())
+            documents.append(ids)
+            tokens += len(ids)
+            text_bytes += len(document.encode(errors="surrogatepass"))
+            if tokens == room:
+                return documents, text_bytes
+    return documents, text_bytes
+
+
+def _chunks(source: Source) -> Iterator[list[Document]]:
+    if isinstance(source, MockSource):
+        yield from (list(source.fetch(np.array([number]))) for number in count())
+    chunk, size = [], 0
+    for document in source.read_all():
+        chunk.append(document)
+        size += len(document)
+        if size >= REFILL_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk

@@ -1,0 +1,144 @@
+"""Making one replica's batches from its lanes."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from flame.data.shuffle import hash_seed, shuffled
+from flame.data.sources.retry import Closed
+from flame.data.stream.batch import Batch, Row
+from flame.data.stream.lanes import Lane, LaneState, MixedSource
+from flame.data.stream.opening import SourceOpener
+from flame.data.stream.packer import Cursor, Packer
+from flame.data.stream.packing import Packing
+from flame.data.stream.position import StreamPosition
+from flame.data.stream.source import check_bad_records
+from flame.data.threads import Pool
+
+# A lane's rows of one step, and its state after them.
+Made = tuple[list[Row], LaneState]
+
+
+@dataclass(frozen=True)
+class Share:
+    """Which rows of a step a replica takes.
+
+    A step's rows are sorted by lane and cut into one run a replica, so a replica keeps to the
+    same few lanes. Two replicas read the same lane only where a cut falls within its rows.
+    """
+
+    global_rows: int
+    lanes: int
+    replica: int
+    replicas: int
+
+    @cached_property
+    def slots(self) -> range:
+        low, high = (
+            self.global_rows * n // self.replicas for n in (self.replica, self.replica + 1)
+        )
+        return range(low, high)
+
+    @cached_property
+    def rows_a_lane(self) -> int:
+        return max(self.global_rows // self.lanes, 1)
+
+    def own_lanes(self) -> list[int]:
+        slots = {slot // self.rows_a_lane for slot in self.slots}
+        return [lane for lane in range(self.lanes) if lane % self.global_rows in slots]
+
+    def takes(self, lane: int, turn: int) -> bool:
+        return lane % self.global_rows * self.rows_a_lane + turn in self.slots
+
+
+class Loader:
+    """Makes batches, each with the lanes' states after it."""
+
+    def __init__(
+        self,
+        packing: Packing,
+        opener: SourceOpener,
+        mixture: list[MixedSource],
+        position: StreamPosition,
+        share: Share,
+    ) -> None:
+        self._packing, config = packing, packing.config
+        self.config, self.opener, self.mixture, self.share = config, opener, mixture, share
+        self._rows = position.rows
+        drawn = [mixed for mixed in mixture if mixed.share > 0]
+        # Threads only get in each other's way when there is nothing to tokenise or wait for.
+        is_ready = all(packing.is_ready(mixed.source) for mixed in drawn)
+        workers = 1 if is_ready else config.num_workers
+        phases = (shuffled(position.lanes, hash_seed(position.seed, "mix")) + 0.5) / position.lanes
+        self._lanes: dict[int, Lane] = {}
+        for lane in share.own_lanes():
+            state = position.lane_states.get(lane, LaneState(0, None, {}))
+            packers = []
+            for each in drawn:
+                cursor = state.cursors.get(each.number, Cursor())
+                documents = packing.documents(each, lane, position.lanes, cursor.position)
+                packers.append(Packer(documents, packing.place, cursor))
+            self._lanes[lane] = Lane(config, drawn, packers, float(phases[lane]), state)
+        self.first_states = {number: lane.state() for number, lane in self._lanes.items()}
+        self._bad = {lane: _bad_records(state) for lane, state in self.first_states.items()}
+        self._bad_at_start = sum(source.identity.bad for source in position.sources)
+        workers = min(workers, len(self._lanes))
+        self._pool = Pool(workers) if workers > 1 else None
+        self._ahead: dict[int, Future[Made]] | None = None
+
+    def load(self) -> tuple[Batch, dict[int, LaneState]]:
+        share = self.share
+        made = self._make_step()
+        for mixed in self.mixture:
+            mixed.source.require_unchanged()
+        rows = {
+            (lane - self._rows) % share.lanes + turn * share.lanes: row
+            for lane, (own, _) in made.items()
+            for turn, row in enumerate(own)
+            if share.takes(lane, turn)
+        }
+        self._rows += share.global_rows
+        states = {lane: state for lane, (_, state) in made.items()}
+        self._bad |= {lane: _bad_records(state) for lane, state in states.items()}
+        # A lane that two replicas read is counted by the first.
+        bad = sum(count for lane, count in self._bad.items() if count and share.takes(lane, 0))
+        bad += self._bad_at_start if share.replica == 0 else 0
+        check_bad_records(bad, self.config.max_bad_records)
+        names = [mixed.name for mixed in self.mixture]
+        ordered = dict(sorted(rows.items()))
+        return self._packing.collate(ordered, names, bad), states
+
+    def close(self, timeout: float) -> None:
+        self.opener.close()
+        if self._pool:
+            self._pool.close(timeout)
+
+    def _make_step(self) -> dict[int, Made]:
+        if self._pool is None:
+            return {lane: self._make_rows(lane) for lane in self._due(self._rows)}
+        # The next step is begun too, so that no thread idles while this one's slowest row is made.
+        now = self._begin(self._rows, {}) if self._ahead is None else self._ahead
+        self._ahead = self._begin(self._rows + self.share.global_rows, now)
+        return {lane: future.result() for lane, future in now.items()}
+
+    def _begin(self, rows: int, before: dict[int, Future[Made]]) -> dict[int, Future[Made]]:
+        assert self._pool is not None
+        calls = {lane: partial(self._make_rows, lane, before.get(lane)) for lane in self._due(rows)}
+        return {lane: self._pool.submit(call) for lane, call in calls.items()}
+
+    def _due(self, rows: int) -> list[int]:
+        """The lanes of the step that begins at this row of the run."""
+        share = self.share
+        return [lane for lane in self._lanes if (lane - rows) % share.lanes < share.global_rows]
+
+    def _make_rows(self, lane: int, earlier: Future[Made] | None = None) -> Made:
+        if earlier:
+            earlier.result()
+        if self.opener.closed.is_set():
+            raise Closed
+        rows = [self._lanes[lane].next_row() for _ in range(self.share.rows_a_lane)]
+        return rows, self._lanes[lane].state()
+
+
+def _bad_records(state: LaneState) -> int:
+    return sum(cursor.position.bad for cursor in state.cursors.values())

@@ -1,0 +1,107 @@
+"""The one packing loop: documents go into rows piece by piece, and go on in the next row."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flame.config.data import DataConfig
+from flame.data.stream.batch import Row
+from flame.data.stream.source import Position
+
+
+class Cursor(NamedTuple):
+    """A lane's place in one source: the document it is in, and the tokens taken."""
+
+    position: Position = Position()
+    offset: int = 0
+    tokens: int = 0
+
+
+def longest_piece(config: DataConfig) -> int:
+    return min((config.varlen and config.context_len) or config.seq_len, config.seq_len)
+
+
+@dataclass(slots=True)
+class RowBuilder:
+    """Its room is set to 0 when what comes next cannot be cut to fit."""
+
+    length: int
+    room: int
+    longest: int
+    ids: list[np.ndarray] = field(default_factory=list)
+    # Where each piece of a document begins.
+    starts: list[int] = field(default_factory=list)
+    attachments: list[Any] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, config: DataConfig) -> "RowBuilder":
+        return cls(config.seq_len, config.seq_len, longest_piece(config))
+
+    def add(self, piece: np.ndarray) -> None:
+        self.starts.append(self.length - self.room)
+        self.ids.append(piece)
+        self.room -= len(piece)
+
+    def row(self, source_tokens: dict[str, int]) -> Row:
+        tokens = np.concatenate(self.ids, dtype=np.int32)
+        return Row(tokens, self.starts, source_tokens, self.attachments)
+
+
+# Adds a document's next piece, from an offset on, and gives the offset after that piece.
+Place = Callable[[Any, int, RowBuilder], int]
+
+
+def place_tokens(ids: np.ndarray, offset: int, row: RowBuilder) -> int:
+    piece = ids[offset : offset + min(row.longest, row.room)]
+    row.add(piece)
+    return offset + len(piece)
+
+
+class Packer:
+    """One lane's documents from one source. They begin with the one that `cursor` is in."""
+
+    def __init__(
+        self, documents: Iterator[tuple[Position, Any]], place: Place, cursor: Cursor
+    ) -> None:
+        self._documents, self._place = documents, place
+        self.cursor = cursor
+        self._current: Any = None
+
+    @property
+    def is_inside_document(self) -> bool:
+        return self.cursor.offset < len(self._current)
+
+    def fill(self, row: RowBuilder, one_document: bool) -> int:
+        """Add pieces until there is no room, or the one document ends. Gives their tokens."""
+        (position, offset, tokens), room = self.cursor, row.room
+        document, documents, place, taken = self._current, self._documents, self._place, 0
+        if document is None:
+            saved, (position, document) = position, next(documents)
+            if position[:4] != saved[:4]:
+                offset = 0  # Under new limits, the saved document may now be skipped.
+        size = len(document)
+        while row.room:
+            if offset >= size:
+                if one_document and row.room < room:
+                    break
+                (position, document), offset = next(documents), 0
+                size = len(document)
+            before, offset = offset, place(document, offset, row)
+            taken += offset - before
+        self._current, self.cursor = document, Cursor(position, offset, tokens + taken)
+        return taken
+
+
+def pack_once(documents: Iterable[Any], place: Place, config: DataConfig) -> Iterator[Row]:
+    """The rows of documents that come to an end. The last may be short."""
+    packer = Packer(((Position(), document) for document in documents), place, Cursor())
+    while True:
+        row = RowBuilder.of(config)
+        try:
+            packer.fill(row, one_document=False)
+        except StopIteration:
+            yield from [row.row({})] if row.ids else []
+            return
+        yield row.row({})

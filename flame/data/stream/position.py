@@ -1,0 +1,195 @@
+"""The saved position of a stream, and what may change when a run goes on from it."""
+
+import logging
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from flame.data.stream.fingerprint import (
+    WAY_FORWARD,
+    changed_files_error,
+    describe_change,
+    have_files_in_common,
+    is_same_source,
+)
+from flame.data.stream.lanes import LaneState
+from flame.data.stream.packer import Cursor
+from flame.data.stream.source import POSITION_VERSION, WHOLE_UNIT, Identity, Position, Survey
+from flame.data.tokenizers.probes import is_same_tokenizer
+from flame.errors import FlameError, UserError
+
+logger = logging.getLogger(__name__)
+
+# Entries of a position's `tokenizer`, beside the tokenizer's own.
+PREPROCESSING = {"transforms": "training.transforms", "images": "The image processor"}
+
+
+@dataclass
+class SavedSource:
+    name: str
+    identity: Identity
+
+
+@dataclass
+class StreamPosition:
+    lanes: int
+    seed: int
+    # Its name and digests, and whatever else decides which tokens a record gives.
+    tokenizer: dict[str, str]
+    rows: int = 0
+    # Every source that the run has had. One that leaves the mix can come back to its cursor.
+    sources: list[SavedSource] = field(default_factory=list)
+    lane_states: dict[int, LaneState] = field(default_factory=dict)
+    # A run keeps the version of its first start, since that fixed how its files are read.
+    version: int = POSITION_VERSION
+
+    def to_json(self) -> dict[str, Any]:
+        lanes = {
+            str(lane): {
+                "draws": state.draws,
+                "unfinished": state.unfinished,
+                "cursors": {
+                    str(number): [*cursor.position, cursor.offset, cursor.tokens]
+                    for number, cursor in sorted(state.cursors.items())
+                },
+            }
+            for lane, state in sorted(self.lane_states.items())
+        }
+        return {
+            "version": self.version,
+            "lanes": self.lanes,
+            "seed": self.seed,
+            "tokenizer": dict(self.tokenizer),
+            "rows": self.rows,
+            "sources": [asdict(source) for source in self.sources],
+            "lane_states": lanes,
+        }
+
+    @classmethod
+    def from_json(cls, state: dict[str, Any]) -> "StreamPosition":
+        if state["version"] > POSITION_VERSION:
+            raise UserError(
+                f"The checkpoint's data position has version {state['version']}, and this flame "
+                f"reads up to {POSITION_VERSION}. Upgrade flame, {WAY_FORWARD}."
+            )
+        sources = [
+            SavedSource(s["name"], Identity.from_json(s["identity"])) for s in state["sources"]
+        ]
+        lane_states = {
+            int(lane): LaneState(
+                saved["draws"],
+                saved["unfinished"],
+                {
+                    int(number): Cursor(Position(*values[:-2]), *values[-2:])
+                    for number, values in saved["cursors"].items()
+                },
+            )
+            for lane, saved in state["lane_states"].items()
+        }
+        head = (state["lanes"], state["seed"], state["tokenizer"], state["rows"])
+        return cls(*head, sources, lane_states, state["version"])
+
+    def check_resume(self, tokenizer: dict[str, str], global_rows: int, seed: int) -> None:
+        if not is_same_tokenizer(self.tokenizer, tokenizer):
+            raise UserError(
+                f"The tokenizer has changed: the checkpoint was made with {self.tokenizer['name']}"
+                f", and {tokenizer['name']} now gives other ids. Restore it, {WAY_FORWARD}."
+            )
+        for key, what in PREPROCESSING.items():
+            if tokenizer.get(key) != self.tokenizer.get(key):
+                raise UserError(
+                    f"{what} has changed since the checkpoint, and the records would give other "
+                    f"tokens. Restore it, {WAY_FORWARD}."
+                )
+        self.tokenizer = tokenizer | self.tokenizer  # It gains any digest that it lacked.
+        if global_rows % self.lanes and self.lanes % global_rows:
+            raise UserError(
+                f"The run's data has {self.lanes} lanes, so the global batch must be a multiple "
+                f"or a divisor of {self.lanes}, not {global_rows}. Set "
+                f"training.global_batch_size, {WAY_FORWARD}."
+            )
+        if seed != self.seed:
+            logger.warning(
+                "training.seed is now %d, but the data goes on in the order of seed %d.",
+                *(seed, self.seed),
+            )
+
+    def saved_commit(self, name: str) -> str | None:
+        return next((s.identity.revision for s in self.sources if s.name == name), None)
+
+    def saved_surveys(self) -> list[Survey]:
+        return [source.identity.survey for source in self.sources if source.identity.survey]
+
+    def enrol(self, opened: list[SavedSource]) -> list[int]:
+        """Each source's number: that of the saved one with the same content, or a new one."""
+        is_resume = bool(self.sources)
+        numbers: dict[int, int] = {}
+        # A source that is listed twice is told apart by its name, so names are matched first.
+        for by_name in (True, False):
+            for index, source in enumerate(opened):
+                for number, saved in enumerate(self.sources):
+                    is_same = is_same_source(saved.identity, source.identity)
+                    is_free = index not in numbers and number not in numbers.values()
+                    if is_same and is_free and (saved.name == source.name or not by_name):
+                        numbers[index] = number
+        for index, source in enumerate(opened):
+            if index in numbers:
+                self.sources[numbers[index]] = source
+                continue
+            for number, saved in enumerate(self.sources):
+                # A name changes with the list or glob of files, so it alone does not tell.
+                if number not in numbers.values() and (
+                    saved.name == source.name
+                    or have_files_in_common(saved.identity, source.identity)
+                ):
+                    change = describe_change(saved.identity, source.identity)
+                    raise changed_files_error(saved.name, change)
+            if is_resume:
+                logger.warning("%s is new to this run, and starts at its beginning.", source.name)
+            numbers[index] = len(self.sources)
+            self.sources.append(source)
+        for number, saved in enumerate(self.sources):
+            if number not in numbers.values():
+                logger.info("%s has left the mix; its place is kept.", saved.name)
+        return [numbers[index] for index in range(len(opened))]
+
+
+def merge_states(states: list[dict[str, Any]]) -> dict[str, Any]:
+    """Join every replica's position into the one that is saved."""
+    merged = {**states[0], "lane_states": {}}
+    for state in states:
+        for ours, theirs in zip(merged["sources"], state["sources"], strict=True):
+            if ours["identity"]["fingerprint"] != theirs["identity"]["fingerprint"]:
+                raise FlameError(
+                    f"The ranks see different files for {ours['name']}. "
+                    "Give every node the same data."
+                )
+        if state["rows"] != merged["rows"]:
+            raise ValueError("The replicas are at different steps.")
+        merged["lane_states"] |= state["lane_states"]
+    if len(merged["lane_states"]) != merged["lanes"]:
+        raise ValueError("The state of some replica is missing.")
+    merged["lane_states"] = dict(sorted(merged["lane_states"].items(), key=lambda e: int(e[0])))
+    return merged
+
+
+def describe_progress(state: dict[str, Any]) -> list[str]:
+    """A line for each source, from a merged position."""
+    position = StreamPosition.from_json(state)
+    by_source = [
+        [lane.cursors[number] for lane in position.lane_states.values() if number in lane.cursors]
+        for number in range(len(position.sources))
+    ]
+    total = sum(cursor.tokens for cursors in by_source for cursor in cursors)
+    lines = []
+    for source, cursors in zip(position.sources, by_source, strict=True):
+        places = [cursor.position for cursor in cursors]
+        tokens = sum(cursor.tokens for cursor in cursors)
+        passes = sum(at.unit + at.progress / WHOLE_UNIT for at in places) / source.identity.units
+        empty = source.identity.empty + sum(at.empty for at in places)
+        bad = source.identity.bad + sum(at.bad for at in places)
+        skipped = f"; skipped {empty:,} empty and {bad:,} malformed records" if empty or bad else ""
+        lines.append(
+            f"{source.name}: {tokens:,} tokens ({tokens / max(total, 1):.1%}), "
+            f"{passes:.3g} passes{skipped}"
+        )
+    return lines

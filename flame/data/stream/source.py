@@ -1,0 +1,116 @@
+"""What a lane reads from."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from flame.data.formats.records import BadRecord, Document
+from flame.data.sources.storage import Marks
+from flame.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# Of the saved position. docs/data.md has what each version reads otherwise.
+POSITION_VERSION = 3
+WHOLE_UNIT = 1_000_000
+
+
+class Position(NamedTuple):
+    """Where a document is in one lane's endless reading of one source."""
+
+    unit: int = 0
+    piece: int = 0
+    window: int = 0
+    record: int = 0
+    # For reports: how much of the unit is read, and the records skipped in the first pass.
+    progress: int = 0
+    empty: int = 0
+    bad: int = 0
+
+
+@dataclass
+class Survey:
+    """What a closer look found out about a source's files, each by its index."""
+
+    # Digests that find it again on a resume: of the files, and of the fields that are read.
+    content: str
+    fields: str
+    extents: dict[str, int] = field(default_factory=dict)
+    marks: dict[str, Marks] = field(default_factory=dict)
+    checksums: dict[str, str] = field(default_factory=dict)
+    stamp: str = ""
+
+
+@dataclass
+class Identity:
+    """What a checkpoint remembers of a source, to know it again."""
+
+    fingerprint: str
+    units: int
+    file_count: int = 0
+    total_bytes: int = 0
+    # Name, size and sampled digest of the first files, to say what has changed.
+    files: list[list[Any]] = field(default_factory=list)
+    revision: str | None = None
+    # Skipped when a small source was indexed.
+    empty: int = 0
+    bad: int = 0
+    survey: Survey | None = None
+    # Where the fingerprint covers only the first document: training.text_field, or "" if unset.
+    text_field: str | None = None
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Identity":
+        identity = cls(**saved)
+        if saved.get("survey"):
+            identity.survey = Survey(**saved["survey"])
+        return identity
+
+
+class Source(ABC):
+    identity: Identity
+    # Its documents are ids that already have their BOS and EOS, and cost nothing to read.
+    is_ready = False
+
+    @abstractmethod
+    def read_lane(
+        self, lane: int, lanes: int, seed: int, start: Position
+    ) -> Iterator[tuple[Position, Document]]:
+        """A lane's documents without end, beginning with the one at start."""
+
+    @abstractmethod
+    def read_all(self) -> Iterator[Document]:
+        """Every document once, in the order of the files."""
+
+    def require_unchanged(self) -> None:
+        """Called after each step's rows are read, for files that reading does not check."""
+        return
+
+    def share_read(self) -> float:
+        """How far read_all has come, from 0 to 1."""
+        return 0
+
+
+def skip_bad_record(record: BadRecord, skipped: int, budget: int) -> None:
+    """Let the skipped-th malformed record pass, if the budget allows."""
+    if skipped > budget:
+        raise bad_record_error(record, budget)
+    logger.warning("Skipped %s.", record.describe())
+
+
+def bad_record_error(record: BadRecord, budget: int) -> UserError:
+    cure = f"raise training.max_bad_records ({budget})"
+    if not budget:
+        cure = "skip such records with training.max_bad_records"
+    return UserError(f"{record.describe(exactly=True)}. Repair it, or {cure}.")
+
+
+def check_bad_records(count: int, budget: int) -> None:
+    """For the count over all lanes, of which each has seen only its own."""
+    if count > budget:
+        raise UserError(
+            f"{count} malformed records have been skipped, and training.max_bad_records allows "
+            f"{budget}. The logs name each file and place. Repair them, or raise it."
+        )

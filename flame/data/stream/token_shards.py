@@ -1,0 +1,146 @@
+"""Pre-tokenised shards as a source."""
+
+import json
+import mmap
+import os
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from flame.data.formats.records import Document
+from flame.data.formats.token_files import SHARDS_VERSION, token_bytes, verify_shards
+from flame.data.sources.retry import changed_error
+from flame.data.sources.spec import SHARDS_MANIFEST
+from flame.data.sources.storage import has_changed
+from flame.data.stream.indexed import IndexedSource
+from flame.data.stream.source import Identity
+from flame.data.tokenizers.probes import is_same_tokenizer, ranks_file_hint
+from flame.data.tokenizers.tokenizer import Tokenizer
+from flame.errors import UserError
+
+# For all sources together. Each holds two file descriptors, of a usual 1,024.
+_OPEN_SHARDS = 256
+_LOOKUPS_BETWEEN_RELEASES = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class ShardFile:
+    """Compared by identity: that is quick, and a shard that was written anew is opened anew."""
+
+    path: str
+    token_bytes: int
+    seen: os.stat_result
+
+
+class OpenShard:
+    """The offsets are memory-mapped, and a document's ids are one read.
+
+    Taking ids from the map as well costs a page fault for each document, which is slower than the
+    read, and holds the interpreter lock while a cold disk answers.
+    """
+
+    def __init__(self, file: ShardFile) -> None:
+        self.descriptor = os.open(file.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self.file = file
+        self.require_unchanged()
+        self.map = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        self.map.madvise(mmap.MADV_RANDOM)
+        self.offsets = memoryview(self.map)[file.token_bytes :].cast("q")
+        _mapped[file] = self
+
+    def require_unchanged(self) -> None:
+        if has_changed(self.file.seen, os.fstat(self.descriptor)):
+            raise changed_error(self.file.path)
+
+
+_mapped: weakref.WeakValueDictionary[ShardFile, OpenShard] = weakref.WeakValueDictionary()
+open_shard = lru_cache(_OPEN_SHARDS)(OpenShard)
+
+
+class ShardSource(IndexedSource):
+    is_ready = True
+
+    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+        manifest = _read_manifest(folder)
+        if not is_same_tokenizer(manifest["tokenizer"], tokenizer.describe()):
+            raise UserError(
+                f"{folder} was tokenised with {manifest['tokenizer']['name']}, and "
+                f"{tokenizer.name} gives other ids. Set model.tokenizer_path to the former, or "
+                f"run flame data tokenize again.{ranks_file_hint(manifest['tokenizer']['name'])}"
+            )
+        self._folder, self._shards = folder, manifest["shards"]
+        self.dtype = np.dtype(manifest["dtype"])
+        self._firsts = np.cumsum([0, *(shard["documents"] for shard in self._shards)])
+        self._lookups = 0
+        files = [
+            [shard["file"], self._checked_size(shard), shard["digest"]] for shard in self._shards
+        ]
+        paths = [(folder / shard["file"]).absolute() for shard in self._shards]
+        self._files = [
+            ShardFile(str(path), token_bytes(shard, self.dtype), path.stat())
+            for path, shard in zip(paths, self._shards, strict=True)
+        ]
+        verify_shards(folder, self._shards, self.dtype)
+        self.identity = Identity(
+            xxhash.xxh3_64_hexdigest(json.dumps(files).encode()),
+            units=int(self._firsts[-1]),
+            file_count=len(files),
+            total_bytes=sum(size for _, size, _ in files),
+            files=files[:256],
+        )
+
+    def fetch(self, numbers: np.ndarray) -> Iterator[Document]:
+        """With short documents this loop is most of the loader's time, so it calls little."""
+        indices = np.searchsorted(self._firsts, numbers, side="right") - 1
+        files, dtype, width = self._files, self.dtype, self.dtype.itemsize
+        self._count_lookups(len(numbers))
+        for index, number in zip(indices.data, (numbers - self._firsts[indices]).data, strict=True):
+            shard = open_shard(files[index])
+            start, end = shard.offsets[number], shard.offsets[number + 1]
+            yield np.frombuffer(
+                os.pread(shard.descriptor, (end - start) * width, start * width), dtype
+            )
+
+    def _count_lookups(self, count: int) -> None:
+        """Unmaps the offsets now and then, or memory would grow with the corpus."""
+        self._lookups += count
+        if self._lookups >= _LOOKUPS_BETWEEN_RELEASES:
+            self._lookups = 0
+            for shard in filter(None, map(_mapped.get, self._files)):
+                shard.map.madvise(mmap.MADV_DONTNEED)
+
+    def require_unchanged(self) -> None:
+        for shard in filter(None, map(_mapped.get, self._files)):
+            shard.require_unchanged()
+
+    def _checked_size(self, shard: dict[str, Any]) -> int:
+        path = self._folder / shard["file"]
+        expected = token_bytes(shard, self.dtype) + 8 * (shard["documents"] + 1)
+        if not path.is_file() or path.stat().st_size != expected:
+            raise UserError(f"{path} is missing or not of {expected} bytes. Copy it again.")
+        return expected
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / SHARDS_MANIFEST
+    try:
+        manifest = json.loads(path.read_text(encoding="utf-8-sig"))
+        version = manifest["version"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"Cannot read {path} ({error}). Run flame data tokenize again.") from error
+    if version > SHARDS_VERSION:
+        raise UserError(
+            f"{folder} has shards of version {version}, and this flame reads up to "
+            f"{SHARDS_VERSION}. Upgrade flame."
+        )
+    if "parts" in manifest:
+        folders = ",".join(str(folder / part) for part in manifest["parts"])
+        raise UserError(f"{folder} holds several sources. Set training.dataset to {folders}.")
+    return manifest

@@ -1,0 +1,290 @@
+"""Turning documents into ids: Hugging Face tokenizers, tiktoken and plain bytes."""
+
+import json
+import os
+import re
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from flame.data.loss_mask import plain_ids
+from flame.data.tokenizers.files import check_tokenizer_file, swapped_file_error
+from flame.data.tokenizers.portable import PINNING_MODULE
+from flame.data.tokenizers.probes import PROBE_TEXT, vocabulary_probes
+from flame.errors import UserError
+
+END_OF_TEXT = "<|endoftext|>"
+# Words whose ids are remembered, by all of the tokenizer's threads together, and by one at least.
+_CACHED_WORDS, _FEWEST_CACHED_WORDS = 1 << 18, 10_000
+
+
+class Tokenizer(ABC):
+    name: str
+    vocab_size: int
+    eos_id: int
+    bos_id: int | None = None
+    pad_id: int | None = None
+    adds_bos: bool = False
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str]) -> Sequence[Sequence[int] | np.ndarray]:
+        """The ids of each text, with no BOS or EOS. Text that spells a special token stays text."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write a Hugging Face tokenizer that gives the same ids."""
+
+    @abstractmethod
+    def vocabulary(self) -> dict[str, int]:
+        """Every token, spelt as the saved tokenizer spells it."""
+
+    def encode_documents(self, texts: Sequence[str]) -> list[np.ndarray]:
+        try:
+            encoded = self.encode(texts)
+        except (TypeError, UnicodeEncodeError):
+            # JSON can spell half of a surrogate pair, which no tokenizer takes.
+            encoded = self.encode([without_surrogates(text) for text in texts])
+        return [self._framed(ids) for ids in encoded]
+
+    def frame_ids(self, ids: np.ndarray) -> np.ndarray:
+        """Ids tokenised elsewhere as a document, whether or not they have their BOS and EOS.
+
+        Under a loss mask, a BOS or EOS that is added carries loss if the token beside it does.
+        """
+        if is_masked := ids.min(initial=0) < 0:
+            # Tokens after the last with loss teach nothing, and are mostly padding.
+            kept = ids[: len(ids) - (ids[::-1] >= 0).argmax()]
+            ends_with_loss, ids = len(kept) == len(ids) or kept[-1] == self.eos_id, kept
+        end = len(ids)
+        while end and ids[end - 1] == self.eos_id:
+            end -= 1
+        start = int(self.adds_bos and end > 0 and plain_ids(ids[:1])[0] == self.bos_id)
+        document = self._framed(ids[start:end])
+        if is_masked and not ends_with_loss:
+            document[-1] = ~document[-1]
+        if is_masked and self.adds_bos and ids[0] < 0:
+            document[0] = ~document[0]
+        return document
+
+    def describe(self) -> dict[str, str]:
+        """The digests are equal for tokenizers that give the same ids, wherever they come from."""
+        return {"name": self.name, "fingerprint": self.fingerprint, "words": self._words_digest}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        probe = self.encode_documents([PROBE_TEXT])[0].tolist()
+        described = json.dumps([sorted(self.vocabulary().items()), probe])
+        return xxhash.xxh3_64_hexdigest(described.encode())
+
+    @cached_property
+    def _words_digest(self) -> str:
+        byte_of = {spell_bytes(bytes([byte])): byte for byte in range(256)}
+        documents = self.encode_documents(vocabulary_probes(self.vocabulary(), byte_of))
+        return xxhash.xxh3_64_hexdigest(np.concatenate(documents).astype("<i4").tobytes())
+
+    def _framed(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
+        document = np.empty(self.adds_bos + len(ids) + 1, dtype=np.int32)
+        if self.adds_bos and self.bos_id is not None:
+            document[0] = self.bos_id
+        if isinstance(ids, list):  # Four times as fast as numpy's own reading of a list.
+            struct.pack_into(f"{len(ids)}i", document.data, 4 * self.adds_bos, *ids)
+        else:
+            document[self.adds_bos : -1] = ids
+        document[-1] = self.eos_id
+        return document
+
+
+def load_tokenizer(path: str, trust_remote_code: bool = False) -> Tokenizer:
+    if path == "bytes":
+        return ByteTokenizer()
+    if path.startswith("tiktoken:"):
+        from flame.data.tokenizers.tiktokens import TiktokenTokenizer
+
+        return TiktokenTokenizer(path)
+    return HuggingFaceTokenizer(path, trust_remote_code)
+
+
+class ByteTokenizer(Tokenizer):
+    """Ids 0 to 255 are UTF-8 bytes, and 256 ends a document."""
+
+    name = "bytes"
+    vocab_size = 257
+    eos_id = 256
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), dtype=np.uint8) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        parts = (END_OF_TEXT.encode() if id_ == self.eos_id else bytes([id_]) for id_ in ids)
+        return b"".join(parts).decode(errors="replace")
+
+    def vocabulary(self) -> dict[str, int]:
+        return {spell_bytes(bytes([id_])): id_ for id_ in range(256)} | {END_OF_TEXT: self.eos_id}
+
+    def save(self, folder: Path) -> None:
+        save_byte_level(folder, self.vocabulary(), [], None, [END_OF_TEXT])
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    def __init__(self, path: str, trust_remote_code: bool) -> None:
+        self.name = path
+        self._library = library = _load_from_transformers(path, trust_remote_code)
+        end = library.eos_token_id if library.eos_token_id is not None else library.sep_token_id
+        if end is None:
+            raise UserError(
+                f"The tokenizer {path} has no EOS token to end documents with. "
+                "Set eos_token in its tokenizer_config.json."
+            )
+        self.eos_id, self.pad_id = end, library.pad_token_id
+        self.bos_id = library.bos_token_id
+        if self.bos_id is None:
+            self.bos_id = library.cls_token_id
+        self.vocab_size = max(self.vocabulary().values()) + 1
+        plain = library.encode("a", add_special_tokens=False)
+        self.adds_bos = library.encode("a")[: len(plain) + 1] == [self.bos_id, *plain]
+        self._backend = _private_backend(library)
+        self._spelt_specials = self._find_spelt_specials()
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        encoded = self._encode_plainly(texts)
+        if self._spelt_specials:
+            for index, text in enumerate(texts):
+                if cuts := [match.start() + 1 for match in self._spelt_specials.finditer(text)]:
+                    parts = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+                    encoded[index] = [id_ for ids in self._encode_plainly(parts) for id_ in ids]
+        return encoded
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._library.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._library.get_vocab()
+
+    def save(self, folder: Path) -> None:
+        self._library.save_pretrained(folder)
+
+    def _encode_plainly(self, texts: Sequence[str]) -> list[list[int]]:
+        if self._backend is None:
+            options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+            return self._library(list(texts), **options)["input_ids"]
+        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def _find_spelt_specials(self) -> re.Pattern[str] | None:
+        """Special tokens that are ordinary entries of the model too, as T5's </s> is.
+
+        Only cutting the text inside such a spelling keeps it from becoming the token.
+        """
+        library = self._library
+        tokens = [token for token in library.all_special_tokens if token != library.unk_token]
+        tokens.append(library.convert_ids_to_tokens(self.eos_id))
+        reachable = {
+            re.escape(token)
+            for token, ids in zip(tokens, self._encode_plainly(tokens), strict=True)
+            if library.convert_tokens_to_ids(token) in ids and len(token) > 1
+        }
+        return re.compile("|".join(sorted(reachable))) if reachable else None
+
+
+def _load_from_transformers(path: str, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    location = Path(path).expanduser()
+    check_tokenizer_file(location)
+    source = str(location.parent if location.is_file() else location) if location.exists() else path
+    try:
+        library = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+    except Exception as error:  # The Rust side raises bare Exceptions.
+        reason = " ".join(str(error).split())
+        raise UserError(
+            f"Cannot load the tokenizer {path}: {reason} Set model.tokenizer_path to a hub id, a "
+            "folder with tokenizer files, bytes, or tiktoken:NAME_OR_FILE."
+        ) from error
+    is_alone = location.is_file() and not location.with_name("tokenizer.json").exists()
+    if is_alone and location.name not in (
+        *library.vocab_files_names.values(),
+        "tokenizer_config.json",
+    ):
+        raise swapped_file_error(location)
+    if PINNING_MODULE in str(library.init_kwargs.get("auto_map")):
+        del library.init_kwargs["auto_map"]  # Saving would keep the map and leave out its module.
+    # A folder with only a model config gives a tokenizer that holds nothing but special tokens.
+    if len(library) <= len(library.all_special_tokens) + 1:
+        raise UserError(f"{path} holds no tokenizer files. Set model.tokenizer_path.")
+    return library
+
+
+def _private_backend(library: Any) -> Any:
+    """A copy of the Rust tokenizer, so that these settings stay out of the exported one."""
+    from tokenizers import Tokenizer as Backend
+
+    if not hasattr(library, "backend_tokenizer"):
+        return None
+    backend = Backend.from_str(library.backend_tokenizer.to_str())
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = True
+    if getattr(backend.model, "dropout", None):
+        backend.model.dropout = None  # It is unseeded, so a resume would see other tokens.
+    if resize := getattr(backend.model, "_resize_cache", None):
+        resize(max(_CACHED_WORDS // (os.cpu_count() or 1), _FEWEST_CACHED_WORDS))
+    return backend
+
+
+def without_surrogates(text: str) -> str:
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_STAND_INS = {
+    byte: 256 + place for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+def spell_bytes(token: bytes) -> str:
+    """A token as byte-level BPE spells it: one visible character a byte."""
+    return token.decode("latin-1").translate(_STAND_INS)
+
+
+def save_byte_level(
+    folder: Path,
+    vocabulary: dict[str, int],
+    merges: list[tuple[str, str]],
+    pattern: str | None,
+    specials: list[str],
+    roles: dict[str, str] | None = None,
+) -> None:
+    """Write a byte-level BPE. The specials are in the vocabulary, which keeps gaps in their ids."""
+    from tokenizers import Regex, decoders, models, pre_tokenizers, processors
+    from tokenizers import Tokenizer as Backend
+
+    backend = Backend(models.BPE(vocabulary, merges, ignore_merges=pattern is not None))
+    steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    if pattern is not None:
+        steps.insert(0, pre_tokenizers.Split(Regex(pattern), behavior="isolated"))
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(specials)
+    roles = roles or {"eos_token": END_OF_TEXT}
+    if bos := roles.get("bos_token"):
+        backend.post_processor = processors.TemplateProcessing(
+            f"{bos} $A", f"{bos} $A {bos}:1 $B:1", [(bos, vocabulary[bos])]
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    backend.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **roles,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")

@@ -1,0 +1,211 @@
+"""Each step's rows, from the one rank of a replica that reads them to all that work on them."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from flame.config.data import DataConfig
+from flame.config.layout import BatchPlan
+from flame.data.stream.batch import Batch
+from flame.data.stream.packed import check_bad_records, merge_states
+from flame.data.stream.ragged import is_ragged
+from flame.engine.task import BatchStream, Task
+from flame.engine.world import World
+from flame.errors import FlameError
+from flame.parallel.mesh import Mesh
+from flame.parallel.sharded import Microstep
+
+# While a loader waits for data, the ranks meet this often. A slow download then trips no
+# timeout, and a rank that has stopped answering still does.
+HEARTBEAT_SECONDS = 0.5
+# FLOPs are added up as integers of this size.
+FLOP_UNIT = 1000
+HOST = torch.device("cpu")
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Step:
+    """This rank's microsteps, and the totals of the step's global batch."""
+
+    microsteps: list[Microstep]
+    weight: int
+    data_hash: str
+    source_tokens: dict[str, int]
+    flops: float | None
+    wait_s: float
+
+
+class DataLoader:
+    def __init__(
+        self,
+        task: Task,
+        plan: BatchPlan,
+        world: World,
+        mesh: Mesh,
+        state: dict[str, Any] | None,
+        config: DataConfig,
+    ) -> None:
+        self._task = task
+        self._plan = plan
+        self._world = world
+        self._loader_rank = mesh.loader_rank
+        self._loader_ranks = [peers[0] for peers in mesh.replica_ranks]
+        self._config = config
+        pins = config.pin_memory and world.device.type == "cuda"
+        # On a stream of their own, a step's copies overlap the step before.
+        self._copies = torch.cuda.Stream() if pins else None
+        self._peers = mesh.new_replica_group(world.host_timeout)
+        if self._peers is not None:
+            world.watch([self._peers])
+
+        def open_stream() -> BatchStream | None:
+            if world.rank != mesh.loader_rank:
+                return None
+            return task.open_stream(plan.global_rows, mesh.replica, mesh.layout.replicas, state)
+
+        self._stream = world.together(open_stream)
+        self._sources = world.share(list(self._stream.source_names) if self._stream else [])[0]
+        self._has_fed = False
+        # Alike on all ranks. The position is then still that after the last step.
+        self.has_failed = False
+
+    def next(self, stop: Callable[[], bool]) -> Step | None:
+        """None if any rank wants to stop. No rank has then taken rows from its stream."""
+        try:
+            return self._next(stop)
+        except FlameError:
+            self.has_failed = True
+            raise
+
+    def _next(self, stop: Callable[[], bool]) -> Step | None:
+        wait_s = self._wait_for_all(stop)
+        if wait_s is None:
+            return None
+        batch, failure = None, None
+        try:
+            batch = self._stream.peek() if self._stream else None
+        except FlameError as error:
+            failure = error
+        totals = self._world.add_up([failure is not None, *self._totals(batch)])
+        failures, weight, digest, flops, bad_records, *tokens = totals
+        if failures:
+            self._world.raise_any(failure)
+        check_bad_records(bad_records, self._config.max_bad_records)
+        if self._stream:
+            next(self._stream)
+        self._has_fed = True
+        arrays = self._shared_with_peers(batch.arrays if batch else None)
+        return Step(
+            microsteps=self._microsteps(arrays, self._plan.accumulation),
+            weight=weight,
+            data_hash=f"{digest % 2**64:016x}",
+            source_tokens=dict(zip(self._sources, tokens, strict=True)),
+            flops=float(flops * FLOP_UNIT) or None,
+            wait_s=wait_s,
+        )
+
+    def deal(self, arrays: Arrays | None) -> Arrays:
+        """Collective: this replica's share of the rows that rank 0 holds."""
+        loaders, world = self._loader_ranks, self._world
+        parcel: list[Any] = [None]
+        if world.rank == 0:
+            assert arrays is not None
+            for replica, loader in reversed(list(enumerate(loaders))):
+                parcel = [{name: rows[replica :: len(loaders)] for name, rows in arrays.items()}]
+                if loader != 0:
+                    dist.send_object_list(parcel, loader, group=world.host, device=HOST)
+        elif world.rank == self._loader_rank:
+            dist.recv_object_list(parcel, 0, group=world.host, device=HOST)
+        return self._shared_with_peers(parcel[0])
+
+    def dealt_microsteps(self, own: Arrays, total_rows: int) -> Iterator[Microstep]:
+        """What `deal` gave this replica, in as many microsteps as every other replica runs."""
+        rows = self._plan.microstep_rows
+        for first in range(0, math.ceil(total_rows / len(self._loader_ranks)), rows):
+            part = {name: array[first : first + rows].copy() for name, array in own.items()}
+            yield from self._microsteps(part, 1)
+
+    def state(self) -> dict[str, Any]:
+        """Collective: the whole run's position after the last step."""
+        states = self._world.share(self._stream.state() if self._stream else None)
+        return merge_states([state for state in states if state is not None])
+
+    def close(self) -> None:
+        if self._stream:
+            self._stream.close()
+
+    def _wait_for_all(self, stop: Callable[[], bool]) -> float | None:
+        """The longest wait for data in seconds, or None to stop."""
+        began, waited = time.monotonic(), 0.0
+        while True:
+            asked = time.monotonic()
+            is_ready = self._stream is None or self._stream.wait(HEARTBEAT_SECONDS)
+            waited += time.monotonic() - asked
+            is_late = not is_ready and asked - began > self._world.host_timeout.total_seconds()
+            flags = [not is_ready, is_late, stop(), round(waited * 1e6)]
+            waiting, late, stopping, microseconds = self._world.largest(flags)
+            # A start takes one step if it can, so that a job with a short time limit advances.
+            if stopping and (waiting or self._has_fed):
+                return None
+            if not waiting:
+                return microseconds / 1e6
+            if late:
+                raise FlameError(
+                    f"No data came from {', '.join(self._sources)} for {asked - began:.0f} s. "
+                    "Check the source, or raise comm.host_timeout_seconds."
+                )
+
+    def _totals(self, batch: Batch | None) -> list[int]:
+        if batch is None:
+            return [0] * (4 + len(self._sources))
+        flops = round((self._task.flops(batch.arrays) or 0) / FLOP_UNIT)
+        signed_digest = (batch.digest + 2**63) % 2**64 - 2**63
+        return [
+            batch.weight,
+            signed_digest,
+            flops,
+            batch.bad_records,
+            *batch.source_tokens.values(),
+        ]
+
+    def _shared_with_peers(self, arrays: Arrays | None) -> Arrays:
+        parcel: list[Any] = [arrays]
+        if self._peers is not None:
+            dist.broadcast_object_list(parcel, self._loader_rank, group=self._peers)
+        return parcel[0]
+
+    def _microsteps(self, arrays: Arrays, count: int) -> list[Microstep]:
+        """These rows on the device, filled up to `count` microsteps."""
+        rows = self._plan.microstep_rows
+        missing = rows * count - len(next(iter(arrays.values()), ()))
+        if missing:
+            filler = self._task.weightless_rows(missing)
+            arrays = {n: np.concatenate([own, filler[n]]) for n, own in arrays.items()} or filler
+        moved = {
+            name: list(map(self._on_device, array)) if is_ragged(array) else self._on_device(array)
+            for name, array in arrays.items()
+        }
+        inputs: dict[str, Any] = moved | self._task.host_inputs(arrays)
+        return [
+            {name: whole[first : first + rows] for name, whole in inputs.items()}
+            for first in range(0, rows * count, rows)
+        ]
+
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        if self._copies is None:
+            return tensor.to(self._world.device)
+        with torch.cuda.stream(self._copies):
+            moved = tensor.pin_memory().to(self._world.device, non_blocking=True)
+        torch.cuda.current_stream().wait_stream(self._copies)
+        moved.record_stream(torch.cuda.current_stream())
+        return moved

@@ -1,0 +1,72 @@
+"""Any task, with its model frozen and adapters trained in its place."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+
+from flame.checkpoint.frozen import is_adapter
+from flame.checkpoint.manifest import read_state
+from flame.checkpoint.start import Start
+from flame.config.lora import LoraConfig
+from flame.engine.task import Task
+from flame.errors import UserError
+from flame.models.assembly import Assembly
+from flame.models.build import stored_tensors
+from flame.models.lora import add_adapters, initial_adapter
+from flame.parallel.mesh import Mesh
+
+
+class WithAdapters:
+    """A Task. Whatever adapters do not change is the wrapped task's."""
+
+    saves_frozen_once = True
+
+    def __init__(self, task: Task, config: LoraConfig, seed: int) -> None:
+        self._task = task
+        self._config = config
+        self._seed = seed
+        # Known once a model has been assembled.
+        self._shapes: dict[str, torch.Size] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._task, name)
+
+    def assemble(self, mesh: Mesh) -> Assembly:
+        return self._adapted(self._task.assemble(mesh))
+
+    def reference(self) -> Assembly:
+        return self._adapted(self._task.reference())
+
+    def _adapted(self, model: Assembly) -> Assembly:
+        add_adapters(model.root, self._config, model.new_parts)
+        self._shapes = {n: t.shape for n, t in stored_tensors(model.root).items() if is_adapter(n)}
+        return model
+
+    def initial_weights(
+        self, wanted: Collection[str], device: torch.device
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        if frozen := [name for name in wanted if not is_adapter(name)]:
+            yield from self._task.initial_weights(frozen, device)
+        for name in filter(is_adapter, wanted):
+            yield name, initial_adapter(name, self._shapes[name], self._seed, device)
+
+    def missing_from(self, start: Start, stored: Collection[str]) -> list[str]:
+        if not any(map(is_adapter, stored)):
+            return list(self._shapes)
+        # No tensor shows the alpha, and under another the adapters compute something else.
+        state = start.state or read_state(start.path) or {}
+        alpha = state.get("shape", {}).get("lora.alpha")
+        if alpha is not None and alpha != self.shape()["lora.alpha"]:
+            raise UserError(f"{start.path} was trained with lora.alpha {alpha:g}. Set it to that.")
+        return []
+
+    def hidden_matrices(self) -> set[str]:
+        return set(self._shapes)
+
+    def shape(self) -> dict[str, Any]:
+        rank = self._config.rank
+        return self._task.shape() | {"lora.rank": rank, "lora.alpha": self._config.scale * rank}
+
+    def flops(self, arrays: Any) -> None:
+        """The task's count includes the weights' gradients, which are not computed."""

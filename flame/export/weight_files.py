@@ -1,0 +1,95 @@
+"""Writing a checkpoint's weights as safetensors, with one output shard in memory at a time."""
+
+import json
+import math
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from flame.checkpoint.reading import StoredTensors
+from flame.errors import UserError
+from flame.task_definition import owner_of
+
+SHARD_BYTES = 2 * 10**9
+_BLOCK = re.compile(r".*?\.\d+\.")
+
+
+def write_shards(
+    folder: Path,
+    model: PreTrainedModel | None,
+    stored: StoredTensors,
+    keys: Mapping[str, str],
+    dtype: torch.dtype | None,
+    shard_bytes: int = SHARD_BYTES,
+    *,
+    stem: str = "model",
+    uncast: Collection[str] = (),
+) -> None:
+    """`keys` gives the checkpoint's key for each name. Without `dtype`, none is changed.
+
+    Neither is that of a name in `uncast`. Without `model`, the names are published as they are.
+    """
+    dtypes = {name: stored.dtype(key) for name, key in keys.items()}
+    if dtype:
+        dtypes |= {
+            n: dtype for n, own in dtypes.items() if own.is_floating_point and n not in uncast
+        }
+    sizes = {n: math.prod(stored.shapes[key]) * dtypes[n].itemsize for n, key in keys.items()}
+    shards = _plan_shards(sizes, shard_bytes)
+    weight_map: dict[str, str] = {}
+    for number, blocks in enumerate(shards, 1):
+        place = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        file = f"{stem}{place}.safetensors"
+        tensors: dict[str, torch.Tensor] = {}
+        for names in blocks:
+            tensors |= _as_published(model, {n: _read(stored, keys[n], dtypes[n]) for n in names})
+        save_file(tensors, folder / file, metadata={"format": "pt"})
+        # safetensors makes its files private, whatever the umask says.
+        (folder / file).chmod(folder.stat().st_mode & 0o666)
+        weight_map |= dict.fromkeys(tensors, file)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        text = json.dumps(index, indent=2) + "\n"
+        (folder / f"{stem}.safetensors.index.json").write_text(text, encoding="utf-8")
+
+
+def _plan_shards(sizes: dict[str, int], limit: int) -> list[list[list[str]]]:
+    """Names by shard, then by block. A block stays whole, as its tensors may convert together."""
+    blocks: dict[str, list[str]] = {}
+    for name in sizes:
+        match = _BLOCK.match(name)
+        blocks.setdefault(match[0] if match else name.rpartition(".")[0], []).append(name)
+    shards: list[list[list[str]]] = []
+    room = 0
+    for names in blocks.values():
+        size = sum(sizes[name] for name in names)
+        if not shards or size > room:
+            shards.append([])
+            room = limit
+        shards[-1].append(names)
+        room -= size
+    return shards
+
+
+def _read(stored: StoredTensors, key: str, dtype: torch.dtype) -> torch.Tensor:
+    tensor = stored.read(key, dtype)
+    if dtype == torch.float16 and tensor.isinf().any() and not stored.read(key).isinf().any():
+        raise UserError(f"{key} has values too large for float16. Export as bfloat16 or float32.")
+    return tensor
+
+
+def _as_published(
+    model: PreTrainedModel | None, tensors: dict[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """As `save_pretrained` stores them: experts, say, are fused in memory and separate on disk."""
+    converted = tensors if model is None else revert_weight_conversion(model, tensors)
+    if model is not None and (task := owner_of(model.config.model_type)):
+        converted = {
+            task.published_name(model.config, key): value for key, value in converted.items()
+        }
+    return {name: tensor.contiguous() for name, tensor in converted.items()}

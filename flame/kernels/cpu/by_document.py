@@ -1,0 +1,120 @@
+"""Masked attention on a CPU, one document at a time.
+
+It is a custom operator so that the compiler sees one opaque call, whatever the documents' lengths.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flame.kernels.cpu.strips import key_strips
+from flame.torch_compat import cpu_attention, cpu_attention_backward
+
+MASKED_BLOCK_QUERIES = 256
+
+
+class _Block(NamedTuple):
+    queries: tuple[slice, slice, slice]
+    keys: tuple[slice, slice, slice]
+    mask: Tensor | None  # None for a whole document, which is plainly causal
+
+
+def _blocks(starts: Tensor, places: Tensor, window: int, dtype: torch.dtype) -> Iterator[_Block]:
+    breaks = (starts.diff(dim=1) != 0) | (places.diff() != 1)
+    heads = slice(None)
+    for row, row_breaks in enumerate(breaks):
+        rows = slice(row, row + 1)
+        edges = [0, *(row_breaks.nonzero()[:, 0] + 1).tolist(), len(places)]
+        for begin, end in pairwise(edges):
+            document, offset = int(starts[row, begin]), int(places[begin]) - begin
+            if document == begin + offset and (not window or end - begin <= window):
+                span = slice(document, end + offset)
+                yield _Block((rows, heads, slice(begin, end)), (rows, heads, span), None)
+                continue
+            for low in range(begin, end, MASKED_BLOCK_QUERIES):
+                high = min(end, low + MASKED_BLOCK_QUERIES)
+                first = max(document, low + offset - window + 1) if window else document
+                distance = places[low:high, None] - torch.arange(first, high + offset)
+                hidden = (distance < 0) | (distance >= window) if window else distance < 0
+                mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
+                span = slice(first, high + offset)
+                yield _Block((rows, heads, slice(low, high)), (rows, heads, span), mask)
+
+
+def _strips(blocks: Iterator[_Block], dtype: torch.dtype) -> Iterator[_Block]:
+    for block in blocks:
+        if block.mask is not None:
+            yield block
+            continue
+        lead, queries, keys = block.queries[:2], block.queries[2], block.keys[2]
+        for low, high in key_strips(queries.stop - queries.start, dtype):
+            strip = slice(keys.start + low, keys.start + high)
+            yield _Block((*lead, slice(queries.start + low, queries.stop)), (*lead, strip), None)
+
+
+def _outputs(query: Tensor, *unused: Any) -> tuple[Tensor, Tensor]:
+    rows, heads, tokens, width = query.shape
+    # Tokens before heads in memory, as the output projection wants them.
+    output = query.new_empty(rows, tokens, heads, width).transpose(1, 2)
+    return output, query.new_empty(rows, heads, tokens, dtype=torch.float32)
+
+
+@torch.library.custom_op("flame::document_attention", mutates_args=(), device_types="cpu")
+def document_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    starts: Tensor,
+    places: Tensor,
+    window: int,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """The output and each query's log-sum-exp. A window of 0 is none."""
+    output, normalisers = _outputs(query)
+    for queries, keys, mask in _blocks(starts, places, window, query.dtype):
+        output[queries], normalisers[queries] = cpu_attention(
+            query[queries], key[keys], value[keys], 0.0, mask is None, attn_mask=mask, scale=scale
+        )
+    return output, normalisers
+
+
+@torch.library.custom_op("flame::document_attention_backward", mutates_args=(), device_types="cpu")
+def _gradients(
+    tensors: list[Tensor], starts: Tensor, places: Tensor, window: int, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_output, query, key, value, output, normalisers = tensors
+    grad_query, grad_key, grad_value = _zero_gradients(tensors)
+    for queries, keys, mask in _strips(_blocks(starts, places, window, query.dtype), query.dtype):
+        inputs = (grad_output[queries], query[queries], key[keys], value[keys])
+        results = (output[queries], normalisers[queries])
+        by_query, by_key, by_value = cpu_attention_backward(
+            *inputs, *results, 0.0, mask is None, attn_mask=mask, scale=scale
+        )
+        grad_query[queries].add_(by_query)
+        grad_key[keys].add_(by_key)
+        grad_value[keys].add_(by_value)
+    return grad_query, grad_key, grad_value
+
+
+def _zero_gradients(tensors: list[Tensor], *unused: Any) -> tuple[Tensor, Tensor, Tensor]:
+    _, query, key, value, *_ = tensors
+    return torch.zeros_like(query), torch.zeros_like(key), torch.zeros_like(value)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    query, key, value, starts, places, *ctx.settings = inputs
+    ctx.save_for_backward(query, key, value, *output, starts, places)
+
+
+def _backward(ctx: Any, grad_output: Tensor, unused: Tensor) -> tuple[Tensor | None, ...]:
+    *tensors, starts, places = ctx.saved_tensors
+    gradients = _gradients([grad_output, *tensors], starts, places, *ctx.settings)
+    return *gradients, None, None, None, None
+
+
+document_attention.register_fake(_outputs)
+document_attention.register_autograd(_backward, setup_context=_save)
+_gradients.register_fake(_zero_gradients)

@@ -1,0 +1,81 @@
+"""What a model adds to the loss and the metrics, through `flame.api.report`."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flame.errors import UserError
+
+# By name: each call's value, and its weight in the loss.
+Reports = dict[str, list[tuple[Tensor, float]]]
+_TAKEN = """step loss grad_norm lr tokens tokens_per_s mfu memory_gib data_hash data_wait_s
+    skipped_steps source_tokens router_loss""".split()  # noqa: SIM905
+
+# Empty outside a forward pass of flame's, so that a recomputed block does not report twice.
+_open: list[Reports] = []
+
+
+@torch.compiler.disable
+def report(name: str, value: Tensor, loss_weight: float) -> None:
+    if _open:
+        _open[-1].setdefault(name, []).append((torch.as_tensor(value), loss_weight))
+
+
+@contextmanager
+def collecting() -> Iterator[Reports]:
+    _open.append({})
+    try:
+        yield _open[-1]
+    finally:
+        _open.pop()
+
+
+class Reporting(nn.Module):
+    """Around a module that returns a summed loss.
+
+    `counted` gives, for a batch, which of its tokens or rows that loss is summed over.
+    """
+
+    def __init__(
+        self,
+        inner: nn.Module,
+        names: Iterable[str],
+        counted: Callable[[Mapping[str, Any]], Tensor],
+        scalars: dict[str, Any],
+    ) -> None:
+        super().__init__()
+        self.inner, self._counted, self._scalars = inner, counted, scalars
+        for name in names:
+            if name in _TAKEN or name.startswith("val_"):
+                raise UserError(
+                    f"The model reports {name}, a name that flame uses. Choose another."
+                )
+            scalars[name] = 0.0
+
+    def forward(self, **batch: Any) -> Tensor:
+        with collecting() as reports:
+            loss = self.inner(**batch)
+        if not torch.is_grad_enabled():
+            return loss
+        counted = self._counted(batch)
+        for name, calls in reports.items():
+            if name not in self._scalars:
+                raise UserError(f"The model reports {name} only at times. It must at every call.")
+            sums = [_weighted_sum(name, value, counted) / len(calls) for value, _ in calls]
+            self._scalars[name] = self._scalars[name] + sum(each.detach() for each in sums)
+            for each, (_, weight) in zip(sums, calls, strict=True):
+                if weight:  # It shapes the gradient, while the logged loss stays the task's own.
+                    loss = loss + weight * (each - each.detach())
+        return loss
+
+
+def _weighted_sum(name: str, value: Tensor, counted: Tensor) -> Tensor:
+    if value.numel() not in (1, counted.numel()):
+        raise UserError(
+            f"The model reports {name} with shape {list(value.shape)}. Give one number, or a "
+            f"tensor of shape {list(counted.shape)}."
+        )
+    return (value.flatten().to(counted.device, torch.float32) * counted.flatten()).sum()

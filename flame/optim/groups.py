@@ -1,0 +1,65 @@
+"""torch's parameter groups: who gets which learning rate and weight decay."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from flame.config.schema import OptimizerConfig
+from flame.errors import UserError
+
+Group = dict[str, Any]
+
+
+def is_decayed(name: str, parameter: Tensor) -> bool:
+    """Norms, biases and an SSM's decay rates are not, and a few of them have two dimensions."""
+    *_, owner, leaf = ["", *name.lower().split(".")]
+    return parameter.ndim >= 2 and "norm" not in owner and not leaf.endswith(("bias", "a_log"))
+
+
+def parameter_groups(
+    parameters: Mapping[str, Tensor],
+    config: OptimizerConfig,
+    hidden_matrices: Collection[str] = (),
+    lr_scales: Mapping[str, float] | None = None,
+) -> list[Group]:
+    """Of those that train. `lr_scales` are a task's, by module, and multiply the config's."""
+    groups: dict[tuple[Any, ...], Group] = {}
+    for name, parameter in parameters.items():
+        if not parameter.requires_grad:
+            continue
+        rule: Any = next((rule for rule in config.groups if re.search(rule["match"], name)), {})
+        scale = _module_scale(name, lr_scales or {}) * rule.get("lr_scale", 1)
+        decay = rule.get("weight_decay", config.weight_decay * is_decayed(name, parameter))
+        shared = {"lr_scale": scale, "weight_decay": decay, "is_hidden": name in hidden_matrices}
+        empty = {"params": [], "param_names": [], "lr": config.lr * scale}
+        group = groups.setdefault(tuple(shared.values()), empty | shared)
+        group["params"].append(parameter)
+        group["param_names"].append(name)
+    return list(groups.values())
+
+
+def named(groups: Iterable[Group]) -> dict[str, Tensor]:
+    return {n: p for g in groups for n, p in zip(g["param_names"], g["params"], strict=True)}
+
+
+def require_matches(config: OptimizerConfig, names: list[str]) -> None:
+    """`names` are those of every pipeline stage's parameters that train."""
+    left = names
+    for rule in config.groups:
+        rest = [name for name in left if not re.search(rule["match"], name)]
+        if len(rest) == len(left):
+            kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in left)
+            raise UserError(
+                f"optimizer.groups: {rule['match']!r} matches no parameter that trains and that no "
+                f"earlier group has. With N for a number, those are: {', '.join(kinds) or 'none'}."
+            )
+        left = rest
+
+
+def _module_scale(name: str, by_module: Mapping[str, float]) -> float:
+    """That of the innermost module that has one."""
+    while name and name not in by_module:
+        name = name.rpartition(".")[0]
+    return by_module.get(name, 1.0)

@@ -1,0 +1,104 @@
+"""One record a row, through the readers, lanes and position that text has."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from flame.config.data import DataConfig
+from flame.data.formats.decoder import Fields, RecordDecoder
+from flame.data.formats.records import Bad, Record, TaskDocument
+from flame.data.stream.batch import Batch, Row
+from flame.data.stream.lanes import MixedSource
+from flame.data.stream.opening import SourceOpener, naming_source
+from flame.data.stream.packer import RowBuilder
+from flame.data.stream.packing import Packing
+from flame.data.stream.source import POSITION_VERSION, Position, Survey
+from flame.data.tokenizers.tokenizer import Tokenizer
+from flame.errors import UserError
+from flame.plugins import describe
+
+# In a batch: 1 for a record's row, and 0 for one that only fills up a rank's share.
+IS_REAL = "is_real"
+
+Encode = Callable[[dict[str, Any]], dict[str, Any] | None]
+
+
+@dataclass(frozen=True)
+class Example(TaskDocument):
+    arrays: dict[str, np.ndarray]
+
+    def __len__(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
+    def digest(self) -> bytes:
+        return xxhash.xxh3_64_digest(b"".join(each.tobytes() for each in self.arrays.values()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExampleDecoder(RecordDecoder):
+    encode: Encode
+
+    reads_all = True
+
+    def document(self, fields: Fields, bad: Bad) -> Record:
+        record = {n: v.tolist() if isinstance(v, np.ndarray) else v for n, v in fields.items()}
+        try:
+            if (encoded := self.encode(record)) is None:
+                return None
+            arrays = {name: np.asarray(value) for name, value in encoded.items()}
+        except Exception as error:
+            return bad(f"the task's encode fails: {describe(error)}")
+        if wrong := [name for name, array in arrays.items() if array.dtype.kind not in "biuf"]:
+            return bad(f"the task's encode gives {wrong[0]}, which is not of numbers")
+        # Python's floats would be float64, which no model takes.
+        floats = {n: a.astype(np.float32) for n, a in arrays.items() if a.dtype == np.float64}
+        return Example(arrays | floats)
+
+
+def stack(examples: Sequence[Example]) -> dict[str, np.ndarray]:
+    forms = {tuple((n, a.shape, a.dtype.name) for n, a in e.arrays.items()) for e in examples}
+    if len(forms) > 1:
+        first, second, *_ = sorted(forms)
+        raise UserError(
+            f"The task's encode gave {first} for one record and {second} for another. Pad or cut "
+            "each array to one shape."
+        )
+    arrays = {name: np.stack([e.arrays[name] for e in examples]) for name in examples[0].arrays}
+    return arrays | {IS_REAL: np.ones(len(examples), dtype=bool)}
+
+
+def _place(examples: list[Example], offset: int, row: RowBuilder) -> int:
+    """To the packer, a record is a document of one token that fills its row."""
+    row.add(np.zeros(1, dtype=np.int32))
+    row.attachments, row.room = examples, 0
+    return 1
+
+
+class ExamplePacking(Packing):
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer, encode: Encode) -> None:
+        super().__init__(config, tokenizer)
+        self._encode, self.place = encode, _place
+
+    def opener(
+        self, lanes: int, version: int = POSITION_VERSION, surveys: Sequence[Survey] = ()
+    ) -> SourceOpener:
+        decoder = partial(ExampleDecoder, encode=self._encode)
+        return SourceOpener(self.config, self.tokenizer, lanes, decoder, version, surveys)
+
+    def documents(
+        self, mixed: MixedSource, lane: int, lanes: int, start: Position
+    ) -> Iterator[tuple[Position, Any]]:
+        with naming_source(mixed.name):
+            for position, example in mixed.source.read_lane(lane, lanes, mixed.seed, start):
+                yield position, [example]
+
+    def collate(self, rows: dict[int, Row], sources: Sequence[str], bad_records: int) -> Batch:
+        examples = {at: row.attachments[0] for at, row in rows.items()}
+        digest = sum(xxhash.xxh3_64_intdigest(each.digest(), at) for at, each in examples.items())
+        counts = {s: sum(row.source_tokens.get(s, 0) for row in rows.values()) for s in sources}
+        arrays = stack(list(examples.values())) if rows else {}
+        return Batch(arrays, len(rows), digest % 2**64, counts, tuple(rows), bad_records)

@@ -1,0 +1,172 @@
+"""A user's class as a Task."""
+
+import copy
+import json
+from collections.abc import Collection, Iterator
+from contextlib import closing
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, PreTrainedModel
+
+from flame.config.data import DataConfig
+from flame.config.schema import JobConfig
+from flame.data.sources.spec import source_specs
+from flame.data.stream.held_out import HeldOut
+from flame.data.stream.opening import naming_source
+from flame.data.stream.packed import open_packed_stream
+from flame.data.tokenizers.tokenizer import load_tokenizer
+from flame.engine.task import BatchStream, Task
+from flame.errors import UserError
+from flame.export.as_stored import AS_STORED
+from flame.export.portable_config import save_portable_config
+from flame.families.model_config import read_model_fields
+from flame.models import vocabulary
+from flame.models.assembly import Assembly, Stage
+from flame.models.assets import write_assets
+from flame.models.build import block_names, check_overrides, hidden_matrices, matrices_on_meta
+from flame.models.init import initial_weights
+from flame.models.pretrained import open_available
+from flame.models.probe import fill_for_probing
+from flame.models.reports import Reporting, collecting
+from flame.parallel.mesh import Mesh
+from flame.plugins import describe
+from flame.tasks.custom.data import IS_REAL, ExamplePacking, stack
+
+
+class RowLosses(nn.Module):
+    """Returns the sum of the losses that the user's task gives for the real rows."""
+
+    def __init__(self, model: PreTrainedModel, task: Any) -> None:
+        super().__init__()
+        self.model, self._loss = model, task.loss
+
+    def forward(self, **batch: Tensor) -> Tensor:
+        is_real = batch.pop(IS_REAL)
+        losses = self._loss(self.model, batch)
+        if losses.shape != is_real.shape:
+            raise UserError(
+                f"The task's loss has shape {list(losses.shape)}. It must be one number for each "
+                'row, as reduction="none" gives.'
+            )
+        return (losses.float() * is_real).sum()
+
+
+class CustomTask(Task):
+    row_tokens = None
+
+    def __init__(self, users_class: Any, job: JobConfig) -> None:
+        self._model, self._training = job.model, job.training
+        self._tokenizer = load_tokenizer(
+            job.model.tokenizer_path or "", job.model.trust_remote_code
+        )
+        try:
+            self._config = AutoConfig.for_model(**read_model_fields(job.model))
+        except ValueError as error:
+            raise UserError(f"{job.model.config}: {str(error)[:300]}") from error
+        check_overrides(job.model.overrides, type(self._config))
+        vocabulary.fit_to_tokenizer(self._config, self._tokenizer)
+        self._task = users_class(job, self._tokenizer)
+
+    def _build(self) -> PreTrainedModel:
+        with matrices_on_meta(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self._training.seed)
+            model = self._task.model(copy.deepcopy(self._config))
+        if not isinstance(model, PreTrainedModel):
+            raise UserError("The task's model method must return a transformers PreTrainedModel.")
+        vocabulary.free_padding_rows(model)
+        return model.float().train()
+
+    @cached_property
+    def _blueprint(self) -> PreTrainedModel:
+        return self._build()
+
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self._blueprint.parameters())
+
+    def assemble(self, mesh: Mesh) -> Assembly:
+        return self.reference()
+
+    def reference(self) -> Assembly:
+        root, scalars = self._build(), dict[str, Any]()
+        names = self._reported_names()
+        module = Reporting(RowLosses(root, self._task), names, lambda rows: rows[IS_REAL], scalars)
+        blocks = dict(enumerate(map(root.get_submodule, block_names(root))))
+        return Assembly(root=root, stages={0: Stage(module=module, blocks=blocks)}, scalars=scalars)
+
+    def _reported_names(self) -> list[str]:
+        """One row with random weights, which also shows a fault in the task before step 1."""
+        model, device = self._build(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        fill_for_probing(model, device, torch.float32)
+        row = {n: torch.from_numpy(a).to(device) for n, a in self.weightless_rows(1).items()}
+        try:
+            with collecting() as reports:
+                RowLosses(model, self._task)(**row)
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"The task's loss fails on its first row: {describe(error)}") from error
+        return sorted(reports)
+
+    def initial_weights(
+        self, wanted: Collection[str], device: torch.device
+    ) -> Iterator[tuple[str, Tensor]]:
+        source, shapes = self._model.pretrained, self._blueprint.state_dict()
+        stored = open_available(source, type(self._blueprint)) if source else {}
+        for name in filter(stored.__contains__, wanted):
+            growable = name in self.growable()
+            yield name, vocabulary.fitted(name, stored[name], shapes[name].shape, growable, source)
+        new = {name for name in wanted if name not in stored}
+        yield from initial_weights(self._blueprint, new, self._training.seed, device)
+
+    def growable(self) -> set[str]:
+        return vocabulary.vocabulary_tensors(self._blueprint)
+
+    def hidden_matrices(self) -> set[str]:
+        return hidden_matrices(self._blueprint)
+
+    def shape(self) -> dict[str, Any]:
+        return {"model": type(self._blueprint).__name__}
+
+    def model_fields(self) -> dict[str, Any]:
+        return json.loads(self._blueprint.config.to_json_string(use_diff=False))
+
+    def open_stream(
+        self, global_rows: int, replica: int, replicas: int, state: dict[str, Any] | None
+    ) -> BatchStream:
+        packing = ExamplePacking(self._training, self._tokenizer, self._task.encode)
+        return open_packed_stream(packing, global_rows, replica, replicas, state)
+
+    def held_out(self, source: DataConfig, most_rows: int | None) -> HeldOut:
+        spec, packing = (
+            source_specs(source)[0],
+            ExamplePacking(source, self._tokenizer, self._task.encode),
+        )
+        with closing(packing.opener(lanes=1)) as opener, naming_source(spec.name):
+            examples: list[Any] = list(islice(opener.open(spec).read_all(), most_rows))
+            if not examples:
+                raise UserError("All of its records are empty or dropped.")
+        return HeldOut(stack(examples), len(examples), None)
+
+    @cached_property
+    def _first_row(self) -> dict[str, np.ndarray]:
+        return self.held_out(self._training, 1).arrays
+
+    def weightless_rows(self, count: int) -> dict[str, np.ndarray]:
+        rows = {name: array.repeat(count, 0) for name, array in self._first_row.items()}
+        return rows | {IS_REAL: np.zeros(count, dtype=bool)}
+
+    def flops(self, arrays: dict[str, np.ndarray]) -> float | None:
+        return None
+
+    def store_assets(self, folder: Path) -> None:
+        config = copy.deepcopy(self._blueprint.config)
+        config.architectures = [type(self._blueprint).__name__]
+        write_assets(folder, config, self._tokenizer)
+        save_portable_config(folder, config)
+        (folder / AS_STORED).touch()

@@ -1,0 +1,230 @@
+"""Next-token prediction on text."""
+
+import copy
+import json
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PretrainedConfig, PreTrainedModel
+
+from flame.config.data import DataConfig
+from flame.config.schema import ModelConfig, ParallelismConfig, TrainingConfig
+from flame.data.stream.held_out import HeldOut, read_held_out
+from flame.data.stream.packed import open_stream
+from flame.data.stream.packer import longest_piece
+from flame.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
+from flame.engine.task import BatchStream, Task
+from flame.errors import UserError
+from flame.families.family import FLA_FAMILIES, Family
+from flame.families.linear import LinearCost
+from flame.families.model_config import read_model_fields
+from flame.families.shape import Shape, is_described
+from flame.kernels.loss import IGNORED_LABEL
+from flame.models import vocabulary
+from flame.models.assembly import Assembly
+from flame.models.assets import write_assets, write_tokenizer_digests
+from flame.models.build import build_on_meta, hf_config, hidden_matrices
+from flame.models.init import initial_weights
+from flame.models.libraries import package_of
+from flame.models.positions import check_length, scale_rope_by_document
+from flame.models.pretrained import open_pretrained
+from flame.parallel.mesh import Mesh
+from flame.tasks.text.assembler import Assembler
+from flame.tasks.text.decoders import family_of
+
+logger = logging.getLogger(__name__)
+
+SHAPE_FIELDS = (
+    "model_type",
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "num_heads",
+    "num_kv_heads",
+    "head_dim",
+    "tie_word_embeddings",
+)
+
+
+class CausalLM(Task):
+    def __init__(
+        self, model: ModelConfig, training: TrainingConfig, parallelism: ParallelismConfig
+    ) -> None:
+        self._model = model
+        self._training = training
+        self._parallelism = parallelism
+        self.row_tokens = training.seq_len
+        self.tokenizer, self.config, fields = self._read_model()
+        self._declared_ids = self.config.get_text_config().vocab_size
+        vocabulary.fit_to_tokenizer(self.config, self.tokenizer)
+        self._shape = None
+        if is_described(fields):
+            vocab_size = self.config.get_text_config().vocab_size
+            self._shape = Shape.from_fields(fields | {"vocab_size": vocab_size})
+
+    def _read_model(self) -> tuple[Tokenizer, PretrainedConfig, dict[str, Any]]:
+        """The last is the language model's fields."""
+        model = self._model
+        tokenizer = load_tokenizer(model.tokenizer_path or "", model.trust_remote_code)
+        fields = read_model_fields(model)
+        return tokenizer, hf_config(fields, model), fields
+
+    def build_model(self, attention: str | None = None) -> PreTrainedModel:
+        """The library's own model, with no storage behind its matrices."""
+        return self._build(attention)
+
+    def _build(self, attention: str | dict[str, str] | None) -> PreTrainedModel:
+        config = copy.deepcopy(self.config)
+        if package_of(type(config)) == "fla":
+            # flame's fused loss takes the place of fla's.
+            config.update({"fuse_cross_entropy": False, "fuse_linear_cross_entropy": False})
+        model = build_on_meta(
+            config,
+            self._model.trust_remote_code,
+            self._training.seed,
+            attn_implementation=attention,
+        )
+        vocabulary.free_padding_rows(model)
+        if self._training.varlen:
+            scale_rope_by_document(model, longest_piece(self._training))
+        return model.train()
+
+    @cached_property
+    def _blueprint(self) -> PreTrainedModel:
+        return self.build_model()
+
+    def parameter_count(self) -> int:
+        if self._shape is not None:  # Without building what may be a million layers.
+            return self._shape.parameters
+        return sum(parameter.numel() for parameter in self._blueprint.parameters())
+
+    def assemble(self, mesh: Mesh) -> Assembly:
+        return self._assembler(mesh.device).assemble(mesh, self._model.attention)
+
+    def reference(self) -> Assembly:
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return self._assembler(device).reference()
+
+    def _assembler(self, device: torch.device) -> Assembler:
+        if self._shape is None:
+            check_length(self._blueprint, self._training.seq_len, self._model.trust_remote_code)
+        sections = (self._training, self._parallelism)
+        described = (self._decoder_family(), self._shape)
+        return Assembler(self.build_model, self._blueprint, *described, *sections, device)
+
+    def _decoder_family(self) -> Family | None:
+        return family_of(self._blueprint)
+
+    def initial_weights(
+        self, wanted: Collection[str], device: torch.device
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        if self._model.pretrained is None:
+            yield from initial_weights(self._blueprint, wanted, self._training.seed, device)
+            return
+        source = self._model.pretrained
+        stored = self._open_pretrained(source)
+        shapes = {name: tensor.shape for name, tensor in self._blueprint.state_dict().items()}
+        growable = self.growable()
+        for name in wanted:
+            yield (
+                name,
+                vocabulary.fitted(name, stored[name], shapes[name], name in growable, source),
+            )
+
+    def _open_pretrained(self, source: str) -> Mapping[str, torch.Tensor]:
+        return open_pretrained(source, self._blueprint, self._model.trust_remote_code)
+
+    def review_frozen(self, root: Any) -> None:
+        if root.get_input_embeddings().weight.requires_grad:
+            return
+        model, known = self._model, self._declared_ids
+        ids = load_tokenizer(model.tokenizer_path or "", model.trust_remote_code).vocab_size
+        if model.pretrained not in (None, model.tokenizer_path):
+            # Many models have spare rows, which new tokens take and no training has touched.
+            with suppress(UserError):
+                base = load_tokenizer(model.pretrained or "", model.trust_remote_code)
+                known = min(known, base.vocab_size)
+        if ids > known:
+            logger.warning(
+                "The tokenizer has %d tokens that are new to the model, and the embeddings are "
+                "frozen, so the model can never learn to read or write them. Train them first, "
+                "without LoRA and with the language model unfrozen.",
+                ids - known,
+            )
+
+    def growable(self) -> set[str]:
+        return vocabulary.vocabulary_tensors(self._blueprint)
+
+    def hidden_matrices(self) -> set[str]:
+        return hidden_matrices(self._blueprint)
+
+    def shape(self) -> dict[str, Any]:
+        text = self.config.get_text_config()
+        return {field: getattr(text, field, None) for field in SHAPE_FIELDS}
+
+    def model_fields(self) -> dict[str, Any]:
+        return json.loads(self.config.to_json_string(use_diff=False))
+
+    def open_stream(
+        self, global_rows: int, replica: int, replicas: int, state: dict[str, Any] | None
+    ) -> BatchStream:
+        return open_stream(
+            self._training,
+            self.tokenizer,
+            global_rows=global_rows,
+            replica=replica,
+            replicas=replicas,
+            state=state,
+        )
+
+    def held_out(self, source: DataConfig, most_rows: int | None) -> HeldOut:
+        return read_held_out(source, self.tokenizer, most_rows)
+
+    def weightless_rows(self, count: int) -> dict[str, np.ndarray]:
+        positions = np.tile(np.arange(self._training.seq_len), (count, 1))
+        return {
+            "input_ids": np.full_like(positions, self.tokenizer.eos_id),
+            "labels": np.full_like(positions, IGNORED_LABEL),
+            "position_ids": positions,
+        }
+
+    def host_inputs(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        is_stock_family = (
+            self._shape is not None and package_of(type(self.config)) == "transformers"
+        )
+        if is_stock_family or "position_ids" not in arrays:
+            return {}
+        return {"document_starts": arrays["position_ids"] == 0}
+
+    @cached_property
+    def _cost(self) -> Shape | LinearCost | None:
+        if package_of(type(self.config)) != "fla" or self.config.model_type not in FLA_FAMILIES:
+            return self._shape
+        linears = (part for part in self._blueprint.modules() if isinstance(part, torch.nn.Linear))
+        matrices = sum(linear.weight.numel() for linear in linears)
+        return LinearCost(matrices, self.config.hidden_size, self.config.attn)
+
+    def flops(self, arrays: dict[str, np.ndarray]) -> float | None:
+        if self._cost is None:
+            return None
+        rows, length = arrays["input_ids"].shape
+        lengths, counts = [length], [rows]
+        if "position_ids" in arrays:
+            starts = np.flatnonzero(arrays["position_ids"] == 0)
+            pieces = np.unique(np.diff(starts, append=rows * length), return_counts=True)
+            lengths, counts = (values.tolist() for values in pieces)
+        per_token = map(self._cost.flops_per_token, lengths)
+        return sum(f * n * count for f, n, count in zip(per_token, lengths, counts, strict=True))
+
+    def store_assets(self, folder: Path) -> None:
+        write_assets(folder, self.config, self.tokenizer)
+        write_tokenizer_digests(folder, self.tokenizer.describe())

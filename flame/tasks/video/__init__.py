@@ -1,0 +1,57 @@
+"""job.task flow_matching: text-to-video diffusion on a Wan pipeline."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from flame.plugins import TASKS
+from flame.run_folder import PIPELINE_INDEX
+from flame.task_definition import Feature, TaskDefinition
+from flame.tasks.video.config import VideoConfig
+
+if TYPE_CHECKING:
+    from flame.config.schema import JobConfig
+    from flame.engine.task import Task
+    from flame.export.request import Request
+
+
+@TASKS.register("flow_matching")
+class Video(TaskDefinition):
+    section = ("video", VideoConfig)
+    features = ("mock_data", "lora")
+    unused = ("row_length", "packing", "token_shares", "record_stream", "remote_code")
+    reasons: ClassVar[dict[Feature, str]] = {
+        "split_layers": "it has data parallelism only (FSDP and HSDP)",
+        "pipeline": "it has data parallelism only (FSDP and HSDP)",
+        "float8": "it has no float8",
+        "logits": "its loss has no logits",
+        "model_config": "the pipeline's own config decides the model",
+        "model_library": "the pipeline's own config decides the model",
+        "attention_kernels": "diffusers chooses the kernel, by DIFFUSERS_ATTN_BACKEND",
+    }
+
+    def check(self, job: "JobConfig") -> None:
+        from flame.tasks.video.checks import check
+
+        check(job)
+
+    def notices(self, job: "JobConfig") -> list[str]:
+        from flame.tasks.video.checks import notices
+
+        return notices(job)
+
+    def build(self, job: "JobConfig") -> "Task":
+        from flame.tasks.video.task import FlowMatching
+
+        return FlowMatching(job.model, job.section(VideoConfig), job.training, job.validation)
+
+    def writes_samples(self, job: "JobConfig") -> bool:
+        video = job.section(VideoConfig)
+        return bool(video.prompts or video.prompts_file)
+
+    def export_writer(self, request: "Request") -> Callable[[Path], None] | None:
+        if request.assets is None or not (request.assets / PIPELINE_INDEX).is_file():
+            return None
+        from flame.tasks.video.export import writer
+
+        return writer(request)

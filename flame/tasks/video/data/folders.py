@@ -1,0 +1,128 @@
+"""The clips of a folder: by its metadata file, by two lists, or as pairs of the same name."""
+
+import os
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from flame.data.sources.splits import is_ignored
+from flame.errors import UserError
+from flame.tasks.video.data.clip import Clip, file_clip, is_media, read_text, suffix_of
+from flame.tasks.video.data.metadata import TABLE_SUFFIXES, read_table
+
+CAPTION_LISTS = ("prompt.txt", "prompts.txt", "caption.txt", "captions.txt")
+FILE_LISTS = ("videos.txt", "video.txt", "images.txt", "image.txt")
+# Subfolders that hold other splits, and are read only when they are asked for.
+HELD_OUT_FOLDERS = ("validation", "valid", "val", "test")
+
+
+def walk(root: Path) -> list[str]:
+    """The files' paths within the folder, in an order that no file system changes."""
+    names, seen = [], set()
+    for folder, folders, files in os.walk(root, followlinks=True):
+        seen.add(os.path.realpath(folder))
+        inside = Path(folder).relative_to(root)
+        folders[:] = [
+            name
+            for name in sorted(folders)
+            if os.path.realpath(Path(folder, name)) not in seen
+            and not is_ignored(f"{name}/")
+            and (inside.parts or name.lower() not in HELD_OUT_FOLDERS)
+        ]
+        names += [(inside / name).as_posix() for name in files if not name.startswith(".")]
+    return sorted(names, key=_comparable)
+
+
+def find_table(root: Path, names: Sequence[str]) -> Path | None:
+    return _only(root, names, [f"metadata.{suffix}" for suffix in TABLE_SUFFIXES])
+
+
+def indexed_clips(root: Path, names: Sequence[str], field: str | None) -> list[Clip] | None:
+    """None if the folder has neither a metadata file nor lists."""
+    if table := find_table(root, names):
+        return table_clips(table, field)
+    # video.txt beside video.mp4 is that clip's caption.
+    stems = {_stem(name) for name in names if is_media(name)}
+    names = [name for name in names if _stem(name) not in stems]
+    files, captions = _only(root, names, FILE_LISTS), _only(root, names, CAPTION_LISTS)
+    if files and captions:
+        return _listed_clips(files, captions)
+    if files and not any(_stem(name) in stems for name in walk(root) if suffix_of(name) == "txt"):
+        raise UserError(f"{files} has no prompt.txt beside it. Write one caption a line there.")
+    return None
+
+
+def table_clips(table: Path, field: str | None) -> list[Clip]:
+    return [
+        _named_clip(table.parent, file, caption, f"give it in {table.name}, {place}")
+        for place, file, caption in read_table(table, field)
+    ]
+
+
+def paired_clips(root: Path, names: Sequence[str]) -> list[Clip]:
+    # Where case counts, a.txt is the caption of a.mp4 and must not be lent to A.mp4 too.
+    claimed = {f"{name.rpartition('.')[0]}.txt" for name in filter(is_media, names)}
+    texts = {_stem(n): n for n in names if suffix_of(n) == "txt" and n not in claimed}
+    clips = []
+    for name in filter(is_media, names):
+        beside = f"{name.rpartition('.')[0]}.txt"
+        found = (
+            beside if (root / beside).is_file() else texts.get(_stem(name), texts.get(_key(name)))
+        )
+        caption = read_text(root / found) if found else ""
+        clips.append(file_clip(root / name, name, caption, f"write it in {Path(beside).name}"))
+    return clips
+
+
+def unpaired_texts(names: Sequence[str]) -> list[str]:
+    taken = {form(name) for name in filter(is_media, names) for form in (_stem, _key)}
+    texts = [name for name in names if suffix_of(name) == "txt" and not is_ignored(name)]
+    return [name for name in texts if _stem(name) not in taken]
+
+
+def _listed_clips(files: Path, captions: Path) -> list[Clip]:
+    names, texts = (read_text(path).rstrip().split("\n") for path in (files, captions))
+    if len(names) != len(texts):
+        # Blank lines in one list alone are spacing.
+        names, texts = ([line for line in lines if line.strip()] for lines in (names, texts))
+    if len(names) != len(texts):
+        raise UserError(
+            f"{files} lists {len(names)} clips, and {captions.name} {len(texts)} captions. "
+            "Give each clip one line in both, in the same order."
+        )
+    clips = []
+    for number, (name, text) in enumerate(zip(names, texts, strict=True), 1):
+        if name.strip():
+            lack = f"write it in {captions.name}, line {number}"
+            clips.append(_named_clip(files.parent, name.strip().strip('"'), text, lack))
+        elif text.strip():
+            raise UserError(f"{files}, line {number} is empty, but has a caption. Name its clip.")
+    return clips
+
+
+def _named_clip(root: Path, name: str, caption: str, lack: str) -> Clip:
+    """A list that was written on Windows or macOS spells names in their way."""
+    name = os.path.expanduser(name)
+    forward = name.replace("\\", "/")
+    spellings = [name, *(unicodedata.normalize(form, forward) for form in ("NFC", "NFD"))]
+    found = next((each for each in spellings if os.path.isfile(root / each)), name)
+    return file_clip(root / found, Path(found).as_posix(), caption, lack)
+
+
+def _only(root: Path, names: Sequence[str], choices: Sequence[str]) -> Path | None:
+    found = [name for name in names if name.lower() in choices]
+    if len(found) > 1:
+        raise UserError(f"{root} has both {found[0]} and {found[1]}. Keep one of them.")
+    return root / found[0] if found else None
+
+
+def _comparable(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
+
+
+def _key(name: str) -> str:
+    return _comparable(name).lower()
+
+
+def _stem(name: str) -> str:
+    return _key(name).rpartition(".")[0]

@@ -1,0 +1,103 @@
+"""From encoded clips to rows: each with its own noise and its own level of noise."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from flame.data.shuffle import hash_seed, shuffled
+from flame.data.stream.held_out import HeldOut
+from flame.data.stream.ragged import ragged
+from flame.data.stream.source import Identity
+from flame.tasks.video.config import Bucket, VideoConfig
+from flame.tasks.video.data.store import Arrays
+from flame.tasks.video.wan_config import Wan
+
+# How many levels of noise a clip is validated at, where the rows suffice.
+VALIDATION_LEVELS = 4
+
+
+@dataclass(frozen=True)
+class Example:
+    # Of the clip's content, bucket and caption.
+    digest: str
+    bucket: Bucket
+    # mean and std: the VAE's normalised posterior. text: the caption's embedding, unpadded.
+    load: Callable[[], Arrays]
+
+
+@dataclass(frozen=True)
+class EncodedSource:
+    name: str
+    share: float
+    examples: list[Example]
+    identity: Identity
+
+
+class NoisedClip(NamedTuple):
+    latents: np.ndarray
+    noise: np.ndarray
+    text: np.ndarray
+    sigma: float
+    weight: float = 1.0
+
+
+def normal_values(seed: int, shape: tuple[int, ...]) -> np.ndarray:
+    """numpy keeps this generator's values the same from release to release."""
+    values = np.random.RandomState(np.random.PCG64(seed)).standard_normal(shape)
+    return values.astype(np.float32)
+
+
+def stack(rows: Sequence[NoisedClip]) -> Arrays:
+    return {
+        "latents": ragged([row.latents for row in rows]),
+        "noise": ragged([row.noise for row in rows]),
+        "text": ragged([row.text for row in rows]),
+        "sigmas": np.array([row.sigma for row in rows], dtype=np.float32),
+        "weights": np.array([row.weight for row in rows], dtype=np.float32),
+    }
+
+
+@dataclass(frozen=True)
+class RowMaker:
+    wan: Wan
+    video: VideoConfig
+
+    def sigma(self, quantile: float) -> float:
+        """As diffusers' trainers do it: a draw indexes the scheduler's table, noisiest first."""
+        video, count, draw = self.video, self.wan.timesteps, quantile
+        if video.timestep_sampling == "logit_normal":
+            logit = NormalDist(video.logit_mean, video.logit_std).inv_cdf(quantile)
+            draw = (1 + math.tanh(logit / 2)) / 2
+        # In float32, which gives the table's own values.
+        level = np.array([max(count - int(draw * count), 1)], np.float32) / count
+        shift = video.shift or self.wan.shift
+        return (shift * level / (1 + (shift - 1) * level)).item()
+
+    def row(self, example: Example, seed: int, quantile: float | None = None) -> NoisedClip:
+        if quantile is None:
+            quantile = ((hash_seed(seed, "level") >> 12) + 0.5) / 2**52
+        stored = example.load()
+        mean = stored["mean"]
+        latents = mean + stored["std"] * normal_values(hash_seed(seed, "latents"), mean.shape)
+        noise = normal_values(hash_seed(seed, "noise"), mean.shape)
+        return NoisedClip(latents, noise, stored["text"].copy(), self.sigma(quantile))
+
+    def held_out(self, sources: Sequence[EncodedSource], most_rows: int | None) -> HeldOut:
+        """The levels are evenly spread over those of training, and no seed changes them."""
+        examples = [example for source in sources for example in source.examples]
+        count = min(len(examples) * VALIDATION_LEVELS, most_rows or math.inf)
+        count, chosen = int(count), shuffled(len(examples), 0)
+        rows = [
+            self.row(examples[chosen[n % len(examples)]], hash_seed("held out", n), quantile)
+            for n, quantile in enumerate((np.arange(count) + 0.5) / count)
+        ]
+        return HeldOut(stack(rows), count, None)
+
+    def weightless(self, bucket: Bucket, count: int) -> Arrays:
+        nothing = np.zeros(self.wan.latent_shape(bucket), np.float32)
+        text = np.zeros((1, self.wan.text_width), np.float32)
+        return stack([NoisedClip(nothing, nothing, text, 1.0, weight=0.0)] * count)

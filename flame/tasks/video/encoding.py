@@ -1,0 +1,225 @@
+"""Filling the cache. The ranks share out what it lacks, and load an encoder only for that."""
+
+import logging
+import time
+from collections.abc import Callable, Collection, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from flame.config.schema import TrainingConfig
+from flame.engine.task import StoppedEarly
+from flame.engine.world import World
+from flame.errors import FlameError, UserError
+from flame.log import show_status
+from flame.metrics.progress import duration, progress_bar
+from flame.tasks.video.config import Bucket, VideoConfig
+from flame.tasks.video.data.frames import DECODING_VERSION, read_frames
+from flame.tasks.video.data.listing import list_clips
+from flame.tasks.video.data.sources import ClipSource
+from flame.tasks.video.data.store import Store, key_of
+from flame.tasks.video.data.survey import Surveyed, content_digest
+from flame.tasks.video.wan_encoders import TextEncoder, Vae, briefly
+
+logger = logging.getLogger(__name__)
+
+LOG_SECONDS = 60
+Item = TypeVar("Item")
+# A source, and its clips that can be trained on.
+Listed = tuple[ClipSource, list[Surveyed]]
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    key: str
+    source: ClipSource
+    clip: Surveyed
+
+
+class Encoding:
+    """Its constructor and the methods that fill the cache are collective."""
+
+    def __init__(
+        self,
+        pipeline: Path,
+        store: Store,
+        video: VideoConfig,
+        training: TrainingConfig,
+        dtype: torch.dtype,
+        world: World,
+    ) -> None:
+        self._pipeline, self._store, self._world = pipeline, store, world
+        self._video, self._training, self._dtype = video, training, dtype
+        self._batch = 1 if video.vae_slicing else training.batch_size
+        own = world.together(lambda: self._digests() if world.rank == 0 else [])
+        self._vae, *self._text = world.share(own)[0]
+        self.fingerprint = key_of("encoders", self._vae, self._text)
+
+    def _digests(self) -> list[str]:
+        folders = [self._pipeline / name for name in ("vae", "text_encoder", "tokenizer")]
+        try:
+            return list(map(self._store.folder_digest, folders))
+        except OSError as error:
+            raise UserError(
+                f"model.pretrained: cannot read {error.filename}. Restore it."
+            ) from None
+
+    def text_key(self, caption: str) -> str:
+        # diffusers mends a prompt's characters with ftfy, if that is installed.
+        settings = (str(self._dtype), self._video.caption_tokens, find_spec("ftfy") is not None)
+        return key_of("text", self._text, settings, caption)
+
+    def latents_key(self, source: ClipSource, clip: Surveyed) -> str:
+        frames = (DECODING_VERSION, clip.content, clip.bucket, source.reshape_mode)
+        return key_of("latents", self._vae, self._video.vae_tiling, self._batch, frames)
+
+    def fill_texts(self, captions: Sequence[str]) -> None:
+        wanted = {self.text_key(text): text for text in captions}
+        missing = self._missing(wanted, "captions")
+        own = missing[self._world.rank :: self._world.size]
+        self._work(self._encode_texts(own), len(missing), "captions")
+        self._require_shared(wanted)
+
+    def fill_latents(self, listed: Sequence[Listed]) -> None:
+        wanted: dict[str, _Wanted] = {}
+        for source, clips in listed:
+            for clip in clips:
+                key = self.latents_key(source, clip)
+                wanted.setdefault(key, _Wanted(key, source, clip))
+        missing = self._missing(wanted, "clips")
+        batches = _batches(missing, self._batch)[self._world.rank :: self._world.size]
+        self._work(self._encode_clips(batches), len(missing), "clips")
+        self._require_shared(wanted)
+
+    def _missing(self, wanted: dict[str, Item], what: str) -> list[Item]:
+        """Each entry is read, so that damage is mended now and not found in training."""
+        world = self._world
+        own = [key for key in list(wanted)[world.rank :: world.size] if not self._store.find(key)]
+        shared = world.share({key: self._store.path(key).exists() for key in own})
+        lacking = {key: exists for part in shared for key, exists in part.items()}
+        if damaged := sum(lacking.values()):
+            logger.warning("%d entries of the cache are damaged, and are encoded again.", damaged)
+        cached = len(wanted) - len(lacking)
+        logger.info("Distinct %s: %d cached, %d to encode.", what, cached, len(lacking))
+        return [item for key, item in wanted.items() if key in lacking]
+
+    def _work(self, own: Generator[int, None, None], total: int, what: str) -> None:
+        """The ranks meet after each piece, so none waits long, and a failure ends all at once."""
+        world, done, began = self._world, 0, time.monotonic()
+        logged = began
+        with closing(own):
+            while done < total:
+                reports = world.share((world.together(lambda: next(own, 0)), world.is_stopping()))
+                done += sum(count for count, _ in reports)
+                if done < total and any(is_stopping for _, is_stopping in reports):
+                    show_status("")
+                    raise StoppedEarly(f"{done} of {total} {what} are encoded, and stay cached.")
+                now = time.monotonic()
+                left = duration((now - began) * (total - done) / max(done, 1))
+                line = f"Encoding {what}: {done}/{total}, eta {left}"
+                show_status(f"{progress_bar(done / total)} {line}" if done < total else "")
+                if now - logged > LOG_SECONDS:
+                    logger.info("%s.", line)
+                    logged = now
+        if total:
+            logger.info("Encoded %d %s in %s.", total, what, duration(time.monotonic() - began))
+
+    def _require_shared(self, keys: Collection[str]) -> None:
+        """Old entries too: each node may hold only those that it wrote at an earlier start."""
+
+        def look() -> None:
+            if not all(self._store.path(key).exists() for key in keys):
+                raise UserError(
+                    f"Rank {self._world.rank} does not see what others wrote to "
+                    f"{self._store.folder}. Set video.cache_folder to a folder that all nodes "
+                    "share."
+                )
+
+        self._world.together(look)
+
+    def _encode_texts(self, captions: list[str]) -> Generator[int, None, None]:
+        if not captions:
+            return
+        length = self._video.caption_tokens
+        with briefly(TextEncoder, self._pipeline, self._world.device, self._dtype) as encoder:
+            for caption in captions:
+                if (tokens := len(encoder.tokenizer(caption).input_ids)) > length:
+                    logger.warning(
+                        "A caption of %d tokens is cut to video.caption_tokens (%d): %.60s...",
+                        *(tokens, length, caption),
+                    )
+                text = encoder.encode(caption, length)
+                self._write(self.text_key(caption), {"text": text}, f"the caption {caption!r}")
+                yield 1
+
+    def _encode_clips(self, batches: list[list[_Wanted]]) -> Generator[int, None, None]:
+        if not batches:
+            return
+        # Clips come in their source's order, so a batch waits here until it is whole.
+        batch_of = {each.key: batch for batch in batches for each in batch}
+        waiting: dict[str, np.ndarray] = {}
+        with briefly(Vae, self._pipeline, self._world.device, self._video.vae_tiling) as vae:
+            for wanted, frames in self._read([each for batch in batches for each in batch]):
+                waiting[wanted.key], batch = frames, batch_of[wanted.key]
+                if all(each.key in waiting for each in batch):
+                    encoded = vae.encode(np.stack([waiting.pop(each.key) for each in batch]))
+                    for each, arrays in zip(batch, encoded, strict=True):
+                        self._write(each.key, arrays, each.clip.name)
+                    yield len(batch)
+
+    def _read(self, wanted: list[_Wanted]) -> Generator[tuple[_Wanted, np.ndarray], None, None]:
+        for source in dict.fromkeys(each.source for each in wanted):
+            left = {each.clip.number: each for each in wanted if each.source == source}
+            with closing(list_clips(source, self._training)) as clips:
+                for number, clip in enumerate(clips):
+                    if (each := left.get(number)) is None:
+                        continue
+                    known = each.clip
+                    if clip.fault or content_digest(content := clip.read()) != known.content:
+                        break
+                    mode = source.reshape_mode
+                    yield (
+                        each,
+                        read_frames(content, clip.is_image, known.length, known.bucket, mode),
+                    )
+                    del left[number]
+                    if not left:
+                        break
+            if left:
+                raise FlameError(f"{source.spec.name} changed while it was read. Start again.")
+
+    def _write(self, key: str, arrays: dict[str, np.ndarray], what: str) -> None:
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise UserError(
+                f"Encoding {what} gave values that are not finite. Check the weights of "
+                "model.pretrained."
+            )
+        self._store.write(key, arrays)
+
+    def loader(self, source: ClipSource, clip: Surveyed) -> Callable[[], dict[str, np.ndarray]]:
+        return partial(
+            _load, self._store, self.latents_key(source, clip), self.text_key(clip.caption)
+        )
+
+
+def _load(store: Store, latents: str, text: str) -> dict[str, np.ndarray]:
+    return store.read(latents) | store.read(text)
+
+
+def _batches(wanted: list[_Wanted], size: int) -> list[list[_Wanted]]:
+    """Of one bucket each, and the same for any number of ranks."""
+    batches: list[list[_Wanted]] = []
+    latest: dict[Bucket, list[_Wanted]] = {}
+    for each in wanted:
+        batch = latest.get(each.clip.bucket)
+        if batch is None or len(batch) == size:
+            batches.append(batch := [])
+            latest[each.clip.bucket] = batch
+        batch.append(each)
+    return batches

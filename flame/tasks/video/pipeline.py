@@ -1,0 +1,66 @@
+"""Where a run finds its pipeline's files, and what it stores so that an export finds them too."""
+
+import json
+import shutil
+from pathlib import Path
+
+from flame.errors import UserError
+from flame.tasks.video.data.builtin import builtin_clips
+from flame.tasks.video.data.store import Store
+from flame.tasks.video.wan_builtin import BUILTIN_VERSION, save_builtin_pipeline
+from flame.tasks.video.wan_config import BUILTIN_PIPELINE, COMPONENTS, INDEX, Wan, WanFiles
+
+ORIGIN = "pipeline_origin.json"
+ORIGIN_VERSION = 1
+
+
+def component_files(files: WanFiles, store: Store, *components: str) -> Path:
+    """The pipeline's folder, with at least these of its components in it."""
+    if files.source != BUILTIN_PIPELINE:
+        return files.download(*components)
+    folder = store.folder / f"builtin-wan-{BUILTIN_VERSION}"
+    if not folder.is_dir():
+        partial = store.partial()
+        words = {word for clip in builtin_clips("train") for word in clip.caption.split()}
+        try:
+            partial.mkdir(parents=True)
+            save_builtin_pipeline(partial, words)
+            partial.rename(folder)
+        except OSError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            if not folder.is_dir():  # Otherwise another process was quicker.
+                raise store.unwritable(error) from error
+    return folder
+
+
+def store_pipeline_assets(folder: Path, wan: Wan, store: Store) -> None:
+    """A real text encoder has gigabytes, so the run notes where it is and keeps no copy."""
+    pipeline = component_files(wan.files, store)
+    if wan.files.source == BUILTIN_PIPELINE:
+        copy_components(pipeline, folder, COMPONENTS)
+    else:
+        shutil.copyfile(pipeline / INDEX, folder / INDEX)
+        (folder / "transformer").mkdir()
+        (folder / "transformer/config.json").write_text(json.dumps(wan.transformer, indent=2))
+    origin = {"format_version": ORIGIN_VERSION, **vars(wan.files)}
+    (folder / ORIGIN).write_text(json.dumps(origin, indent=1) + "\n", encoding="utf-8")
+
+
+def stored_origin(assets: Path) -> WanFiles:
+    try:
+        origin = json.loads((assets / ORIGIN).read_bytes())
+        if origin["format_version"] > ORIGIN_VERSION:
+            raise UserError(f"{assets / ORIGIN} was written by a newer flame. Upgrade flame.")
+        return WanFiles(origin["source"], origin["commit"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"Could not read {assets / ORIGIN}: {error}. Restore it.") from error
+
+
+def copy_components(pipeline: Path, target: Path, components: tuple[str, ...]) -> None:
+    """The bytes alone: the hub's cache holds links, to files that may be read-only."""
+    shutil.copyfile(pipeline / INDEX, target / INDEX)
+    for name in components:
+        (target / name).mkdir()
+        for path in (pipeline / name).iterdir():
+            if path.is_file() and not path.name.startswith("."):
+                shutil.copyfile(path, target / name / path.name)

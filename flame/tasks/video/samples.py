@@ -1,0 +1,106 @@
+"""Sample videos from the model in training, made as diffusers' pipeline makes them."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from flame.engine.world import World
+from flame.errors import FlameError
+from flame.parallel.sharded import ShardedModel
+from flame.tasks.video.config import VideoConfig
+from flame.tasks.video.data.frames import to_mp4
+from flame.tasks.video.data.prompts import Prompt
+from flame.tasks.video.wan_config import Wan
+from flame.tasks.video.wan_encoders import Vae, briefly
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    wan: Wan
+    # Holds the VAE and the scheduler.
+    pipeline: Path
+    video: VideoConfig
+    prompts: list[Prompt]
+    embedding: Callable[[str], np.ndarray]
+    seed: int
+
+    def write(self, model: ShardedModel, world: World, folder: Path) -> None:
+        """Collective. Each rank takes a prompt at a time."""
+        texts = world.together(self._embeddings)
+        own: dict[int, Tensor] = {}
+        with model.evaluating():
+            for first in range(0, len(self.prompts), world.size):
+                turn = self.prompts[first : first + world.size]
+                # A rank with no prompt left repeats another's, since it holds part of the weights.
+                prompt, steps = turn[world.rank % len(turn)], max(each.steps for each in turn)
+                latents = self._denoise(model.stages[0], prompt, steps, texts, world.device)
+                if world.rank < len(turn):
+                    own[first + world.rank] = latents
+        world.together(lambda: self._save(own, folder, world.device))
+        logger.info("Samples are in %s.", folder)
+
+    def _embeddings(self) -> dict[str, Tensor]:
+        texts = sample_texts(self.prompts, self.video)
+        return {text: torch.tensor(self.embedding(text)) for text in texts}
+
+    def _denoise(
+        self,
+        stage: nn.Module,
+        prompt: Prompt,
+        steps: int,
+        texts: dict[str, Tensor],
+        device: torch.device,
+    ) -> Tensor:
+        """Every rank calls the model for as many `steps`, however few its own prompt needs."""
+        scheduler, scale = self._scheduler(), self.video.guidance_scale
+        scheduler.set_timesteps(prompt.steps, device=device)
+        scheduler.set_begin_index(0)
+        shape = (1, *self.wan.latent_shape(prompt.size))
+        latents = torch.randn(shape, generator=torch.Generator().manual_seed(self.seed)).to(device)
+        embeddings = [texts[text].to(device) for text in sample_texts([prompt], self.video)]
+        for step in range(steps):
+            timestep = scheduler.timesteps[min(step, prompt.steps - 1)]
+            flow, *unguided = (
+                stage(latents=[latents[0]], text=[text], timestep=timestep.expand(1))
+                for text in embeddings
+            )
+            if unguided:
+                flow = unguided[0] + scale * (flow - unguided[0])
+            if step < prompt.steps:
+                latents = scheduler.step(flow, timestep, latents, return_dict=False)[0]
+        return latents[0].float()
+
+    def _scheduler(self) -> Any:
+        import diffusers
+
+        name = self.wan.scheduler.get("_class_name", "UniPCMultistepScheduler")
+        return getattr(diffusers, name).from_config(self.wan.scheduler)
+
+    def _save(self, samples: dict[int, Tensor], folder: Path, device: torch.device) -> None:
+        if not samples:
+            return
+        with briefly(Vae, self.pipeline, device, self.video.vae_tiling) as vae:
+            for number, latents in samples.items():
+                prompt, path = self.prompts[number], folder / f"{number + 1}.mp4"
+                content = to_mp4(vae.decode(latents), prompt.fps)
+                try:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    path.with_suffix(".txt").write_text(f"{prompt.text}\n", encoding="utf-8")
+                    (partial := path.with_name(f".{path.name}.tmp")).write_bytes(content)
+                    partial.replace(path)
+                except OSError as error:
+                    raise FlameError(f"Could not write {path}: {error.strerror}.") from error
+
+
+def sample_texts(prompts: list[Prompt], video: VideoConfig) -> list[str]:
+    """The prompts, and then the negative prompt if guidance needs it."""
+    is_guided = bool(prompts) and video.guidance_scale > 1
+    return [prompt.text for prompt in prompts] + [video.negative_prompt] * is_guided

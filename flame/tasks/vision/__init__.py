@@ -1,0 +1,79 @@
+"""job.task vision_language: next-token prediction on text with images in it."""
+
+import re
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from flame.plugins import TASKS
+from flame.task_definition import Feature, TaskDefinition
+from flame.tasks.vision.config import VisionConfig
+from flame.tasks.vision.families import VISION_FAMILIES
+
+if TYPE_CHECKING:
+    from flame.config.schema import JobConfig
+    from flame.engine.task import Task
+
+
+@TASKS.register("vision_language")
+class Vision(TaskDefinition):
+    section = ("vision", VisionConfig)
+    features = (
+        *("row_length", "packing", "token_shares", "record_stream", "transforms", "mock_data"),
+        *("model_config", "model_library", "remote_code", "attention_kernels", "logits"),
+        *("split_layers", "float8", "lora"),
+    )
+    reasons: ClassVar[dict[Feature, str]] = {"pipeline": "it has no pipeline parallelism"}
+    model_types = tuple(VISION_FAMILIES)
+    auto_class = "AutoModelForImageTextToText"
+
+    def check(self, job: "JobConfig") -> None:
+        from flame.tasks.vision.checks import check
+
+        check(job)
+
+    def notices(self, job: "JobConfig") -> list[str]:
+        from flame.tasks.vision.checks import notices
+
+        return notices(job)
+
+    def build(self, job: "JobConfig") -> "Task":
+        from flame.tasks.vision.task import VisionLanguage
+
+        return VisionLanguage(job.model, job.section(VisionConfig), job.training, job.parallelism)
+
+    def trains_most_weights(self, job: "JobConfig") -> bool:
+        return "language" not in job.section(VisionConfig).freeze
+
+    def base_models(self, job: "JobConfig") -> list[str | None]:
+        return [job.model.pretrained, job.section(VisionConfig).encoder]
+
+    def open_rows(self, job: "JobConfig") -> tuple[Any, Any]:
+        self.check(job)
+        from flame.tasks.vision.data.stream import open_image_stream
+        from flame.tasks.vision.task import load_encoder
+
+        vision = job.section(VisionConfig)
+        _, encoder = load_encoder(job.model, vision)
+        return encoder.tokenizer, partial(open_image_stream, job.training, vision, encoder)
+
+    def load_processor(self, source: str, config: Any, trusted: bool) -> Any:
+        from flame.config.schema import ModelConfig
+        from flame.tasks.vision.data.checks import require_pillow
+
+        require_pillow()
+        from flame.tasks.vision.image_encoder import ProcessorEncoder
+
+        section = ModelConfig(pretrained=source, tokenizer_path=source, trust_remote_code=trusted)
+        return ProcessorEncoder(config, section, VisionConfig())
+
+    def published_name(self, config: Any, name: str) -> str:
+        """Published CLIP and SigLIP encoders have one more level, which transformers 4 needs."""
+        if not config.vision_config.model_type.endswith("_vision_model"):
+            return name
+        return re.sub(r"^vision_tower\.(?!vision_model\.)", r"\g<0>vision_model.", name)
+
+    def trial_overrides(self, fields: dict[str, Any], shrink: Any, quieten: Any) -> dict[str, Any]:
+        encoder = quieten(fields["vision_config"])
+        if fields.get("vision_feature_layer", -1) in (-1, -2):
+            encoder["num_hidden_layers"] = min(3, fields["vision_config"]["num_hidden_layers"])
+        return {"text_config": shrink(fields["text_config"]), "vision_config": encoder}

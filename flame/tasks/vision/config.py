@@ -1,0 +1,45 @@
+"""The keys of `[vision]`: a vision-language model's parts, and how images reach it."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from flame.config.option import option
+from flame.tasks.vision.data_config import ImageDataConfig
+
+Part = Literal["encoder", "connector", "language"]
+PARTS: tuple[Part, ...] = get_args(Part)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionConfig(ImageDataConfig):
+    encoder: str | None = option(
+        None,
+        "A pretrained vision encoder, as a hub id or folder. A new connector joins it to the "
+        "language model of model.pretrained or model.config.",
+        local_path="input",
+    )
+    architecture: Literal["llava", "idefics3"] = option(
+        "llava", "The model that vision.encoder and the language model are assembled into."
+    )
+    processor: str | None = option(
+        None,
+        "A hub id or folder with the image processor. Unset: that of vision.encoder, "
+        "model.pretrained or model.config, else a default one for the encoder's size.",
+        local_path="model",
+    )
+    tiles_per_side: int | None = option(
+        None,
+        "Idefics3 cuts an image into this many tiles along its longer side, and adds the whole. "
+        "1: the whole alone. Unset: as the processor does, and 1 for a default one.",
+        at_least=1,
+        at_most=6,
+    )
+    freeze: tuple[Part, ...] = option((), "The parts that are not trained.")
+    encoder_lr_scale: float = option(
+        1.0, "The vision encoder's learning rate, as a multiple of optimizer.lr.", above=0
+    )
+    connector_lr_scale: float = option(1.0, "The same for the connector.", above=0)
+    language_lr_scale: float = option(1.0, "The same for the language model.", above=0)
+
+    def lr_scale(self, part: str) -> float:
+        return getattr(self, f"{part}_lr_scale")

@@ -1,0 +1,1 @@
+"""Samples with images: reading, decoding and packing them."""

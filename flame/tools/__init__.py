@@ -1,0 +1,1 @@
+"""Commands that use the core, and that the core never uses."""

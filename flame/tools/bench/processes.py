@@ -1,0 +1,115 @@
+"""A case's processes, one a rank, as the command sees them."""
+
+import contextlib
+import os
+import signal
+import socket
+import uuid
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from flame.launch.cluster import allocator_environment, usable_cores
+from flame.tools.bench.case import CaseError
+from flame.tools.bench.worker import serve
+
+# A failure on one rank makes the others fail too. The cause is the one that comes first here.
+_CAUSES = ("out of memory", "refused", "failed")
+_LOG_LINES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Spawner:
+    context: Any  # of multiprocessing
+    folder: Path
+    is_cold: bool = False
+
+    def start(self, ranks: int, work: str, *arguments: Any, is_tuned: bool = False) -> "Processes":
+        """Run `work`, a "module:function", with a channel and the arguments on each rank."""
+        folder = self.folder / uuid.uuid4().hex
+        folder.mkdir()
+        environments = _environments(ranks)
+        if self.is_cold:
+            for environment in environments:
+                environment["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+                environment["TRITON_CACHE_DIR"] = str(folder / "triton")
+        # A process inherits this as it starts, which is before it is handed its environment.
+        tuning = allocator_environment() if is_tuned else {}
+        os.environ.update(tuning)
+        try:
+            return Processes(self.context, environments, folder, work, arguments)
+        finally:
+            for name in tuning:
+                del os.environ[name]
+
+
+class Processes:
+    def __init__(
+        self,
+        context: Any,
+        environments: list[dict[str, str]],
+        folder: Path,
+        work: str,
+        arguments: tuple[Any, ...],
+    ) -> None:
+        self._ranks: dict[Any, tuple[Any, Path]] = {}
+        for rank, environment in enumerate(environments):
+            ours, theirs = context.Pipe()
+            log = folder / f"rank-{rank}.log"
+            process = context.Process(
+                target=serve, args=(theirs, environment, log, work, arguments)
+            )
+            process.start()
+            theirs.close()
+            self._ranks[ours] = process, log
+
+    def tell_all(self) -> None:
+        for channel in self._ranks:
+            with contextlib.suppress(OSError):  # `answers` reports a rank that has died.
+                channel.send(None)
+
+    def answers(self) -> list[Any]:
+        """The next message of every rank."""
+        answers: dict[Any, Any] = {}
+        while waiting := [channel for channel in self._ranks if channel not in answers]:
+            sentinels = {self._ranks[channel][0].sentinel: channel for channel in waiting}
+            for channel in {sentinels.get(ready, ready) for ready in wait([*waiting, *sentinels])}:
+                answers[channel] = self._receive(channel)
+            if errors := [answer for answer in answers.values() if isinstance(answer, CaseError)]:
+                raise min(errors, key=lambda error: _CAUSES.index(error.status))
+        return [answers[channel] for channel in self._ranks]
+
+    def close(self) -> None:
+        for channel, (process, _) in self._ranks.items():
+            process.kill()
+            process.join()
+            channel.close()
+
+    def _receive(self, channel: Connection) -> Any:
+        with contextlib.suppress(EOFError, OSError):
+            if channel.poll():
+                return channel.recv()
+        process, log = self._ranks[channel]
+        process.join()
+        if process.exitcode == -signal.SIGKILL:
+            return CaseError("out of memory", "Killed, as the system does when memory runs out.")
+        lines = log.read_text(errors="replace").splitlines() if log.exists() else []
+        ending = f"The process ended with status {process.exitcode}."
+        return CaseError("failed", "\n".join([*lines[-_LOG_LINES_SHOWN:], ending]))
+
+
+def _environments(ranks: int) -> list[dict[str, str]]:
+    """The same for flame and for the baselines."""
+    shared = {"OMP_NUM_THREADS": str(max(1, usable_cores() // ranks)), **os.environ}
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        shared.pop(name, None)
+    if ranks == 1:
+        # A lone Trainer would spread over every GPU that it can see.
+        first_gpu = shared.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        return [shared | {"CUDA_VISIBLE_DEVICES": first_gpu}]
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(holder.getsockname()[1])}
+    shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]

@@ -1,0 +1,135 @@
+"""Every layout of a job on a cluster, each with the settings that suit it best."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from flame.config.layout import DEGREE_KEYS, Layout, divisors
+from flame.config.schema import JobConfig, ParallelismConfig, PipelineSchedule, RecomputeConfig
+from flame.errors import UserError
+from flame.families.checks import check_split
+from flame.families.shape import Shape
+from flame.tools.plan.job import PlacedJob
+from flame.tools.plan.memory import Memory, estimate_memory
+from flame.tools.plan.speed import Hardware, step_seconds
+from flame.tools.plan.traffic import Traffic, estimate_traffic
+
+# The rest is for what is no tensor: the CUDA context, NCCL's buffers and fragmentation.
+USABLE_MEMORY = 0.9
+# From the fastest to the smallest.
+RECOMPUTATIONS = (
+    RecomputeConfig(),
+    RecomputeConfig(mode="selective"),
+    RecomputeConfig(mode="full"),
+)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Each figure is that of the rank where it is worst."""
+
+    job: PlacedJob
+    memory: Memory
+    traffic: Traffic
+    seconds: float
+    fits: bool
+
+    @property
+    def order(self) -> tuple[bool, float]:
+        """What fits comes first, by speed; the rest follows by how nearly it fits."""
+        return not self.fits, self.seconds if self.fits else self.memory.peak
+
+
+def estimate(job: PlacedJob, cluster: Hardware) -> Estimate:
+    # Between the ends, an earlier rank with as many blocks needs at least as much.
+    fullest = max(job.ranks, key=lambda rank: rank.blocks)
+    ranks = [job.ranks[index] for index in {0, fullest.index, len(job.ranks) - 1}]
+    memory = max(map(estimate_memory, ranks), key=lambda memory: memory.peak)
+    traffics = [estimate_traffic(rank) for rank in ranks]
+    return Estimate(
+        job=job,
+        memory=memory,
+        traffic=max(traffics, key=lambda traffic: traffic.total),
+        seconds=max(step_seconds(*pair, cluster) for pair in zip(ranks, traffics, strict=True)),
+        fits=memory.peak <= USABLE_MEMORY * cluster.memory_gib * 2**30,
+    )
+
+
+def search(config: JobConfig, shape: Shape, global_rows: int, cluster: Hardware) -> list[Estimate]:
+    """The best first. All train on the same global batch, so they differ only in speed."""
+    config = replace(config, training=replace(config.training, global_batch_size=global_rows))
+    found = []
+    for layout in _layouts(cluster):
+        if global_rows % layout.replicas == 0:
+            options = [
+                option
+                for parallelism in _ways_to_split(config, shape, layout)
+                for option in _options(config, parallelism, shape, layout, global_rows, cluster)
+            ]
+            found += sorted(options, key=lambda option: option.order)[:1]
+    return sorted(found, key=lambda option: option.order)
+
+
+def _layouts(cluster: Hardware) -> Iterator[Layout]:
+    for tensor in divisors(cluster.gpus):
+        if tensor > cluster.gpus_per_node:
+            return
+        for pipeline in divisors(cluster.gpus // tensor):
+            for context in divisors(cluster.gpus // (tensor * pipeline)):
+                replicas = cluster.gpus // (tensor * pipeline * context)
+                for shard in reversed(divisors(replicas)):
+                    yield Layout(replicas // shard, shard, context, tensor, pipeline)
+
+
+def _ways_to_split(config: JobConfig, shape: Shape, layout: Layout) -> Iterator[ParallelismConfig]:
+    given = config.parallelism
+    base = ParallelismConfig(
+        **{key: getattr(layout, axis) for axis, key in DEGREE_KEYS.items()},
+        fsdp_reshard_after_forward=given.fsdp_reshard_after_forward,
+        disable_loss_parallel=given.disable_loss_parallel and layout.tensor > 1,
+        enable_async_tensor_parallel=given.enable_async_tensor_parallel and layout.tensor > 1,
+    )
+    ways = [base]
+    if layout.context > 1:
+        ways.append(replace(base, context_parallel_rotate_method="ulysses"))
+    if layout.pipeline > 1:
+        interleaved: PipelineSchedule = "Interleaved1F1B"
+        ways += [replace(way, pipeline_parallel_schedule=interleaved) for way in ways]
+    for way in ways:
+        try:
+            check_split(shape, config.training.seq_len, way)
+        except UserError:
+            continue
+        yield way
+
+
+def _options(
+    config: JobConfig,
+    parallelism: ParallelismConfig,
+    shape: Shape,
+    layout: Layout,
+    global_rows: int,
+    cluster: Hardware,
+) -> Iterator[Estimate]:
+    """Ever larger microbatches while they fit, with the least recomputation that lets one fit."""
+    replica_rows = global_rows // layout.replicas
+    for recompute in RECOMPUTATIONS:
+        has_fitted = False
+        for rows in divisors(replica_rows):
+            split = parallelism
+            if layout.pipeline > 1:
+                split = replace(parallelism, pipeline_parallel_microbatches=replica_rows // rows)
+                rows = replica_rows
+            training = replace(config.training, batch_size=rows, gradient_accumulation_steps=1)
+            tried = replace(
+                config, training=training, parallelism=split, activation_checkpoint=recompute
+            )
+            try:
+                option = estimate(PlacedJob.of(tried, shape, cluster.gpus), cluster)
+            except UserError:
+                continue  # The schedule does not take this many microbatches.
+            yield option
+            if not option.fits:
+                break
+            has_fitted = True
+        if has_fitted:
+            return

@@ -1,0 +1,101 @@
+"""From a run and a step to a model in memory, exporting only when no export of that step exists."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flame.checkpoint.folder import SUPERSEDED, complete_steps, step_path
+from flame.checkpoint.manifest import has_manifest, read_manifest
+from flame.errors import UserError
+from flame.export.source import RunSettings, find_source
+from flame.run_folder import EXPORT_RECORD, JOB_FILE, read_record
+from flame.task_definition import require_feature
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_MODEL_FILES = ("config.json", "adapter_config.json")
+
+
+@dataclass(frozen=True)
+class Choice:
+    run: Path
+    step: int | None  # None for a model folder that flame did not write
+    # Where the export is, or else the checkpoint to make it from.
+    export: Path | None
+    checkpoint: Path | None = None
+
+    def is_trusted(self, by_flag: bool) -> bool:
+        """Code that the run was told to train with may run again, as in an export."""
+        return by_flag or RunSettings.read(self.run).trust_remote_code
+
+
+def choose(path: Path, step: int | None) -> Choice:
+    """`path` is a run, a step's checkpoint or an export. With no `step`, it means the latest."""
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder. Give a run's job.dump_folder.")
+    if has_manifest(path):
+        source = find_source(path, step)
+        path, step, saved = source.run, source.step, {source.step: source.checkpoint}
+    else:
+        folder = RunSettings.read(path).checkpoints
+        saved = {number: step_path(folder, number) for number in complete_steps(folder)}
+    require_feature(RunSettings.read(path).task, "language_model", "This command")
+    exports = _exports(path, saved)
+    steps = sorted(number for number in {*saved, *exports} if number is not None)
+    if not steps and step is None and any((path / name).is_file() for name in _MODEL_FILES):
+        return Choice(path, None, path)
+    if not steps and (path / JOB_FILE).is_file():
+        raise UserError(f"{path} has no checkpoint yet. Try again once the run has saved one.")
+    if not steps:
+        raise UserError(f"{path} is no run: it has no checkpoint. Give a run's job.dump_folder.")
+    step = steps[-1] if step is None else step
+    if step not in steps:
+        raise UserError(f"{path} has no step {step}. Choose from: {', '.join(map(str, steps))}.")
+    return Choice(path, step, exports.get(step), saved.get(step))
+
+
+def ensure_export(choice: Choice, trust_remote_code: bool) -> Path:
+    if choice.export is not None:
+        return choice.export
+    from flame.export.run import export_run
+
+    return export_run(choice.run, checkpoint=choice.checkpoint, trust_remote_code=trust_remote_code)
+
+
+def load(folder: Path, trust_remote_code: bool) -> "PreTrainedModel":
+    """In bfloat16 on a GPU and float32 on a CPU, as training is by default."""
+    import torch
+    from transformers.utils.logging import disable_progress_bar
+
+    from flame.export.loading import load_exported
+    from flame.models.libraries import require_fla_device
+
+    disable_progress_bar()
+    model = load_exported(folder, trust_remote_code).eval()
+    if not torch.cuda.is_available():
+        require_fla_device(model.config, torch.device("cpu"))
+        return model.float()
+    # Not the buffers: RoPE's frequencies need their precision.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(torch.bfloat16)
+    return model.cuda()
+
+
+def _exports(run: Path, saved: dict[int | None, Path]) -> dict[int, Path]:
+    """Whole exports by step, without those of a step that a rewind dropped or trained again."""
+    shelved = (RunSettings.read(run).checkpoints / SUPERSEDED).glob("step-*")
+    dropped = {read_manifest(path).checksum for path in shelved if has_manifest(path)}
+    found = {}
+    for folder in [*sorted(run.glob("export/step-*")), run]:
+        record = read_record(folder / EXPORT_RECORD)
+        origin = record.get("origin")
+        if not origin or not all((folder / name).exists() for name in record["files"]):
+            continue
+        step, checksum = origin["step"], origin["checkpoint_checksum"]
+        is_current = checksum not in dropped
+        if step in saved:
+            is_current = checksum == read_manifest(saved[step]).checksum
+        if is_current:
+            found[step] = folder
+    return found

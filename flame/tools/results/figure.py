@@ -1,0 +1,228 @@
+"""One picture of one or several runs, with tokens along every axis."""
+
+import textwrap
+from collections.abc import Sequence
+from itertools import cycle
+from typing import IO, Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, PercentFormatter
+
+from flame.metrics.progress import short_count
+from flame.run_folder import PICTURE_MARK
+from flame.tools.results.history import History, differences, labels
+
+# A longer curve is drawn as this many means, in a band of their extremes so that spikes show.
+CURVE_POINTS = 400
+MIX_POINTS = 60
+MOST_DIFFERENCES = 12
+# The loss axis is fitted to what follows this share of the run, which the first fall would dwarf.
+OPENING = 0.02
+
+_STYLE: Any = {
+    "text.parse_math": False,  # A $ in a folder's name is a dollar sign.
+    "font.size": 9,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titleweight": "bold",
+    "grid.color": "0.92",
+    "legend.frameon": False,
+}
+_RESTART: Any = {"linestyle": ":", "linewidth": 1.2}
+_SKIP: Any = {"marker": "x", "linestyle": "none", "markersize": 6}
+_SOURCE_DASHES: Any = ("--", ":", "-.")
+
+
+@matplotlib.rc_context(_STYLE)
+def save_figure(histories: Sequence[History], file: IO[bytes], format: str) -> None:
+    draw(histories).savefig(file, format=format, dpi=110, metadata={"Creator": PICTURE_MARK})
+
+
+@matplotlib.rc_context(_STYLE)
+def draw(histories: Sequence[History]) -> Figure:
+    notes = _difference_lines(histories)
+    figure = Figure(figsize=(13, 7.2 + 0.17 * len(notes)), layout="constrained")
+    loss, validation, rate, norm, speed, mix = figure.subplots(2, 3).flat
+    curves = (
+        (loss, "loss", "Training loss"),
+        (rate, "lr", "Learning rate"),
+        (norm, "grad_norm", "Gradient norm"),
+        (speed, "tokens_per_s", "Tokens a second"),
+    )
+    for axes, key, title in curves:
+        axes.set_title(title)
+        for index, history in enumerate(histories):
+            _curve(axes, history.tokens_at(history.training["step"]), history.training[key], index)
+            _mark_events(axes, history, index, with_skips=axes in (loss, norm))
+    _fit_loss_axis(loss, histories)
+    _scale_norm_axis(norm, histories)
+    rate.set_ylim(bottom=0)
+    speed.set_ylim(0, speed.get_ylim()[1] * 1.05)
+    speed.yaxis.set_major_formatter(FuncFormatter(_tick))
+    _validation(validation, histories)
+
+    by_tokens = [loss, validation, rate, norm, speed]
+    if len(histories) == 1:
+        _mix_over_time(mix, histories[0])
+        by_tokens.append(mix)
+    else:
+        _mix_by_run(mix, histories)
+    end = max(history.tokens_at(history.training["step"][-1]) for history in histories)
+    for axes in by_tokens:
+        axes.set_xlim(0, 1.02 * end or 1)
+        axes.set_xlabel("tokens")
+        axes.xaxis.set_major_formatter(FuncFormatter(_tick))
+    _legend(figure, histories)
+    if notes:
+        figure.supxlabel("\n".join(notes), x=0.01, ha="left", family="monospace", fontsize=9)
+    return figure
+
+
+def _tick(value: float, _: object) -> str:
+    return short_count(value).replace("G", "B")
+
+
+def _bins(count: int, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where each of at most `most` runs of neighbours starts, and their lengths."""
+    starts = np.unique(np.linspace(0, count, most, endpoint=False).astype(int))
+    return starts, np.diff(starts, append=count)
+
+
+def _curve(axes: Axes, x: np.ndarray, y: np.ndarray, index: int) -> None:
+    x, y, colour = x[np.isfinite(y)], y[np.isfinite(y)], f"C{index}"
+    if len(y) > CURVE_POINTS:
+        starts, sizes = _bins(len(y), CURVE_POINTS)
+        low, high = np.minimum.reduceat(y, starts), np.maximum.reduceat(y, starts)
+        x, y = (np.add.reduceat(values, starts) / sizes for values in (x, y))
+        axes.fill_between(x, low, high, color=colour, alpha=0.25, linewidth=0.5)
+    axes.plot(x, y, color=colour, linewidth=1.3, marker="." if len(y) < 3 else "")
+
+
+def _mark_events(axes: Axes, history: History, index: int, with_skips: bool) -> None:
+    frame, colour = axes.get_xaxis_transform(), f"C{index}"
+    restarts = history.tokens_at(history.restarts)
+    axes.vlines(restarts, 0, 1, color=colour, transform=frame, label="restarts", **_RESTART)
+    if with_skips and len(skips := history.tokens_at(history.skips)):
+        skips = skips[:: -(-len(skips) // CURVE_POINTS)]
+        height = np.full(len(skips), 0.975 - 0.03 * index)
+        axes.plot(skips, height, color=colour, transform=frame, label="skips", **_SKIP)
+
+
+def _fit_loss_axis(axes: Axes, histories: Sequence[History]) -> None:
+    tails = [
+        h.training["loss"][h.training["step"] > OPENING * h.training["step"][-1]] for h in histories
+    ]
+    shown = np.concatenate(tails)
+    shown = shown[np.isfinite(shown)]
+    if len(shown) and (margin := 0.05 * np.ptp(shown)):
+        axes.set_ylim(shown.min() - margin, shown.max() + margin)
+
+
+def _scale_norm_axis(axes: Axes, histories: Sequence[History]) -> None:
+    norms = np.concatenate([history.training["grad_norm"] for history in histories])
+    norms = norms[norms > 0]
+    if len(norms) and norms.max() > 20 * norms.min():
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(FuncFormatter(_tick))
+    else:
+        axes.set_ylim(bottom=0)
+
+
+def _validation(axes: Axes, histories: Sequence[History]) -> None:
+    # A loss per token says nothing across tokenizers.
+    measure = "bits_per_byte" if "model.tokenizer_path" in differences(histories) else "loss"
+    axes.set_title(f"Validation {measure.replace('_', ' ')}")
+    legend: dict[str, Line2D] = {}
+    for index, history in enumerate(histories):
+        lines, colour = history.validation, f"C{index}"
+        x = np.where(np.isnan(lines["tokens"]), history.tokens_at(lines["step"]), lines["tokens"])
+        marker = "o" if len(x) <= 40 else ""
+        axes.plot(x, lines[f"val_{measure}"], color=colour, marker=marker, markersize=4)
+        for name in lines.names_under("val_sources"):
+            if name not in legend:
+                dashes = _SOURCE_DASHES[len(legend) % len(_SOURCE_DASHES)]
+                legend[name] = Line2D([], [], color="0.3", linestyle=dashes, linewidth=1)
+            style: Any = {"linestyle": legend[name].get_linestyle(), "linewidth": 1, "marker": "."}
+            axes.plot(x, lines["val_sources", name, measure], color=colour, **style)
+    if legend:
+        axes.legend(legend.values(), map(_shortened, legend), fontsize=8)
+    if not any(len(history.validation) for history in histories):
+        _say(axes, "none yet: see validation.dataset")
+
+
+def _mix_over_time(axes: Axes, history: History) -> None:
+    axes.set_title("Data mix")
+    if not (mix := history.mix):
+        return _say(axes, "not logged")
+    starts, sizes = _bins(len(history.training), min(MIX_POINTS, len(history.training)))
+    tokens = np.array([np.add.reduceat(values, starts) for values in mix.values()])
+    ends = history.tokens_at(history.training["step"][starts + sizes - 1])
+    shares = tokens / np.maximum(tokens.sum(0), 1)
+    shares = np.hstack([shares[:, :1], shares])
+    areas = axes.stackplot(np.append(0, ends), shares, step="pre", colors=_source_colours(len(mix)))
+    axes.set_ylim(0, 1)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(
+        areas[::-1], map(_shortened, reversed(mix)), frameon=True, fontsize=8, loc="lower left"
+    )
+
+
+def _mix_by_run(axes: Axes, histories: Sequence[History]) -> None:
+    axes.set_title("Data mix")
+    mixes = [{name: tokens.sum() for name, tokens in h.mix.items()} for h in histories]
+    if not (names := list(dict.fromkeys(name for mix in mixes for name in mix))):
+        return _say(axes, "not logged")
+    places, left, bars = np.arange(len(mixes)), np.zeros(len(mixes)), []
+    for name, colour in zip(names, _source_colours(len(names)), strict=True):
+        shares = [mix.get(name, 0) / max(sum(mix.values()), 1) for mix in mixes]
+        bars.append(axes.barh(places, shares, 0.7, left, color=colour))
+        left = left + shares
+    axes.set_yticks(places, [_shortened(label, 14) for label in labels(histories)])
+    # The lower part of the panel is left to the legend.
+    axes.set(xlim=(0, 1), ylim=(len(mixes) * (1.15 + 0.1 * min(len(names), 10)) - 0.5, -0.5))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(False)
+    axes.legend(bars, map(_shortened, names), fontsize=8, loc="lower left")
+
+
+def _source_colours(count: int) -> list[Any]:
+    """Paler than the runs' colours, so that neither is taken for the other."""
+    palette = cycle(matplotlib.colormaps["Set2"]([0, 2, 3, 4, 5, 6, 7, 1]).tolist())
+    return [tuple(next(palette)) for _ in range(count)]
+
+
+def _legend(figure: Figure, histories: Sequence[History]) -> None:
+    entries = [(Line2D([], [], color=f"C{i}"), name) for i, name in enumerate(labels(histories))]
+    if any(len(history.restarts) for history in histories):
+        entries.append((Line2D([], [], color="0.3", **_RESTART), "restart"))
+    if any(len(history.skips) for history in histories):
+        entries.append((Line2D([], [], color="0.3", **_SKIP), "skipped step"))
+    handles, names = zip(*entries, strict=True)
+    columns = max(1, 130 // (max(map(len, names)) + 8))
+    figure.legend(handles, names, loc="outside upper left", ncols=columns, fontsize=11)
+
+
+def _difference_lines(histories: Sequence[History]) -> list[str]:
+    changed = differences(histories)
+    width = max(map(len, changed), default=0)
+    lines = [f"{key:<{width}}  {' | '.join(values)}" for key, values in changed.items()]
+    if len(lines) > MOST_DIFFERENCES:
+        lines[MOST_DIFFERENCES:] = [f"and {len(lines) - MOST_DIFFERENCES} more"]
+    heading = [f"Settings that differ ({' | '.join(labels(histories))})"] if lines else []
+    return [textwrap.wrap(line, 160, max_lines=1)[0] for line in heading + lines]
+
+
+def _shortened(name: str, most: int = 44) -> str:
+    return name if len(name) <= most else f"\u2026{name[1 - most :]}"
+
+
+def _say(axes: Axes, text: str) -> None:
+    axes.text(0.5, 0.5, text, color="0.4", ha="center", transform=axes.transAxes)
+    axes.set_yticks([])

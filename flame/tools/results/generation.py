@@ -1,0 +1,60 @@
+"""Continuing a prompt."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from flame.data.tokenizers.tokenizer import Tokenizer
+from flame.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float  # 0 takes the likeliest token.
+    top_k: int
+    top_p: float
+    seed: int
+
+
+def continue_prompt(model: Any, tokenizer: Tokenizer, prompt: str, sampling: Sampling) -> str:
+    """The prompt and what follows it, up to the end of the document."""
+    # Framed as a training document is. Without a BOS, a document begins after the last one's EOS.
+    ids = tokenizer.encode_documents([prompt])[0].tolist()[:-1] or [tokenizer.eos_id]
+    text_config = model.config.get_text_config()
+    limit = getattr(text_config, "max_position_embeddings", None)
+    room = limit - len(ids) if limit else sampling.max_new_tokens
+    if room < 1:
+        raise UserError(
+            f"The prompt is {len(ids)} tokens, and the model has {limit} positions. Shorten it."
+        )
+    drawing = {
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+    }
+    inputs = torch.tensor([ids], device=model.device)
+    torch.manual_seed(sampling.seed)
+    output = model.generate(
+        input_ids=inputs,
+        attention_mask=torch.ones_like(inputs),
+        max_new_tokens=min(room, sampling.max_new_tokens),
+        do_sample=sampling.temperature > 0,
+        **(drawing if sampling.temperature > 0 else {}),
+        use_cache=True,
+        eos_token_id=tokenizer.eos_id,
+        pad_token_id=tokenizer.eos_id,
+        # A model's vocabulary may be padded past the tokenizer's.
+        suppress_tokens=list(range(tokenizer.vocab_size, text_config.vocab_size)) or None,
+    )
+    new = output[0, len(ids) :].tolist()
+    if new[-1] == tokenizer.eos_id:
+        new.pop()
+    elif room < sampling.max_new_tokens:
+        logger.info("Stopped at the last of the model's %d positions.", limit)
+    # Decoded together, because the space before a word can depend on what precedes it.
+    return tokenizer.decode([*ids[tokenizer.adds_bos :], *new] if prompt else new)

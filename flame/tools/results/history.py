@@ -1,0 +1,153 @@
+"""What a run folder says about its run so far. The run may still be writing to it."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tomli
+
+from flame.errors import UserError
+from flame.run_folder import ASSETS, CONFIG, JOB_FILE, METRICS_FILE, STARTS_FILE
+from flame.tools.results.columns import Columns, read_columns
+
+logger = logging.getLogger(__name__)
+
+# They differ between any two runs, or between two installations.
+_NOT_RECIPE = {"job.dump_folder", "model's transformers_version", "model's _name_or_path"}
+_FIRST_LISTED = ("optimizer", "lr_scheduler", "training", "model", "lora", "float8", "validation")
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Some lines of metrics.jsonl, in the order of their steps."""
+
+    columns: Columns
+
+    def __len__(self) -> int:
+        return len(self.columns["step",])
+
+    def __getitem__(self, key: str | tuple[str, ...]) -> np.ndarray:
+        path = (key,) if isinstance(key, str) else key
+        return self.columns[path] if path in self.columns else np.full(len(self), np.nan)
+
+    def names_under(self, key: str) -> list[str]:
+        return list(dict.fromkeys(path[1] for path in self.columns if path[0] == key and path[1:]))
+
+
+@dataclass(frozen=True)
+class History:
+    run: Path
+    training: Lines
+    validation: Lines
+    # The steps that the run was started again after.
+    restarts: np.ndarray
+    # By dotted key, with the fields of the model's config.
+    recipe: dict[str, Any]
+
+    def tokens_at(self, steps: np.ndarray) -> np.ndarray:
+        known = np.isfinite(self.training["tokens"])
+        logged, tokens = (np.append(0, self.training[key][known]) for key in ("step", "tokens"))
+        return np.interp(steps, logged, tokens)
+
+    @property
+    def skips(self) -> np.ndarray:
+        """The logged steps at which, or shortly before which, a step was skipped."""
+        counts = np.nan_to_num(self.training["skipped_steps"])
+        return self.training["step"][np.diff(counts, prepend=0) > 0]
+
+    @property
+    def mix(self) -> dict[str, np.ndarray]:
+        """Each source's tokens in the logged steps."""
+        names = self.training.names_under("source_tokens")
+        return {name: np.nan_to_num(self.training["source_tokens", name]) for name in names}
+
+
+def read_history(run: Path) -> History:
+    path = run / METRICS_FILE
+    if not run.is_dir():
+        raise UserError(f"{run} is not a folder. Give a run's job.dump_folder.")
+    if not path.is_file() and not (run / JOB_FILE).is_file():
+        inside = sorted(str(file.parent) for file in run.glob(f"*/{METRICS_FILE}"))
+        hint = f", such as {inside[0]}" if inside else ""
+        raise UserError(f"{run} is no run: it has no {METRICS_FILE}. Give a job.dump_folder{hint}.")
+    try:
+        lines, unreadable = _read_lines(path)
+        restarts = _read_lines(run / STARTS_FILE)[0]["step"][1:]
+        recipe = _read_recipe(run)
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or run}: {error.strerror}.") from None
+    if unreadable:
+        logger.warning("%s: left out %d half-written or damaged line(s).", path, unreadable)
+    is_training = np.isfinite(lines["loss"]) | np.isfinite(lines["lr"])
+    if not is_training.any():
+        raise UserError(f"{run} has logged no step yet. Try again once it has, or see its logs/.")
+    is_validation = np.isfinite(lines["val_loss"]) | ~is_training
+    return History(run, _only(lines, is_training), _only(lines, is_validation), restarts, recipe)
+
+
+def labels(histories: Sequence[History]) -> list[str]:
+    """The shortest ends of the folders' paths that tell them apart."""
+    paths = [history.run.resolve().parts for history in histories]
+    for length in range(1, max(map(len, paths))):
+        ends = ["/".join(path[-length:]) for path in paths]
+        if len(set(ends)) == len(set(paths)):
+            return ends
+    return [str(history.run) for history in histories]
+
+
+def differences(histories: Sequence[History]) -> dict[str, list[str]]:
+    """Each run's value of every setting that is not the same in all of them."""
+    keys = sorted({key for history in histories for key in history.recipe}, key=_importance)
+    spelt = {key: [_spell(history, key) for history in histories] for key in keys}
+    return {key: values for key, values in spelt.items() if len(set(values) - {"?"}) > 1}
+
+
+def _importance(key: str) -> tuple[int, str]:
+    """What changes the curves comes first, since a picture has room for only so many lines."""
+    first = (place for place, start in enumerate(_FIRST_LISTED) if key.startswith(start))
+    return next(first, len(_FIRST_LISTED)), key
+
+
+def _spell(history: History, key: str) -> str:
+    if not history.recipe:
+        return "?"
+    value = history.recipe.get(key)
+    if isinstance(value, list):
+        return ",".join(map(str, value)) or "unset"
+    if value in (None, ""):
+        return "unset"
+    return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def _read_lines(path: Path) -> tuple[Lines, int]:
+    columns, unreadable = read_columns(path) if path.is_file() else ({}, 0)
+    lines = Lines(columns or {("step",): np.empty(0)})
+    has_step = np.isfinite(lines["step"])
+    return _only(lines, has_step), unreadable + int((~has_step).sum())
+
+
+def _only(lines: Lines, chosen: np.ndarray) -> Lines:
+    if chosen.all():
+        return lines
+    return Lines({key: column[chosen] for key, column in lines.columns.items()})
+
+
+def _read_recipe(run: Path) -> dict[str, Any]:
+    recipe: dict[str, Any] = {}
+    job, model = run / JOB_FILE, run / ASSETS / CONFIG
+    try:
+        sections = tomli.loads(job.read_text("utf-8-sig")) if job.is_file() else {}
+        fields = json.loads(model.read_bytes()) if model.is_file() else {}
+    except ValueError as error:
+        logger.warning("The recipe of %s is left out, as it cannot be read: %s.", run, error)
+        return {}
+    for section, keys in sections.items():
+        recipe |= {f"{section}.{key}": keys[key] for key in keys if isinstance(keys, dict)}
+    recipe |= {f"model's {name}": value for name, value in fields.items()}
+    # The model's own fields say the same, one at a time.
+    recipe.pop("model.overrides" if fields else "", None)
+    return {key: value for key, value in recipe.items() if key not in _NOT_RECIPE}

@@ -1,0 +1,107 @@
+"""Runs in a few lines of text each."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from flame.config.validation import SOURCE_KEYS
+from flame.metrics.progress import short_count
+from flame.tools.results.history import History, differences, labels
+
+
+def summarise(histories: Sequence[History]) -> str:
+    blocks = [_describe(history) for history in histories]
+    if len(histories) > 1:
+        blocks.append(_compare(histories))
+    if _validated_differently(histories):
+        blocks.append(
+            "These runs did not validate on the same rows. They do with equal validation keys,\n"
+            "tokenizer and seq_len, and either an equal global batch or validation.steps -1."
+        )
+    return "\n\n".join(blocks)
+
+
+def _describe(history: History) -> str:
+    training = history.training
+    step, steps = int(training["step"][-1]), history.recipe.get("training.steps")
+    title = f"{history.run}: step {step:,}" + (f" of {steps:,}" if isinstance(steps, int) else "")
+    skipped = int(np.nan_to_num(training["skipped_steps"][-1]))
+    rows = [
+        ("loss", _training_loss(history)),
+        *_validation(history),
+        ("speed", _speed(history)),
+        ("data", _mix(history)),
+        (
+            "events",
+            f"{_counted(skipped, 'skipped step')}, {_counted(len(history.restarts), 'restart')}",
+        ),
+    ]
+    lines = [f"  {name:<11}{text}" for name, text in rows if text]
+    return "\n".join([f"{title}, {history.tokens_at(np.array(step)):,.0f} tokens", *lines])
+
+
+def _training_loss(history: History) -> str:
+    losses = history.training["loss"]
+    last = f"{losses[-1]:.4f}" if np.isfinite(losses[-1]) else "not finite"
+    recent = _finite(losses[-max(len(losses) // 10, 1) :])
+    return f"{last}; {recent.mean():.4f} over the last tenth" if len(recent) > 1 else last
+
+
+def _validation(history: History) -> list[tuple[str, str]]:
+    lines = history.validation
+    if not len(lines):
+        return []
+    losses, steps = lines["val_loss"], lines["step"]
+    text = f"{losses[-1]:.4f} at step {steps[-1]:,.0f}"
+    if np.isfinite(bits := lines["val_bits_per_byte"][-1]):
+        text += f", ppl {lines['val_perplexity'][-1]:.5g}, {bits:.3f} bits/byte"
+    rows = [("validation", text)]
+    if np.isfinite(losses).any() and (best := np.nanargmin(losses)) != len(losses) - 1:
+        rows.append(("", f"lowest {losses[best]:.4f}, at step {steps[best]:,.0f}"))
+    for name in lines.names_under("val_sources"):
+        if np.isfinite(loss := lines["val_sources", name, "loss"][-1]):
+            rows.append(("", f"{loss:.4f} on {name}"))
+    return rows
+
+
+def _speed(history: History) -> str:
+    speed, mfu, memory = (
+        _finite(history.training[key]) for key in ("tokens_per_s", "mfu", "memory_gib")
+    )
+    parts = [
+        f"{short_count(float(np.median(speed)))} tokens/s (median)" if len(speed) else "",
+        f"mfu {np.median(mfu):.0%}" if len(mfu) else "",
+        f"peak {memory.max():.1f} GiB" if len(memory) else "",
+    ]
+    return ", ".join(part for part in parts if part)
+
+
+def _mix(history: History) -> str:
+    totals = {name: tokens.sum() for name, tokens in history.mix.items()}
+    whole = sum(totals.values()) or 1
+    return ", ".join(f"{total / whole:.0%} {name}" for name, total in totals.items())
+
+
+def _compare(histories: Sequence[History]) -> str:
+    changed = differences(histories)
+    if not changed:
+        return "No setting is known to differ."
+    lines = [f"Settings that differ ({' | '.join(labels(histories))}):"]
+    width = max(map(len, changed))
+    lines += [f"  {key:<{width}}  {' | '.join(values)}" for key, values in changed.items()]
+    return "\n".join(lines)
+
+
+def _validated_differently(histories: Sequence[History]) -> bool:
+    validated = [history for history in histories if len(history.validation)]
+    sizes = _finite(np.array([history.validation["val_tokens"][-1] for history in validated]))
+    sources = {f"validation.{key}" for key in SOURCE_KEYS if key != "streaming"}
+    return len(set(sizes)) > 1 or bool(sources & differences(validated).keys())
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return values[np.isfinite(values)]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

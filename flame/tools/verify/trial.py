@@ -1,0 +1,104 @@
+"""A job cut down to one cheap step that still uses every part of its layout."""
+
+import re
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from flame.config.layout import plan_batch, resolve_layout
+from flame.config.schema import Float8Config, JobConfig, TrainingConfig
+from flame.config.sources import merge_tables
+from flame.config.validation import SOURCE_KEYS, ValidationConfig
+from flame.task_definition import owner_of
+
+# Long enough for several of the attention kernels' blocks.
+LONGEST_ROW = 512
+# What differs between layouts by design: random masks, and losses taken over a microbatch.
+NOISE_FIELDS = re.compile(r"drop|jitter|aux_loss_(coef|scale)")
+
+
+def cut_down(config: JobConfig, world_size: int, model_fields: dict[str, Any]) -> JobConfig:
+    parallelism, training = config.parallelism, config.training
+    layout = resolve_layout(parallelism, world_size)
+    # Each rank's share of a row stays a multiple of 16 tokens, as float8 needs.
+    unit = 32 * layout.context * layout.tensor
+    length = min(training.seq_len, max(unit, LONGEST_ROW // unit * unit))
+    piece = min(training.context_len or length, max(2, length * 2 // 5))
+    if owner_of(model_fields.get("model_type", "")):
+        # The tokens of its other inputs have to fit, and their number stays as it is.
+        length, piece = training.seq_len, training.context_len or training.seq_len
+
+    plan = plan_batch(training, parallelism, layout)
+    microbatches = min(plan.pipeline_microbatches, 2 * layout.pipeline)
+    rows = microbatches * min(2, plan.microstep_rows // plan.pipeline_microbatches)
+    layers = max(2, layout.pipeline * (2 if parallelism.is_interleaved else 1))
+    model = config.model
+    # Only transformers' models can be built smaller. Any other is checked whole.
+    if "model_type" in model_fields:
+        changes = _model_changes(model_fields, layers, length)
+        model = replace(model, overrides=merge_tables(model.overrides, changes), pretrained=None)
+    return replace(
+        config,
+        model=model,
+        validation=ValidationConfig(),
+        parallelism=replace(
+            parallelism,
+            pipeline_parallel_split_points=(),
+            pipeline_parallel_microbatches=microbatches,
+        ),
+        training=replace(
+            on_mock_data(training),
+            seq_len=length,
+            context_len=piece,
+            batch_size=rows,
+            gradient_accumulation_steps=min(2, plan.accumulation),
+            global_batch_size=None,
+            max_norm=0,  # Clipping would rescale the gradients before they are read.
+            skip_nan_inf=True,
+            steps=2,
+        ),
+    )
+
+
+def in_float32(config: JobConfig, model_fields: dict[str, Any]) -> JobConfig:
+    """The same layout, with nothing that changes the rounding."""
+    plain: dict[str, Any] = {
+        "mixed_precision_param": "float32",
+        "mixed_precision_reduce": "float32",
+    }
+    # On a GPU, these kernels and delta_net's chunked one have no float32 form.
+    model = replace(config.model, converters=())
+    if model.attention in ("flash", "cudnn"):
+        model = replace(model, attention="auto")
+    if model_fields.get("model_type") == "delta_net":
+        model = replace(model, overrides=model.overrides | {"attn_mode": "fused_recurrent"})
+    return replace(
+        config,
+        model=model,
+        float8=Float8Config(),
+        parallelism=replace(config.parallelism, enable_async_tensor_parallel=False),
+        training=replace(config.training, compile=False, **plain),
+    )
+
+
+def on_mock_data(training: TrainingConfig) -> TrainingConfig:
+    defaults = {name: getattr(TrainingConfig(), name) for name in SOURCE_KEYS}
+    return replace(replace(training, **defaults), dataset=("mock",), transforms=())
+
+
+def _model_changes(fields: dict[str, Any], layers: int, length: int) -> dict[str, Any]:
+    if task := owner_of(fields["model_type"]):
+        shrink = partial(_model_changes, layers=layers, length=length)
+        return task.trial_overrides(fields, shrink, _without_noise)
+    changes: dict[str, Any] = {"num_hidden_layers": layers}
+    if kinds := fields.get("layer_types"):
+        # Every kind of layer, as far as there is room.
+        changes["layer_types"] = (list(dict.fromkeys(kinds)) * layers)[:layers]
+    if window := fields.get("sliding_window"):
+        changes["sliding_window"] = min(window, max(1, length // 4))
+    return changes | _without_noise(fields)
+
+
+def _without_noise(fields: dict[str, Any]) -> dict[str, Any]:
+    noisy = [n for n, v in fields.items() if NOISE_FIELDS.search(n) and isinstance(v, float) and v]
+    return dict.fromkeys(noisy, 0.0)

@@ -1,0 +1,119 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import xxhash
+
+from flame.cli import data
+from flame.errors import UserError
+from tests.support.jobs import read_metrics, run_tiny, tiny_job
+
+
+@pytest.fixture(autouse=True)
+def one_rank(monkeypatch):
+    for name in ("NNODE", "NGPU", "LOG_RANK"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def shown(capsys, argv, first, last):
+    capsys.readouterr()
+    assert data.main(["show", *argv, "--from", str(first), "--to", str(last)]) == 0
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+def hashes(lines):
+    by_step = {}
+    for line in lines:
+        digest = xxhash.xxh3_64_intdigest(np.array(line["input_ids"], "<i4").tobytes(), line["row"])
+        by_step[line["step"]] = (by_step.get(line["step"], 0) + digest) % 2**64
+    return [f"{digest:016x}" for digest in by_step.values()]
+
+
+def test_show_takes_the_global_batch_from_the_launcher(tmp_path, capsys, monkeypatch):
+    argv = tiny_job(tmp_path, training__global_batch_size=None, training__batch_size=2)
+    monkeypatch.setenv("NGPU", "3")
+    lines = shown(capsys, argv, 2, 3)
+    assert [(line["step"], line["row"]) for line in lines] == [
+        (step, row) for step in (2, 3) for row in range(6)
+    ]
+    assert lines == shown(capsys, argv, 1, 3)[6:]
+    for line in lines:
+        assert list(line) == ["step", "row", "input_ids", "text", "labels"]
+        assert line["text"].replace("<|endoftext|>", "\u0100") == "".join(
+            map(chr, line["input_ids"])
+        )
+
+
+def test_show_gives_the_rows_that_a_run_in_stages_saw(tmp_path, capsys):
+    def job(rows, **settings):
+        sizes = {"training__global_batch_size": rows, "training__batch_size": 2}
+        return tiny_job(tmp_path, checkpoint__interval=2, **sizes, **settings)
+
+    assert run_tiny(job(4, training__stop_at_step=3)) == 0
+    assert run_tiny(job(8, training__stop_at_step=5)) == 0
+    afresh = {"checkpoint__exclude_from_loading": "dataloader"}
+    assert run_tiny(job(6, training__stop_at_step=7, **afresh)) == 0
+    foreseen = hashes(shown(capsys, job(None), 8, 9))
+    assert run_tiny(job(None, training__stop_at_step=9)) == 0
+    trained = [line["data_hash"] for line in read_metrics(tmp_path / "run")]
+    assert hashes(shown(capsys, job(None), 1, 9)) == trained
+    assert foreseen == trained[7:]
+    shutil.rmtree(tmp_path / "run/checkpoint/step-2")
+    assert hashes(shown(capsys, job(None), 2, 4)) == trained[1:4]
+
+
+def test_show_keeps_the_first_seed_as_the_run_does(tmp_path, capsys):
+    assert run_tiny(tiny_job(tmp_path, training__stop_at_step=2)) == 0
+    later = tiny_job(tmp_path, training__stop_at_step=4, training__seed=7)
+    assert run_tiny(later) == 0
+    trained = [line["data_hash"] for line in read_metrics(tmp_path / "run")]
+    assert hashes(shown(capsys, later, 1, 4)) == trained
+
+
+def test_show_refuses_changed_files_unless_the_data_starts_afresh(tmp_path, capsys):
+    (path := tmp_path / "own.jsonl").write_text('{"text": "before"}\n')
+    argv = tiny_job(tmp_path, training__dataset=path, training__stop_at_step=1)
+    assert run_tiny(argv) == 0
+    path.write_text('{"text": "after"}\n')
+    with pytest.raises(UserError, match="exclude_from_loading dataloader"):
+        shown(capsys, argv, 1, 1)
+    afresh = [*argv, "--checkpoint.exclude_from_loading", "dataloader"]
+    assert shown(capsys, afresh, 1, 1)[0]["text"].startswith("after")
+
+
+def test_show_warns_if_the_checkpoint_between_two_stages_is_gone(tmp_path, capsys, caplog):
+    def job(rows, **settings):
+        return tiny_job(tmp_path, training__global_batch_size=rows, **settings)
+
+    assert run_tiny(job(4, training__stop_at_step=2)) == 0
+    assert run_tiny(job(8, training__stop_at_step=4)) == 0
+    shutil.rmtree(tmp_path / "run/checkpoint/step-2")
+    trained = [line["data_hash"] for line in read_metrics(tmp_path / "run")]
+    assert hashes(shown(capsys, job(4), 1, 2)) == trained[:2]
+    assert "Between steps 1 and 4 the global batch changed" in caplog.text
+
+
+def test_tokenize_gives_shards_with_the_same_rows(tmp_path, capsys):
+    argv, output = tiny_job(tmp_path), tmp_path / "my [bold]shards"
+    assert data.main(["tokenize", *argv, "--output", str(output)]) == 0
+    printed = capsys.readouterr()
+    assert f"--training.dataset '{output}'" in printed.out
+    assert "100%" in printed.err
+    from_shards = tiny_job(tmp_path, training__dataset=output)
+    assert shown(capsys, from_shards, 1, 30) == shown(capsys, argv, 1, 30)
+
+
+@pytest.mark.parametrize(
+    ("words", "told"),
+    [
+        ([], "Name show or tokenize"),
+        (["show", "--from", "0"], "steps count from 1"),
+        (["show", "--from", "3", "--to", "2"], "--to is the later"),
+        (["show", "--model.config", "x.json"], "Set model.tokenizer_path"),
+        (["show", "--training.dataset", "missing.jsonl"], "does not exist"),
+    ],
+)
+def test_mistakes_are_named(words, told):
+    with pytest.raises(UserError, match=told):
+        data.main(words)

@@ -1,0 +1,85 @@
+"""Each how-to's commands run as they are written, but for their sizes."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.data.corpus import documents, write
+from tests.support.jobs import read_metrics
+from tests.test_manual import ROOT, blocks
+
+STEPS = "--training.steps=3 --training.seq_len=32 --training.compile=false --metrics.log_freq=1"
+ROWS = "--training.global_batch_size=2 --training.batch_size=1 --validation.steps=1"
+NARROW = {"hidden_size": 32, "num_hidden_layers": 1, "num_heads": 2, "intermediate_size": 64}
+SMALL_MODEL = " ".join(f"--model.overrides.{field}={size}" for field, size in NARROW.items())
+SCALED = {"NGPU=8": "NGPU=2", "stop_at_step 100": "stop_at_step 1", "at_step 200": "at_step 2"}
+# Only what computes is shrunk: a plan and a SLURM script are of the real job.
+FLAME = """flame() {
+  case $1 in
+    train | verify | data) "$PYTHON" -m flame "$@" $SMALL ;;
+    *) "$PYTHON" -m flame "$@" ;;
+  esac
+}
+"""
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def follow(tmp_path):
+    def follow(page, more_flags=""):
+        page = ROOT / "docs" / page
+        names = re.findall(r"Save this as `(.*?)`", page.read_text())
+        for name, recipe in zip(names, blocks(page, "toml"), strict=True):
+            (tmp_path / name).write_text(recipe)
+        script = "".join(blocks(page, "bash"))
+        for real, small in SCALED.items():
+            script = script.replace(real, small)
+        done = subprocess.run(
+            ["bash", "-ec", FLAME + script],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHON": sys.executable, "SMALL": f"{STEPS} {ROWS} {more_flags}"},
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    (tmp_path / "corpus").mkdir()
+    write(tmp_path / "corpus/a.jsonl", documents(50))
+    write(tmp_path / "held-out.jsonl", documents(5, tag="h"))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    return follow
+
+
+def losses(run):
+    return {line["step"]: line["loss"] for line in read_metrics(run) if "loss" in line}
+
+
+def test_the_first_run(follow, tmp_path):
+    output = follow("how-to/first-run.md", SMALL_MODEL)
+    assert json.loads(next(line for line in output.splitlines() if line[:1] == "{"))["step"] == 1
+    assert losses(tmp_path / "exp/first") == pytest.approx({1: 10.8, 2: 10.8, 3: 10.8}, abs=0.2)
+    assert (tmp_path / "exp/first/report.png").exists() and "The history of" in output
+
+
+def test_continuing_a_model(follow, tmp_path):
+    follow("how-to/continue-a-model.md", "--training.steps=1")
+    whole, adapted = losses(tmp_path / "exp/continued"), losses(tmp_path / "exp/lora")
+    assert whole == pytest.approx(adapted, rel=1e-4) and whole[1] < 8
+    assert (tmp_path / "exp/lora/adapter_model.safetensors").exists()
+
+
+def test_scaling_up(follow, tmp_path):
+    script = follow("how-to/scale-up.md", SMALL_MODEL)
+    assert list(losses(tmp_path / "exp/big")) == [1, 2]
+    assert "#SBATCH --nodes=4" in script and 'dump_folder = "exp/big"' in script
+
+
+def test_extending(follow, tmp_path):
+    follow("extending.md")
+    assert [len(losses(run)) for run in (tmp_path / "exp").iterdir()] == [3, 3, 3]

@@ -1,0 +1,165 @@
+"""`flame report`, on run folders that are written here."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+from matplotlib.image import imread
+
+from flame.cli.report import main
+from flame.errors import UserError
+from flame.tools.results import columns
+from flame.tools.results.figure import draw
+from flame.tools.results.history import read_history
+from flame.tools.results.report import report_on_itself
+from flame.tools.results.summary import summarise
+from tests.support.jobs import run_tiny, tiny_job
+from tests.support.ranks import run_ranks
+
+
+def make_run(run, steps=10, step_tokens=100, lr=0.1, starts=(0,), skipped_at=math.inf, spike=None):
+    (run / "logs").mkdir(parents=True)
+    lines = []
+    for step in range(1, steps + 1):
+        line = {"step": step, "loss": 99 if step == spike else 1 + 1 / step, "grad_norm": 2.0}
+        line |= {"lr": lr, "tokens": step * step_tokens, "tokens_per_s": 5e3, "mfu": None}
+        line |= {"skipped_steps": int(step >= skipped_at), "data_hash": "00ff"}
+        lines.append(line | {"source_tokens": {"a.b": 75, "_c $x^$": 25}})
+        if step % 5 == 0:
+            lines.append({"step": step, "tokens": step * step_tokens, "val_loss": 2 + step / 100})
+    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    (run / "logs" / "starts.jsonl").write_text("".join(f'{{"step": {s}}}\n' for s in starts))
+    (run / "job.toml").write_text(
+        f"job.dump_folder = '{run}'\noptimizer.lr = {lr}\ntraining.steps = 20\n"
+    )
+    return run
+
+
+def panels(*runs):
+    return {axes.get_title("left"): axes for axes in draw([read_history(r) for r in runs]).axes}
+
+
+def test_one_run_gets_a_picture_and_a_summary(tmp_path, capsys):
+    run = make_run(tmp_path / "a $b^$", starts=(0, 4), skipped_at=7)
+    assert main([str(run)]) == 0
+    said = capsys.readouterr().out
+    for fact in (
+        "step 10 of 20, 1,000 tokens",
+        "1.1000",
+        "2.1000 at step 10",
+        "lowest 2.0500, at step 5",
+        "75% a.b, 25% _c $x^$",
+        "1 skipped step, 1 restart",
+    ):
+        assert fact in said
+    assert imread(run / "report.png").std() > 0.05
+
+
+def test_runs_are_overlaid_by_tokens_with_their_events_marked(tmp_path):
+    first = make_run(tmp_path / "a", starts=(0, 4), skipped_at=7)
+    drawn = panels(first, make_run(tmp_path / "b", step_tokens=300))
+    loss = drawn["Training loss"]
+    curve, skips, other = (line.get_xydata() for line in loss.lines)
+    assert curve[[0, -1]].tolist() == [[100, 2], [1000, 1.1]]
+    assert other[-1].tolist() == [3000, 1.1]
+    assert skips[:, 0].tolist() == [700]
+    assert [segment[0, 0] for segment in loss.collections[0].get_segments()] == [400]
+    assert drawn["Validation loss"].lines[1].get_xydata().tolist() == [[1500, 2.05], [3000, 2.1]]
+    assert [bar.get_width() for bar in drawn["Data mix"].patches] == [0.75, 0.75, 0.25, 0.25]
+
+
+def test_only_the_settings_that_differ_are_listed(tmp_path, capsys):
+    runs = [make_run(tmp_path / "x" / "run", lr=0.1), make_run(tmp_path / "y" / "run", lr=0.2)]
+    for run, width in zip(runs, (64, 128), strict=True):
+        (run / "assets").mkdir()
+        (run / "assets" / "config.json").write_text(json.dumps({"hidden_size": width, "same": 1}))
+    main([*map(str, runs), "--output", str(tmp_path / "new" / "both.svg")])
+    listed = capsys.readouterr().out.split("\n\n")[2]
+    assert [" ".join(line.split()) for line in listed.splitlines()] == [
+        "Settings that differ (x/run | y/run):",
+        "optimizer.lr 0.1 | 0.2",
+        "model's hidden_size 64 | 128",
+    ]
+    assert "<svg" in (tmp_path / "new" / "both.svg").read_text()
+
+
+@pytest.mark.parametrize("size", [100, 200])
+def test_losses_on_different_rows_are_pointed_out(tmp_path, size):
+    runs = [make_run(tmp_path / "a"), make_run(tmp_path / "b")]
+    for run, tokens in zip(runs, (100, size), strict=True):
+        with open(run / "metrics.jsonl", "a") as file:
+            file.write(json.dumps({"step": 10, "val_loss": 2, "val_tokens": tokens}))
+    summary = summarise([read_history(run) for run in runs])
+    assert ("not validate on the same rows" in summary) == (size != 100)
+
+
+def test_a_long_run_is_thinned_without_losing_a_spike(tmp_path, monkeypatch):
+    monkeypatch.setattr(columns, "BLOCK_BYTES", 50_000)
+    run = make_run(tmp_path / "a", steps=5000, spike=3333)
+    assert read_history(run).training["step"].tolist() == list(range(1, 5001))
+    loss = panels(run)["Training loss"]
+    assert len(loss.lines[0].get_xdata()) <= 400
+    assert loss.collections[0].get_paths()[0].vertices[:, 1].max() == 99 < loss.get_ylim()[1]
+
+
+@pytest.mark.parametrize(
+    "damage", [b'{"step": 11, "lo', b"\0\0\0", b"null", b"[1]", b'{"step": "x"}', b"{}", b"\xff"]
+)
+@pytest.mark.parametrize("place", [0, 5, 12])
+def test_a_damaged_line_costs_only_itself(tmp_path, caplog, damage, place):
+    path = make_run(tmp_path / "a") / "metrics.jsonl"
+    lines = path.read_bytes().splitlines()
+    path.write_bytes(b"\n".join([*lines[:place], damage, *lines[place:]]))
+    history = read_history(path.parent)
+    assert (len(history.training), len(history.validation)) == (10, 2)
+    assert "left out 1 half-written" in caplog.text
+
+
+def test_a_file_saved_by_an_editor_reads_the_same(tmp_path, caplog):
+    path = make_run(tmp_path / "a") / "metrics.jsonl"
+    clean = read_history(path.parent).training.columns
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    np.testing.assert_equal(read_history(path.parent).training.columns, clean)
+    assert not caplog.text
+
+
+def test_a_single_step_that_was_not_finite_can_be_reported(tmp_path, capsys):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": null, "lr": 0, "tokens": 8}\n')
+    assert main([str(tmp_path)]) == 0
+    assert "not finite" in capsys.readouterr().out
+
+
+def test_what_is_no_run_is_told_so(tmp_path):
+    run = make_run(tmp_path / "a")
+    with pytest.raises(UserError, match="is not a folder"):
+        main([str(tmp_path / "missing")])
+    with pytest.raises(UserError, match=f"is no run.*such as {run}"):
+        main([str(tmp_path)])
+    with pytest.raises(UserError, match=r"ends in \.png"):
+        main([str(run), "--output", str(run / "job.toml")])
+    (run / "metrics.jsonl").write_text("")
+    with pytest.raises(UserError, match="no step yet"):
+        main([str(run)])
+
+
+def test_a_run_that_cannot_draw_itself_only_warns(tmp_path, caplog, monkeypatch):
+    run = make_run(tmp_path / "a")
+    monkeypatch.setattr("flame.tools.results.figure.save_figure", None)
+    report_on_itself(run)
+    assert "Could not draw" in caplog.text
+
+
+def _train_as_a_rank(argv):
+    from flame.train import main
+
+    return main(argv)
+
+
+@pytest.mark.slow
+def test_a_finished_run_draws_itself_and_knows_of_its_restart(tmp_path):
+    argv = tiny_job(tmp_path, training__steps=3)
+    assert run_tiny([*argv, "--training.stop_at_step=2"]) == 0
+    assert run_ranks(1, _train_as_a_rank, argv, init_group=False) == [0]
+    assert imread(tmp_path / "run" / "report.png").std() > 0.05
+    assert read_history(tmp_path / "run").restarts.tolist() == [2]
