@@ -107,7 +107,7 @@ def tokenizer(scratch):
     print(f"JSONL and GPT-2: {statistics.median(speeds) / 1e6:.2f}M tokens/s")
     for name, each in zip(bare, ratios, strict=True):
         spread = f"{min(each):.2f}-{max(each):.2f}"
-        print(f"  {statistics.median(each):.2f}x ({spread}) the bare {name}; the aim is 0.85x")
+        print(f"  {statistics.median(each):.2f}x ({spread}) the bare {name}")
 
 
 def shards(scratch):
@@ -120,7 +120,7 @@ def shards(scratch):
         speeds = [timed(lambda c=config: drain(c, BYTES, 400)) / 1e6 for _ in range(9)]
         print(
             f"Shards, documents of {length} tokens: {statistics.median(speeds):.0f}M tokens/s "
-            f"({min(speeds):.0f}-{max(speeds):.0f}); the aim is 20M"
+            f"({min(speeds):.0f}-{max(speeds):.0f})"
         )
 
 
@@ -135,7 +135,7 @@ def ranks(scratch):
             drain(config, counted, 200, replica=replica, replicas=replicas)
         return sum(counts)
 
-    print(f"8 ranks tokenise {tokenised(8) / tokenised(1):.3f}x what one does; the aim is 1.2x")
+    print(f"8 ranks tokenise {tokenised(8) / tokenised(1):.3f}x what one does")
 
 
 def one_of_64(sources, steps):
@@ -158,13 +158,11 @@ def parquet(scratch):
         figures, peak = in_new_process(one_of_64, sources, steps)
         size = copies * file.stat().st_size / 2**30
         print(f"One rank of 64, 1,024 lanes, six Parquet sources of {size:.1f} GiB:")
-        print(f"  peak memory {peak:.2f} GiB; the aim is 2")
+        print(f"  peak memory {peak:.2f} GiB")
         ratios = [read / (tokens * stored_a_token) for tokens, read in figures]
         ahead = max(read - tokens * stored_a_token for tokens, read in figures) / MIB
         last = max(step for step, ratio in enumerate(ratios, 1) if ratio > 1.5)
-        print(
-            f"  in {steps} steps it has read {ratios[-1]:.2f}x the bytes it used; the aim is 1.5x"
-        )
+        print(f"  in {steps} steps it has read {ratios[-1]:.2f}x the bytes it used")
         print(f"  at most {ahead:.0f} MiB were read and not used, above 1.5x until step {last}")
 
 

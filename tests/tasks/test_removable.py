@@ -40,5 +40,5 @@ def test_the_text_tests_pass_without_vision_and_video(tmp_path, tests):
     for task in ("vision", "video"):
         shutil.rmtree(copy / "flame" / "tasks" / task)
         shutil.rmtree(copy / "tests" / "tasks" / task)
-    command = [sys.executable, "-m", "pytest", "-q", "-x", *tests]
+    command = [sys.executable, "-m", "pytest", "-q", "-n2", "--dist=loadfile", *tests]
     subprocess.run(command, cwd=copy, env=os.environ | {"PYTHONPATH": str(copy)}, check=True)
