@@ -37,7 +37,7 @@ class Run:
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class Report:
     step: int
     loss: float
     grad_norm: float
@@ -101,7 +101,7 @@ def train(job: JobConfig) -> Run:
     )
 
 
-def steps(job: JobConfig) -> Iterator[Step]:
+def steps(job: JobConfig) -> Iterator[Report]:
     """Train in this process, a step at a time. Nothing in job.dump_folder is read or written."""
     from flame.checkpoint.checkpointer import Checkpointer
     from flame.engine.build import build_task, build_trainer
@@ -119,6 +119,6 @@ def steps(job: JobConfig) -> Iterator[Step]:
     trainer = build_trainer(job, world, build_task(job), (checkpointer, start) if start else None)
     with closing(trainer.dataloader), closing(trainer.steps(last)) as reports:
         for each in reports:
-            yield Step(
+            yield Report(
                 each.step, each.loss.item(), each.grad_norm.item(), each.lr, trainer.model.root
             )

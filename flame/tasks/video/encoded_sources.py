@@ -10,7 +10,7 @@ from flame.data.stream.fingerprint import NAMED_FILES, digest_of
 from flame.data.stream.source import Identity
 from flame.engine.world import World
 from flame.tasks.video.data.clip import refuse_faults
-from flame.tasks.video.data.rows import EncodedSource, Example
+from flame.tasks.video.data.rows import EncodedClip, EncodedSource
 from flame.tasks.video.data.sources import ClipSource
 from flame.tasks.video.data.store import Store
 from flame.tasks.video.data.survey import Surveyed, survey
@@ -62,5 +62,5 @@ def encoded_source(
         files=[[clip.name, clip.byte_count, digest] for clip, digest in pairs[:NAMED_FILES]],
         bad=skipped,
     )
-    examples = [Example(digest, c.bucket, encoding.loader(source, c)) for c, digest in pairs]
+    examples = [EncodedClip(digest, c.bucket, encoding.loader(source, c)) for c, digest in pairs]
     return EncodedSource(source.spec.name, source.spec.share, examples, identity)

@@ -15,7 +15,7 @@ from flame.data.stream.position import describe_progress, merge_states
 from flame.errors import UserError
 from flame.tasks.video.config import Bucket, VideoConfig
 from flame.tasks.video.data.mock import CLIPS_A_BUCKET, mock_source
-from flame.tasks.video.data.rows import Example, RowMaker
+from flame.tasks.video.data.rows import EncodedClip, RowMaker
 from flame.tasks.video.data.sources import clip_sources
 from flame.tasks.video.data.stream import ClipStream
 from flame.tasks.video.wan_config import describe_wan
@@ -121,7 +121,7 @@ def test_noise_levels_are_those_that_diffusers_trainers_draw(scheme, shift):
 
 def test_a_row_draws_its_latents_from_the_posterior_and_its_level_evenly():
     stored = {"mean": np.full((3, 1, 8, 8), 2.0), "std": np.full((3, 1, 8, 8), 0.5)}
-    example = Example("", Bucket(1, 64, 64), lambda: stored | {"text": np.zeros((1, 1))})
+    example = EncodedClip("", Bucket(1, 64, 64), lambda: stored | {"text": np.zeros((1, 1))})
     maker = RowMaker(WAN, VideoConfig(timestep_sampling="uniform", shift=1.0))
     rows = [maker.row(example, seed) for seed in range(1000)]
     latents, noise = (np.stack([getattr(r, name) for r in rows]) for name in ("latents", "noise"))

@@ -8,7 +8,7 @@ from flame.data.shuffle import hash_seed
 from flame.data.stream.fingerprint import digest_of
 from flame.data.stream.source import Identity
 from flame.tasks.video.config import Bucket
-from flame.tasks.video.data.rows import EncodedSource, Example, normal_values
+from flame.tasks.video.data.rows import EncodedClip, EncodedSource, normal_values
 from flame.tasks.video.data.sources import ClipSource
 from flame.tasks.video.data.store import Arrays
 from flame.tasks.video.wan_config import Wan
@@ -23,7 +23,7 @@ def mock_source(source: ClipSource, wan: Wan, caption_tokens: int, role: str) ->
         for number in range(CLIPS_A_BUCKET):
             digest = digest_of("mock", role, bucket, number)
             examples.append(
-                Example(digest, bucket, partial(_load, digest, bucket, wan, caption_tokens))
+                EncodedClip(digest, bucket, partial(_load, digest, bucket, wan, caption_tokens))
             )
     identity = Identity(digest_of([example.digest for example in examples]), len(examples))
     return EncodedSource(source.spec.name, source.spec.share, examples, identity)

@@ -21,7 +21,7 @@ VALIDATION_LEVELS = 4
 
 
 @dataclass(frozen=True)
-class Example:
+class EncodedClip:
     # Of the clip's content, bucket and caption.
     digest: str
     bucket: Bucket
@@ -33,7 +33,7 @@ class Example:
 class EncodedSource:
     name: str
     share: float
-    examples: list[Example]
+    examples: list[EncodedClip]
     identity: Identity
 
 
@@ -77,7 +77,7 @@ class RowMaker:
         shift = video.shift or self.wan.shift
         return (shift * level / (1 + (shift - 1) * level)).item()
 
-    def row(self, example: Example, seed: int, quantile: float | None = None) -> NoisedClip:
+    def row(self, example: EncodedClip, seed: int, quantile: float | None = None) -> NoisedClip:
         if quantile is None:
             quantile = ((hash_seed(seed, "level") >> 12) + 0.5) / 2**52
         stored = example.load()

@@ -21,7 +21,7 @@ from flame.data.stream.position import SavedSource, StreamPosition
 from flame.data.stream.source import Position
 from flame.data.threads import in_background, parallel_map
 from flame.errors import UserError
-from flame.tasks.video.data.rows import EncodedSource, Example, RowMaker, stack
+from flame.tasks.video.data.rows import EncodedClip, EncodedSource, RowMaker, stack
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 class _Draw(NamedTuple):
     place: int
     source: str
-    example: Example
+    example: EncodedClip
     seed: int
 
 
