@@ -1,6 +1,6 @@
 """The data stream's speed, memory and reads. Needs Linux, the GPT-2 tokenizer and 1 GB of disk.
 
-python benchmarks/data.py [tokenizer] [shards] [ranks] [parquet] [scale]
+python benchmarks/data.py [tokenizer] [shards] [token_files] [ranks] [parquet] [scale]
 
 Large corpora are hard links to a few files, so every read comes from the page cache.
 """
@@ -20,11 +20,12 @@ from functools import cache
 from itertools import cycle
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flame.config.data import DataConfig
-from flame.data.formats.token_files import write_shards
+from flame.data.formats.shard_files import write_shards
 from flame.data.sources.builtin import builtin_documents
 from flame.data.stream.packed import merge_states, open_stream
 from flame.data.tokenizers.tokenizer import load_tokenizer
@@ -124,6 +125,18 @@ def shards(scratch):
         )
 
 
+def token_files(scratch):
+    for length in (1000, 250):
+        ids = np.concatenate(BYTES.encode_documents([text[:length] for text in texts(20)]))
+        np.tile(ids.astype(np.uint16), 100_000 // length // 4).tofile(path := scratch / "a.bin")
+        config = DataConfig(dataset=(str(path),), varlen=True)
+        speeds = [timed(lambda c=config: drain(c, BYTES, 200)) / 1e6 for _ in range(9)]
+        print(
+            f"A nanoGPT file, documents of {length} tokens: {statistics.median(speeds):.0f}M "
+            f"tokens/s ({min(speeds):.0f}-{max(speeds):.0f})"
+        )
+
+
 def ranks(scratch):
     config = DataConfig(dataset=(str(write_jsonl(scratch / "a.jsonl", texts(64))),))
 
@@ -209,7 +222,7 @@ def scale(scratch):
         )
 
 
-CASES = {case.__name__: case for case in (tokenizer, shards, ranks, parquet, scale)}
+CASES = {case.__name__: case for case in (tokenizer, shards, token_files, ranks, parquet, scale)}
 
 logging.disable(logging.WARNING)
 

@@ -62,7 +62,7 @@ class Registry:
         return self._entries[name]
 
 
-OPTIMIZERS, SOURCES = Registry("optimizer"), Registry("source", "mock", "list", "pipe")
+OPTIMIZERS, SOURCES = Registry("optimizer"), Registry("source", "mock", "list", "pipe", "megatron")
 TRANSFORMS, TASKS = Registry("transform"), Registry("task")
 
 

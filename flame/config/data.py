@@ -27,6 +27,11 @@ class DataConfig:
     text_field: PerSource = option(
         (), "The field that holds the text. Unset: text, else content, else input_ids.", needs="any"
     )
+    token_dtype: Literal["uint16", "uint32", "int32", "int64"] | None = option(
+        None,
+        "Of token files with no header. Unset: uint16 if the vocabulary fits, else uint32.",
+        needs="packing",
+    )
     transforms: tuple[str, ...] = option(
         (), "Registered functions that each record passes through, in order.", needs="transforms"
     )

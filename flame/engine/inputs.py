@@ -14,6 +14,7 @@ from flame.data.sources.held_out import held_out_sources
 from flame.data.sources.lists import listed_entries
 from flame.data.sources.retry import Retrier
 from flame.data.sources.spec import (
+    MEGATRON_PREFIX,
     SourceSpec,
     entry_names,
     has_wildcard,
@@ -24,6 +25,7 @@ from flame.data.sources.spec import (
     source_specs,
 )
 from flame.data.sources.storage import Storage
+from flame.data.sources.token_paths import token_paths
 from flame.data.tokenizers.files import tiktoken_name
 from flame.errors import UserError
 from flame.run_folder import ASSETS, JOB_FILE, METRICS_FILE, WRITTEN, is_own
@@ -83,6 +85,8 @@ def _entries_of(spec: SourceSpec, with_lists: bool) -> Iterator[str]:
         yield (listing := spec.dataset.removeprefix("list:"))
         if with_lists and not is_url(listing):
             yield from listed_entries(listing, Storage(Retrier(0, 0)))
+    elif spec.dataset.startswith(MEGATRON_PREFIX):
+        yield from token_paths(spec)
     elif spec.kind in ("path", "format"):
         base = spec.data_dir
         if spec.kind == "path":

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from flame.data.formats import token_files as shard_files
+from flame.data.formats import shard_files
 from flame.data.stream.packed import open_stream
 from flame.data.stream.tokenizing import tokenize_sources
 from flame.errors import FlameError, UserError

@@ -8,7 +8,7 @@ import pytest
 from flame.config.data import DataConfig
 from flame.config.loading import load_config
 from flame.config.validation import ValidationConfig
-from flame.data.formats.token_files import write_shards
+from flame.data.formats.shard_files import write_shards
 from flame.data.sources.builtin import builtin_documents
 from flame.data.sources.held_out import check_held_out, held_out_notices, held_out_sources
 from flame.data.stream.held_out import read_held_out

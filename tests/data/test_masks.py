@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from flame.data.formats.token_files import write_shards
+from flame.data.formats.shard_files import write_shards
 from flame.data.stream.held_out import read_held_out
 from flame.data.stream.packed import open_stream
 from flame.data.stream.tokenizing import tokenize_sources

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from flame.data.formats.token_files import write_shards
+from flame.data.formats.shard_files import write_shards
 from flame.data.sources.checks import check_data
 from flame.data.sources.spec import SHARDS_MANIFEST as MANIFEST
 from flame.data.stream import token_shards as shards

@@ -10,7 +10,7 @@ import tokenizers
 from tiktoken_ext import openai_public
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
-from flame.data.formats.token_files import write_shards
+from flame.data.formats.shard_files import write_shards
 from flame.data.sources.builtin import builtin_documents
 from flame.data.tokenizers import tiktokens
 from flame.data.tokenizers.portable import make_tokenizer_portable

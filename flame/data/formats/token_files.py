@@ -1,151 +1,157 @@
-"""Writing and checking shards: a manifest, and files of ids followed by each document's offset."""
+"""Files of token ids that other trainers wrote, read where they lie."""
 
-import json
-import logging
 import os
-from collections.abc import Iterable, Iterator
-from itertools import chain, pairwise
-from pathlib import Path
-from typing import Any
+import struct
+import weakref
+from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
-import xxhash
-from filelock import FileLock, Timeout
 
-from flame.data.sources.spec import SHARDS_MANIFEST
-from flame.data.sources.storage import cache_folder
-from flame.data.tokenizers.tokenizer import Tokenizer
+from flame.data.sources.retry import changed_error
+from flame.data.sources.storage import has_changed
 from flame.errors import UserError
-from flame.files import write_text_atomically
 
-logger = logging.getLogger(__name__)
-
-# Version 2 has signed ids, for loss masks. Shards without any are written as version 1.
-SHARDS_VERSION = 2
-SIGNED = "<i4"
-SHARD_TOKENS = 1 << 30
-# Smaller sets are checked at every start, which takes less than a second.
-REMEMBERED_FROM_BYTES = 256 << 20
-_READ_BYTES = 8 << 20
-
-Shard = dict[str, Any]
+# Magic, version, dtype, sequences, and documents + 1. Then come the sequences' lengths as int32,
+# their places in the .bin as int64 bytes, and each document's first sequence as int64.
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")
+_MEGATRON_MAGIC = b"MMIDIDX\0\0"
+_MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+# 256 int32: magic, version, tokens, and zeros.
+_LLM_C_HEADER_BYTES = 1024
+_LLM_C_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 
 
-def token_bytes(shard: Shard, dtype: np.dtype) -> int:
-    return -(-shard["tokens"] * dtype.itemsize // 8) * 8
+class LocalFile:
+    def __init__(self, path: str) -> None:
+        self.path, self.seen = path, os.stat(path)
+        self.size = self.seen.st_size
+
+    def read(self, start: int, count: int) -> bytes:
+        """Not from a memory map, whose pages would count as the rank's own memory."""
+        opened = _opened(self)
+        content = os.pread(opened.descriptor, count, start)
+        if has_changed(self.seen, os.fstat(opened.descriptor)):
+            raise changed_error(self.path)
+        return content
 
 
-def write_shards(
-    folder: Path,
-    documents: Iterable[np.ndarray],
-    tokenizer: Tokenizer,
-    shard_tokens: int = SHARD_TOKENS,
-) -> dict[str, Any]:
-    """The manifest comes last, so an unfinished folder is never taken for a dataset."""
-    dtype, remaining = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4", iter(documents)
-    shards, masked = _write_files(folder, remaining, dtype, shard_tokens)
-    if masked is not None:
-        paths = [(folder / shard["file"]).rename(folder / f".{shard['file']}") for shard in shards]
-        earlier = [_read_once(*pair, np.dtype(dtype)) for pair in zip(paths, shards, strict=True)]
-        dtype = SIGNED
-        shards, _ = _write_files(folder, chain(*earlier, [masked], remaining), dtype, shard_tokens)
-    manifest = {
-        "version": SHARDS_VERSION if dtype == SIGNED else 1,
-        "tokenizer": tokenizer.describe(),
-        "dtype": dtype,
-        "shards": shards,
-    }
-    write_text_atomically(folder / SHARDS_MANIFEST, json.dumps(manifest, indent=1) + "\n")
-    return manifest
+class _OpenFile:
+    def __init__(self, file: LocalFile) -> None:
+        self.descriptor = os.open(file.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
 
 
-def _write_files(
-    folder: Path, documents: Iterator[np.ndarray], dtype: str, shard_tokens: int
-) -> tuple[list[Shard], np.ndarray | None]:
-    """Also gives the document that it stopped at, if the dtype cannot hold that one's mask."""
-
-    def fits(document: np.ndarray) -> bool:
-        return dtype == SIGNED or document.min() >= 0
-
-    shards: list[Shard] = []
-    document = next(documents, None)
-    while document is not None and fits(document):
-        name, offsets, hasher = f"shard-{len(shards):05d}.tokens", [0], xxhash.xxh3_64()
-        with open(folder / name, "wb", buffering=1 << 20) as file:
-            while document is not None and offsets[-1] < shard_tokens and fits(document):
-                content = document.astype(dtype).tobytes()
-                file.write(content)
-                hasher.update(content)
-                offsets.append(offsets[-1] + len(document))
-                document = next(documents, None)
-            file.write(bytes(-file.tell() % 8))
-            file.write(np.array(offsets, dtype="<i8").tobytes())
-            file.flush()
-            os.fsync(file.fileno())
-        counts = {"documents": len(offsets) - 1, "tokens": offsets[-1]}
-        shards.append({"file": name, **counts, "digest": hasher.hexdigest()})
-    return shards, document
+# For all sources together, of a usual limit of 1,024 open files.
+_opened = lru_cache(256)(_OpenFile)
 
 
-def _offsets(path: Path, shard: Shard, dtype: np.dtype) -> np.ndarray:
-    return np.fromfile(path, "<i8", offset=token_bytes(shard, dtype))
+class MegatronIndex:
+    def __init__(self, path: str, data: LocalFile) -> None:
+        self._file = file = LocalFile(path)
+        header = file.read(0, _MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size, b"\0")
+        magic, version, code, self._sequences, entries = _MEGATRON_HEADER.unpack(header)
+        if (magic, version) != (_MEGATRON_MAGIC, 1):
+            raise UserError(f"{path} is no Megatron index of version 1: its magic number differs.")
+        if code not in _MEGATRON_DTYPES:
+            raise UserError(f"{path} has the dtype code {code}, which is not of integers.")
+        self.dtype, self.documents = np.dtype(_MEGATRON_DTYPES[code]), max(entries - 1, 0)
+        self._places = _MEGATRON_HEADER.size + 4 * self._sequences
+        self._firsts = self._places + 8 * self._sequences
+        if file.size < self._firsts + 8 * entries:
+            raise UserError(f"{path} is cut short. Copy it again.")
+        self._data_size, expected = data.size, 0
+        if self._sequences:
+            (last,) = struct.unpack("<i", file.read(self._places - 4, 4))
+            expected = self._place(self._sequences - 1) + last * self.dtype.itemsize
+        if expected != data.size:
+            raise UserError(
+                f"{data.path} has {data.size:,} bytes, and {path} gives {expected:,}. "
+                "Copy both again."
+            )
+        if not entries or self._first_sequences(self.documents, 1) != (self._sequences,):
+            raise UserError(f"{path} leaves sequences out of its documents. Write it again.")
+
+    def span(self, document: int) -> tuple[int, int]:
+        """In tokens. A document's sequences lie end to end."""
+        first, end = self._first_sequences(document, 2)
+        if 0 <= first <= end <= self._sequences:
+            start, stop = self._place(first), self._place(end)
+            if 0 <= start <= stop <= self._data_size:
+                return start // self.dtype.itemsize, stop // self.dtype.itemsize
+        raise UserError(f"{self._file.path} is damaged at document {document}. Copy it again.")
+
+    def _first_sequences(self, document: int, count: int) -> tuple[int, ...]:
+        return struct.unpack(f"<{count}q", self._file.read(self._firsts + 8 * document, 8 * count))
+
+    def _place(self, sequence: int) -> int:
+        if sequence == self._sequences:
+            return self._data_size
+        return struct.unpack("<q", self._file.read(self._places + 8 * sequence, 8))[0]
 
 
-def _read_once(path: Path, shard: Shard, dtype: np.dtype) -> Iterator[np.ndarray]:
-    with open(path, "rb") as file:
-        for start, end in pairwise(_offsets(path, shard, dtype).tolist()):
-            yield np.frombuffer(file.read((end - start) * dtype.itemsize), dtype)
-    path.unlink()
+@dataclass(frozen=True)
+class TokenFile:
+    file: LocalFile
+    dtype: np.dtype
+    # The bytes before the first id.
+    header: int = 0
+    index: MegatronIndex | None = None
+
+    @property
+    def tokens(self) -> int:
+        return (self.file.size - self.header) // self.dtype.itemsize
+
+    @property
+    def states_dtype(self) -> bool:
+        return bool(self.header or self.index)
+
+    def ids(self, start: int, end: int) -> np.ndarray:
+        width = self.dtype.itemsize
+        content = self.file.read(self.header + start * width, (end - start) * width)
+        return np.frombuffer(content, self.dtype)
 
 
-def verify_shards(folder: Path, shards: list[Shard], dtype: np.dtype) -> None:
-    """Ranks that share a cache folder share the work, and a file that passed is not read again."""
-    size, notes = sum(token_bytes(shard, dtype) for shard in shards), cache_folder() / "verified"
-    if size < REMEMBERED_FROM_BYTES or not _is_writable(notes):
-        for shard in shards:
-            _verify(folder / shard["file"], shard, dtype)
-        return
-    passed = [notes / _stamp(folder / shard["file"], shard) for shard in shards]
-    if unchecked := sum(not note.exists() for note in passed):
-        logger.info("Checking %d shards in %s against their digests, once.", unchecked, folder)
-    # First those that no other rank is at, and then waiting for the rest.
-    for patience in (0, -1):
-        for shard, note in zip(shards, passed, strict=True):
-            if note.exists():
-                continue
-            try:
-                with FileLock(f"{note}.lock", timeout=patience):
-                    if not note.exists():
-                        _verify(folder / shard["file"], shard, dtype)
-                        note.touch()
-            except Timeout:
-                continue
+def open_token_file(path: str, dtype: str) -> TokenFile:
+    """`dtype` is that of a file with no header."""
+    file, index_path = LocalFile(path), f"{path.removesuffix('.bin')}.idx"
+    if os.path.exists(index_path):
+        index = MegatronIndex(index_path, file)
+        return TokenFile(file, index.dtype, index=index)
+    start = file.read(0, _LLM_C_HEADER_BYTES)
+    if start.startswith(np.lib.format.MAGIC_PREFIX):
+        return _open_npy(file)
+    if len(start) == _LLM_C_HEADER_BYTES and any(start[:4]) and not any(start[12:]):
+        return _open_llm_c(file, *struct.unpack_from("<3i", start))
+    found = TokenFile(file, np.dtype(dtype).newbyteorder("<"))
+    if file.size % found.dtype.itemsize:
+        raise UserError(f"{path} is cut short, or is not of {dtype}. Check training.token_dtype.")
+    return found
 
 
-def _is_writable(folder: Path) -> bool:
+def _open_npy(file: LocalFile) -> TokenFile:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return False
-    return os.access(folder, os.W_OK)
+        array = np.load(file.path, mmap_mode="r")
+    except ValueError as error:
+        raise UserError(f"{file.path} is cut short, or is no array of ids: {error}.") from None
+    if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
+        raise UserError(f"{file.path} holds {array.dtype}. Save the ids as integers, in C order.")
+    return _of_length(TokenFile(file, array.dtype, array.offset), array.size)
 
 
-def _stamp(path: Path, shard: Shard) -> str:
-    now = path.stat()
-    facts = [str(path.resolve()), shard, now.st_mtime_ns, now.st_ctime_ns]
-    return xxhash.xxh3_64_hexdigest(json.dumps(facts).encode())
-
-
-def _verify(path: Path, shard: Shard, dtype: np.dtype) -> None:
-    hasher, size = xxhash.xxh3_64(), shard["tokens"] * dtype.itemsize
-    with open(path, "rb", buffering=0) as file:
-        while block := file.read(min(_READ_BYTES, size - file.tell())):
-            hasher.update(block)
-    # The digest is of the ids alone. No document is empty.
-    offsets = _offsets(path, shard, dtype)
-    is_in_order = (offsets[0], offsets[-1]) == (0, shard["tokens"]) and (np.diff(offsets) > 0).all()
-    if hasher.hexdigest() != shard["digest"] or not is_in_order:
+def _open_llm_c(file: LocalFile, magic: int, version: int, tokens: int) -> TokenFile:
+    if (dtype := _LLM_C_DTYPES.get((magic, version))) is None:
         raise UserError(
-            f"{path} is damaged: it does not match its manifest's digest. Copy it again, or run "
-            "flame data tokenize again."
+            f"{file.path} has a header with the magic number {magic} and version {version}, "
+            "which are not those of llm.c's training data."
         )
+    return _of_length(TokenFile(file, np.dtype(dtype), _LLM_C_HEADER_BYTES), tokens)
+
+
+def _of_length(found: TokenFile, tokens: int) -> TokenFile:
+    if found.tokens != tokens:
+        raise UserError(
+            f"{found.file.path} has {found.tokens:,} ids, and its header gives {tokens:,}. "
+            "Copy it again."
+        )
+    return found

@@ -21,6 +21,7 @@ from flame.data.sources.spec import (
     shard_folder,
     source_specs,
 )
+from flame.data.sources.token_paths import token_paths, token_patterns
 from flame.data.tokenizers.files import check_tokenizer
 from flame.errors import UserError
 
@@ -28,12 +29,16 @@ from flame.errors import UserError
 def check_data(config: DataConfig, tokenizer_path: str) -> None:
     for spec in source_specs(config):
         check_source(spec)
-        if config.transforms and (spec.kind == "mock" or shard_folder(spec)):
+        if config.transforms and holds_only_ids(spec):
             raise UserError(
                 f"training.transforms take records, and {spec.name} holds only token ids. Give "
                 "them to flame data tokenize, and leave them out when training on its output."
             )
     check_tokenizer(tokenizer_path)
+
+
+def holds_only_ids(spec: SourceSpec) -> bool:
+    return bool(spec.kind == "mock" or shard_folder(spec) or token_patterns(spec))
 
 
 def data_notices(config: DataConfig, shares_of: str = "tokens") -> list[str]:
@@ -46,6 +51,8 @@ def data_notices(config: DataConfig, shares_of: str = "tokens") -> list[str]:
             f"training.data_probs are shares of {shares_of}; "
             'training.mix_by = "documents" makes them shares of documents.'
         )
+    if config.token_dtype and not any(map(token_patterns, specs)):
+        notices.append("training.token_dtype has no effect: no training source is token files.")
     if config.streaming is False and any(spec.kind == "pipe" for spec in specs):
         notices.append("training.streaming has no effect on pipe: commands, which always stream.")
     if config.context_len is not None and not config.varlen:
@@ -83,7 +90,7 @@ def check_source(spec: SourceSpec) -> None:
         for location in spec.data_files or [""]:
             key = "training.data_files" if location else "training.data_dir"
             _require(join_location(spec.data_dir, location), key)
-    elif kind == "path" and not shard_folder(spec):
+    elif kind == "path" and not shard_folder(spec) and not token_paths(spec):
         if spec.dataset in FORMAT_NAMES and not os.path.exists(spec.dataset):
             raise UserError(
                 f"training.dataset {spec.dataset} names a format. Give its files in "
@@ -130,7 +137,7 @@ def unused_keys(spec: SourceSpec) -> list[str]:
         "dataset_split": spec.split != "train" and not has_splits and kind != "builtin",
         "data_dir": spec.data_dir and kind in ("builtin", "mock", "registered", "list", "pipe"),
         "data_files": spec.data_files and kind in ("builtin", "mock", "registered", "list", "pipe"),
-        "text_field": spec.text_field and (kind in ("builtin", "mock") or shard_folder(spec)),
+        "text_field": spec.text_field and (kind == "builtin" or holds_only_ids(spec)),
     }
     return [f"training.{key} has no effect on {spec.name}." for key in unused if unused[key]]
 

@@ -28,6 +28,8 @@ SUFFIXES = {
 }
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 
+MEGATRON_PREFIX, TOKEN_SUFFIXES = "megatron:", (".bin", ".idx", ".npy")
+
 SHARDS_MANIFEST = "flame-shards.json"
 HUB_PREFIX = "hf://datasets/"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@([\w.-]+|refs/\w+/\w+))?")
@@ -61,7 +63,8 @@ class SourceSpec:
             return "format"
         # With a folder named data here, data/wiki is a mistyped path sooner than a hub id.
         is_local = os.path.exists(dataset.partition("/")[0]) or dataset in FORMAT_NAMES
-        if not dataset.startswith(HUB_PREFIX) and (is_local or file_format(dataset)):
+        is_file = file_format(dataset) or dataset.endswith(TOKEN_SUFFIXES)
+        if not dataset.startswith(HUB_PREFIX) and (is_local or is_file):
             return "path"
         return "hub" if _HUB_ID.fullmatch(dataset.removeprefix(HUB_PREFIX)) else "path"
 

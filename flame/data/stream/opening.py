@@ -15,6 +15,7 @@ from flame.data.sources.listing import list_files
 from flame.data.sources.retry import Retrier
 from flame.data.sources.spec import SHARD_FORMAT, SourceSpec, shard_folder
 from flame.data.sources.storage import DataFile, Storage
+from flame.data.sources.token_paths import token_paths
 from flame.data.stream.fingerprint import describe_files, digest_of, sample_digests
 from flame.data.stream.indexed import MemorySource, MockSource, SequenceSource, document_digest
 from flame.data.stream.older_orders.reading import as_of_version
@@ -29,6 +30,7 @@ from flame.data.stream.source import (
 from flame.data.stream.streamed import StreamedSource
 from flame.data.stream.survey import survey_files
 from flame.data.stream.token_shards import ShardSource
+from flame.data.stream.token_source import TokenFileSource
 from flame.data.stream.units import Units
 from flame.data.threads import parallel_map
 from flame.data.tokenizers.tokenizer import Tokenizer
@@ -74,6 +76,8 @@ class SourceOpener:
                 return MockSource(self._tokenizer)
             if folder := shard_folder(spec):
                 return ShardSource(Path(folder), self._tokenizer)
+            if paths := token_paths(spec):
+                return self._open_token_files(paths)
             return self._open_files(spec, commit)
 
     def close(self) -> None:
@@ -108,6 +112,15 @@ class SourceOpener:
             raise _no_documents(len(entries))
         whole = MemorySource(documents)
         whole.identity.empty, whole.identity.bad = source.identity.empty, source.identity.bad
+        return whole
+
+    def _open_token_files(self, paths: list[str]) -> Source:
+        source = TokenFileSource(paths, self._config.token_dtype, self._tokenizer)
+        if source.identity.total_bytes > SMALL_SOURCE_BYTES:
+            return source
+        whole = MemorySource(list(source.read_all()))
+        own = whole.identity
+        whole.identity = replace(source.identity, fingerprint=own.fingerprint, units=own.units)
         return whole
 
     def _open_files(self, spec: SourceSpec, commit: str | None) -> Source:

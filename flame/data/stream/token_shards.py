@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from flame.data.formats.records import Document
-from flame.data.formats.token_files import SHARDS_VERSION, token_bytes, verify_shards
+from flame.data.formats.shard_files import SHARDS_VERSION, token_bytes, verify_shards
 from flame.data.sources.retry import changed_error
 from flame.data.sources.spec import SHARDS_MANIFEST
 from flame.data.sources.storage import has_changed

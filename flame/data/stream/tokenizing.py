@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from flame.config.data import DataConfig
 from flame.config.schema import ModelConfig
 from flame.data.formats.records import Document
-from flame.data.formats.token_files import write_shards
+from flame.data.formats.shard_files import write_shards
 from flame.data.sources.checks import check_data
 from flame.data.sources.spec import SHARDS_MANIFEST, SourceSpec, source_specs
 from flame.data.stream.opening import SourceOpener, naming_source

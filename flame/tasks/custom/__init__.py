@@ -25,16 +25,16 @@ class Custom(TaskDefinition):
 
     def check(self, job: "JobConfig") -> None:
         from flame.config.consistency import check_required
-        from flame.data.sources.checks import check_data
+        from flame.data.sources.checks import check_data, holds_only_ids
         from flame.data.sources.held_out import check_held_out, held_out_sources
-        from flame.data.sources.spec import shard_folder, source_specs
+        from flame.data.sources.spec import source_specs
 
         check_required(job)
         check_data(job.training, job.model.tokenizer_path or "")
         check_held_out(job.training, job.validation)
         held_out = [each.spec for each in held_out_sources(job.training, job.validation)]
         for spec in [*source_specs(job.training), *held_out]:
-            if spec.kind == "mock" or shard_folder(spec):
+            if holds_only_ids(spec):
                 raise UserError(f"job.task {job.job.task} takes records, and {spec.name} has none.")
 
     def build(self, job: "JobConfig") -> "Task":

@@ -1,0 +1,72 @@
+"""Which files of token ids a source names: Megatron's, llm.c's, nanoGPT's, or numpy's."""
+
+import os
+import re
+
+from flame.data.sources.spec import (
+    MEGATRON_PREFIX,
+    TOKEN_SUFFIXES,
+    SourceSpec,
+    entry_names,
+    file_format,
+    is_url,
+    local_matches,
+    local_path,
+)
+from flame.errors import UserError
+
+_SPLIT_WORDS = {"validation": "val|valid|validation|dev", "test": "test"}
+
+
+def token_patterns(spec: SourceSpec) -> list[str]:
+    """Paths or globs, if the source is token files. Otherwise none."""
+    if spec.kind != "path":
+        return []
+    entry = spec.dataset.removeprefix(MEGATRON_PREFIX)
+    if entry != spec.dataset:
+        entry = re.sub(r"\.(bin|idx)$", "", entry) + ".idx"
+    if not entry.endswith(TOKEN_SUFFIXES) or os.path.isdir(local_path(entry)):
+        return [] if spec.data_dir or spec.data_files else _in_folder(local_path(entry), spec.split)
+    if is_url(entry):
+        raise UserError(f"{spec.name}: token files must be on a mounted disk. Copy them to one.")
+    if spec.data_dir or spec.data_files:
+        raise UserError(f"{spec.name} names its files. Unset training.data_dir and data_files.")
+    return [local_path(name) for name in entry_names(entry)]
+
+
+def token_paths(spec: SourceSpec) -> list[str]:
+    """The files that hold the ids. Megatron's are named by their .bin."""
+    paths: list[str] = []
+    for pattern in token_patterns(spec):
+        found = [pattern] if os.path.exists(pattern) else sorted(local_matches(pattern))
+        if not found:
+            raise UserError(f"training.dataset: {pattern} does not exist. Correct the path.")
+        paths += (re.sub(r"\.idx$", ".bin", path) for path in found)
+    return list(dict.fromkeys(paths))
+
+
+def _in_folder(folder: str, split: str) -> list[str]:
+    """A folder counts if it has no other data. Names such as val.bin are of another split."""
+    if not os.path.isdir(folder):
+        return []
+    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    if any(re.search(r"\.mds(\.\w+)?$", name) for name in names):
+        raise UserError(
+            f"{folder} is in Mosaic's MDS format, which flame does not read. Write its samples "
+            "to Parquet or JSONL, or give its streaming.LocalDataset as a source of your own."
+        )
+    paths = {name: os.path.join(folder, name) for name in names}
+    own = [name for name in names if name.endswith(TOKEN_SUFFIXES)]
+    others = (name for name in names if not name.lower().startswith("readme"))
+    if not own or any(file_format(name) or os.path.isdir(paths[name]) for name in others):
+        return []
+    if not (chosen := [paths[name] for name in own if _split_of(name) == split]):
+        raise UserError(f"{folder} has no token files of the split {split}. Name the files.")
+    return chosen
+
+
+def _split_of(name: str) -> str:
+    for split, words in _SPLIT_WORDS.items():
+        if re.search(rf"(?<![a-z])({words})(?![a-z])", name.lower()):
+            return split
+    return "train"

@@ -1,0 +1,143 @@
+"""Other trainers' token files as a source.
+
+A unit is a document where an index gives them. Elsewhere it is the documents that begin in one
+range of tokens, so no file is scanned before training.
+"""
+
+import logging
+import os
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+import numpy as np
+import xxhash
+
+from flame.data.formats.records import Document
+from flame.data.formats.token_files import TokenFile, open_token_file
+from flame.data.shuffle import endless_order, lane_places
+from flame.data.stream.source import WHOLE_UNIT, Identity, Position, Source
+from flame.data.tokenizers.tokenizer import Tokenizer
+from flame.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# These decide the rows, so a change needs a new version of the position.
+UNIT_TOKENS = 2048
+# A longer document is cut at the multiples of this, in files with document ends and without.
+LONGEST_DOCUMENT, LONGEST_WITHOUT_ENDS = 1 << 20, 1 << 13
+_SAMPLES, _SAMPLE_TOKENS = 16, 1 << 18
+
+
+class TokenFileSource(Source):
+    def __init__(self, paths: list[str], dtype: str | None, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._done = tokenizer, 0
+        # As nanoGPT and OLMo choose it.
+        dtype = dtype or ("uint16" if tokenizer.vocab_size <= 1 << 16 else "uint32")
+        try:
+            self._files = [open_token_file(path, dtype) for path in paths]
+        except OSError as error:
+            raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+        units = [f.index.documents if f.index else -(-f.tokens // UNIT_TOKENS) for f in self._files]
+        self._firsts = [0, *accumulate(units)]
+        samples = list(self._samples())
+        if not any((ids != tokenizer.eos_id).any() for ids in samples):
+            raise UserError("There is nothing to train on: it is empty.")
+        self._longest = LONGEST_DOCUMENT
+        has_ends = any(len(self._boundaries(ids)) for ids in samples)
+        if not has_ends and not all(file.index for file in self._files):
+            self._longest = LONGEST_WITHOUT_ENDS
+            logger.warning(
+                "%s shows no EOS (id %d), so it is cut into documents of %d tokens. If it has "
+                "documents, set model.tokenizer_path to the tokenizer that made it.",
+                *(paths[0], tokenizer.eos_id, self._longest),
+            )
+        layout = [(file.tokens, file.dtype.name) for file in self._files]
+        hasher = xxhash.xxh3_64(repr((layout, units)).encode())
+        for ids in samples:
+            hasher.update(ids.tobytes())
+        sizes = [file.file.size for file in self._files]
+        named = [[os.path.basename(p), size, None] for p, size in zip(paths, sizes, strict=True)]
+        self.identity = Identity(
+            hasher.hexdigest(), self._firsts[-1], len(paths), sum(sizes), named[:256]
+        )
+
+    def read_lane(
+        self, lane: int, lanes: int, seed: int, start: Position
+    ) -> Iterator[tuple[Position, Document]]:
+        unit, first = start.unit, start.record
+        for places in lane_places(lane, lanes, unit, 512):
+            for number in endless_order(places, self.identity.units, seed).tolist():
+                documents = self._documents(number)
+                for record in range(first, len(documents)):
+                    progress = WHOLE_UNIT * (record + 1) // len(documents)
+                    yield Position(unit, record=record, progress=progress), documents[record]
+                unit, first = unit + 1, 0
+
+    def read_all(self) -> Iterator[Document]:
+        for unit in range(self.identity.units):
+            self._done = unit
+            yield from self._documents(unit)
+
+    def share_read(self) -> float:
+        return self._done / self.identity.units
+
+    def _documents(self, unit: int) -> list[np.ndarray]:
+        place = bisect_right(self._firsts, unit) - 1
+        file, number = self._files[place], unit - self._firsts[place]
+        edges = file.index.span(number) if file.index else self._edges(file, number * UNIT_TOKENS)
+        if not edges:
+            return []
+        ids, eos = self._checked_ids(file, edges[0], edges[-1]), self._tokenizer.eos_id
+        documents = (ids[start - edges[0] : end - edges[0]] for start, end in pairwise(edges))
+        return [each for each in documents if len(each) > 1 or (len(each) and each[0] != eos)]
+
+    def _edges(self, file: TokenFile, low: int) -> list[int]:
+        """Where the documents of the unit at `low` begin, and where the last of them ends."""
+        if not (starts := self._starts(file, low)):
+            return []
+        later = range(low + UNIT_TOKENS, file.tokens, UNIT_TOKENS)
+        ends = (found[0] for at in later if (found := self._starts(file, at)))
+        return [*starts, next(ends, file.tokens)]
+
+    def _starts(self, file: TokenFile, low: int) -> list[int]:
+        before = max(low - 1, 0)
+        starts = (self._boundaries(file.ids(before, low + UNIT_TOKENS)) + before).tolist()
+        is_cut = low == 0 or (
+            low % self._longest == 0
+            and not len(self._boundaries(file.ids(low - self._longest, low + 1)))
+        )
+        return [low] * is_cut + starts
+
+    def _boundaries(self, ids: np.ndarray) -> np.ndarray:
+        """The places after an EOS. llm.c's Llama files have none, and mark documents with BOS."""
+        begins, bos = ids[:-1] == self._tokenizer.eos_id, self._tokenizer.bos_id
+        if bos is not None and bos != self._tokenizer.eos_id:
+            begins |= ids[1:] == bos
+        return begins.nonzero()[0] + 1
+
+    def _samples(self) -> Iterator[np.ndarray]:
+        firsts = [0, *accumulate(file.tokens for file in self._files)]
+        for at in sorted({firsts[-1] * n // _SAMPLES for n in range(_SAMPLES) if firsts[-1]}):
+            place = bisect_right(firsts, at) - 1
+            file, start = self._files[place], at - firsts[place]
+            ids = self._checked_ids(file, start, start + _SAMPLE_TOKENS)
+            # Wider ids, read as narrower ones, are all within the vocabulary.
+            upper_halves = ids[1 - start % 2 :: 2]
+            if not file.states_dtype and len(ids) >= 64 and upper_halves.max() < 4:
+                raise UserError(
+                    f"Every second id of {file.file.path} is about 0, so it is not of "
+                    f"{file.dtype.name}. Set training.token_dtype to a wider type."
+                )
+            yield ids
+
+    def _checked_ids(self, file: TokenFile, start: int, end: int) -> np.ndarray:
+        ids, size = file.ids(start, end), self._tokenizer.vocab_size
+        low = ids.min(initial=0) if file.dtype.kind == "i" else 0
+        if (worst := low if low < 0 else ids.max(initial=0)) < 0 or worst >= size:
+            other = "" if file.states_dtype else f", and training.token_dtype ({file.dtype.name})"
+            raise UserError(
+                f"{file.file.path} holds the id {worst}, outside the tokenizer's {size} ids. "
+                f"Check model.tokenizer_path{other}."
+            )
+        return ids.astype(np.int32)
