@@ -30,6 +30,8 @@ _SAMPLES, _SAMPLE_TOKENS = 16, 1 << 18
 
 
 class TokenFileSource(Source):
+    is_ready = True
+
     def __init__(self, paths: list[str], dtype: str | None, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._done = tokenizer, 0
         # As nanoGPT and OLMo choose it.
@@ -71,7 +73,8 @@ class TokenFileSource(Source):
                 documents = self._documents(number)
                 for record in range(first, len(documents)):
                     progress = WHOLE_UNIT * (record + 1) // len(documents)
-                    yield Position(unit, record=record, progress=progress), documents[record]
+                    position = Position(unit, record=record, progress=progress)
+                    yield position, self._tokenizer.frame_ids(documents[record])
                 unit, first = unit + 1, 0
 
     def read_all(self) -> Iterator[Document]:

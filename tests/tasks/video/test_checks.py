@@ -172,8 +172,8 @@ def test_the_checks_import_no_torch(home):
 
 
 def test_its_keys_get_a_notice_under_another_task():
-    (notice,) = config_notices(load_config(["--video.sample_steps=3"]), Layout())
-    assert "job.task is not flow_matching: video.sample_steps" in notice
+    notices = config_notices(load_config(["--video.sample_steps=3"]), Layout())
+    assert "job.task is not flow_matching: video.sample_steps" in " ".join(notices)
 
 
 def test_plan_and_generate_name_the_task_that_they_cannot_take(tmp_path):

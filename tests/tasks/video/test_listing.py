@@ -108,7 +108,7 @@ def test_a_hub_dataset_is_read_as_a_folder(tmp_path, monkeypatch):
             "line 2: the quotes do not match",
         ),
         (FLAT | {"metadata.csv": "file_name,label\na.mp4,a\n"}, "only file_name, label.*text_fi"),
-        (FLAT | {"metadata.jsonl": LINES + "{oops\n"}, "line 3: not valid JSON"),
+        (FLAT | {"metadata.jsonl": LINES + "{oops\n"}, "line 3: this is not JSON"),
         (FLAT | {"a.txt": B.encode("latin-1"), "b.txt": B}, "a.txt: the text is not valid UTF-8"),
         ({"notes.txt": "nothing"}, "has no clips"),
     ],

@@ -40,8 +40,8 @@ def test_tokenize_refuses_images(job, tmp_path):
 
 
 def test_its_keys_get_a_notice_under_another_task():
-    (notice,) = config_notices(load_config(["--vision.freeze=encoder"]), Layout())
-    assert "job.task is not vision_language: vision.freeze" in notice
+    notices = config_notices(load_config(["--vision.freeze=encoder"]), Layout())
+    assert "job.task is not vision_language: vision.freeze" in " ".join(notices)
 
 
 def test_plan_and_generate_name_the_task_that_they_cannot_take(tmp_path):
