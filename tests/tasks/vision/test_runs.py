@@ -13,7 +13,6 @@ from flame.export.from_hf import import_model
 from flame.export.loading import load_exported
 from flame.export.run import export_run
 from flame.export.sample import sample_text
-from tests.data.conftest import bucket  # noqa: F401
 from tests.support.jobs import (
     assert_same_curve,
     curve,
@@ -110,7 +109,7 @@ def test_a_resume_with_other_parts_frozen_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_list_of_shards_in_s3_trains_as_the_local_files_do(tmp_path, bucket):  # noqa: F811
+def test_a_list_of_shards_in_s3_trains_as_the_local_files_do(tmp_path, bucket):
     assert run_tiny(vision_job(tmp_path / "local"), 2) == 0
     for shard in (tmp_path / "local/shards").iterdir():
         bucket[0].upload_file(str(shard), "corpus", f"pictures/{shard.name}")
