@@ -1,6 +1,7 @@
-"""The data stream's speed, memory and reads. Needs Linux, the GPT-2 tokenizer and 1 GB of disk.
+"""The data stream's speed, memory and reads. Needs Linux, the GPT-2 tokenizer and 5 GB of disk.
 
 python benchmarks/data.py [tokenizer] [shards] [token_files] [ranks] [parquet] [scale]
+                          [mixing] [many_lanes] [one_huge_file] [tokenize]
 
 Large corpora are hard links to a few files, so every read comes from the page cache.
 """
@@ -15,6 +16,7 @@ import random
 import statistics
 import tempfile
 import time
+from collections import Counter
 from contextlib import closing
 from functools import cache
 from itertools import cycle
@@ -25,9 +27,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flame.config.data import DataConfig
+from flame.data.formats.blocks import Block
+from flame.data.formats.cache import Cache
 from flame.data.formats.shard_files import write_shards
 from flame.data.sources.builtin import builtin_documents
+from flame.data.sources.storage import Storage
 from flame.data.stream.packed import merge_states, open_stream
+from flame.data.stream.tokenizing import tokenize_sources
 from flame.data.tokenizers.tokenizer import load_tokenizer
 
 GPT2 = "openai-community/gpt2"
@@ -44,6 +50,8 @@ def texts(mebibytes):
 
 def write_jsonl(path, documents):
     content = "".join(json.dumps({"text": text}) + "\n" for text in documents).encode()
+    if path.suffix == ".zst":
+        content = pa.compress(content, "zstd", asbytes=True)
     path.write_bytes(gzip.compress(content, 1) if path.suffix == ".gz" else content)
     return path
 
@@ -222,7 +230,110 @@ def scale(scratch):
         )
 
 
-CASES = {case.__name__: case for case in (tokenizer, shards, token_files, ranks, parquet, scale)}
+def mixing(scratch):
+    chance = random.Random(0)
+    for kind in ("jsonl", "parquet"):
+        (folder := scratch / kind).mkdir()
+        for letter in "abcdefgh":
+            documents = [f"{n} ".ljust(chance.randint(200, 8000), letter) for n in range(4100)]
+            first = folder / f"{letter}-00.{kind}"
+            if kind == "jsonl":
+                write_jsonl(first, documents)
+            else:
+                pq.write_table(pa.table({"text": documents}), first, 240, compression="none")
+            for number in range(1, 32):
+                os.link(first, folder / f"{letter}-{number:02}.{kind}")
+        for rows in (8, 64):
+            config, shares = DataConfig(dataset=(str(folder),), num_workers=0), []
+            with closing(open_stream(config, BYTES, global_rows=rows)) as stream:
+                for _ in range(10):
+                    ids = [next(stream).arrays["input_ids"][:, ::16].ravel() for _ in range(1000)]
+                    counts = np.bincount(np.concatenate(ids))[ord("a") : ord("i")]
+                    shares += list(counts / counts.sum())
+            print(
+                f"4 GiB of {kind} sorted into 8 topics, batch {rows}: a topic has "
+                f"{min(shares):.1%} to {max(shares):.1%} of each 1,000 steps in 10,000"
+            )
+
+
+def first_of_8(sources, steps):
+    """Each step's CPU seconds, and the tokens used and the bytes fetched and decoded so far."""
+    counts, figures = Counter(), []
+
+    def counting(owner, name, measure):
+        original = getattr(owner, name)
+
+        def counted(*arguments, **options):
+            result = original(*arguments, **options)
+            counts[name] += measure(result, *arguments)
+            return result
+
+        setattr(owner, name, counted)
+
+    counting(Storage, "read", lambda content, *_: len(content))
+    counting(Cache, "put", lambda _, cache, key, entry: entry.nbytes * isinstance(entry, Block))
+    config = DataConfig(dataset=sources, seq_len=8192, num_workers=0)
+    with closing(open_stream(config, BYTES, global_rows=1024, replicas=8)) as stream:
+        for _ in range(steps):
+            began = time.process_time()
+            counts["used"] += next(stream).arrays["input_ids"].size
+            figures.append((time.process_time() - began, *map(counts.get, ("used", "read", "put"))))
+    return np.array(figures), process_figure("status", "VmHWM") / MIB
+
+
+def many_lanes(scratch):
+    documents = texts(48)
+    pq.write_table(pa.table({"text": documents}), scratch / "a.parquet", row_group_size=1000)
+    files = [scratch / "a.parquet", write_jsonl(scratch / "a.jsonl.zst", documents)]
+    print("One rank of 8 with 128 lanes, and three sources of 2,048 files; steps 1,500 to 3,000:")
+    for file in [*files, write_jsonl(scratch / "a.jsonl", documents)]:
+        sources = tuple(linked(file, scratch / f"{file.suffix[1:]}{n}", 2048) for n in range(3))
+        figures, peak = in_new_process(first_of_8, sources, 3000)
+        _, used, fetched, decoded = figures[-1] - figures[1500]
+        stored = used * file.stat().st_size / sum(len(text.encode()) + 1 for text in documents)
+        print(
+            f"  {file.suffix:8} fetched {fetched / stored:.2f}x and decoded {decoded / used:.2f}x "
+            f"what was used, peak memory {peak:.2f} GiB"
+        )
+
+
+def one_huge_file(scratch):
+    chance, corpus = random.Random(0), "".join(builtin_documents())
+    with open(path := scratch / "a.jsonl.zst", "wb") as file:
+        # Lengths with a long tail, as on the web, which make the lanes drift apart.
+        for _ in range(4):
+            lengths = [min(int(chance.lognormvariate(7.5, 1.4)), 10**6) for _ in range(100_000)]
+            starts = [chance.randrange(len(corpus) - length) for length in lengths]
+            documents = [corpus[at : at + n] for at, n in zip(starts, lengths, strict=True)]
+            file.write(write_jsonl(scratch / "part.zst", documents).read_bytes() * 3)
+    figures, peak = in_new_process(first_of_8, (str(path),), 500)
+    fifths = ", ".join(f"{part.mean():.2f}" for part in np.split(figures[:, 0], 5))
+    _, used, _, decoded = figures[-1]
+    print(
+        f"One rank of 8 in one .zst file: {fifths} CPU s a step in each 100; decoded "
+        f"{decoded / (8 * used):.2f}x what all ranks used, peak memory {peak:.2f} GiB"
+    )
+
+
+def tokenize(scratch):
+    documents, rust = texts(48), gpt2()._backend
+    config = DataConfig(dataset=(str(write_jsonl(scratch / "a.jsonl", documents)),))
+    ratios = []
+    for number in range(3):
+        began = time.perf_counter()
+        for at in range(0, len(documents), 500):
+            sum(len(each.ids) for each in rust.encode_batch_fast(documents[at : at + 500]))
+        bare = time.perf_counter() - began
+        tokenize_sources(config, gpt2(), scratch / str(number), lambda *_: None)
+        ratios.append(bare / (time.perf_counter() - began - bare))
+    spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
+    print(f"flame data tokenize: {statistics.median(ratios):.2f}x ({spread}) encode_batch_fast")
+
+
+SPEEDS = (tokenizer, shards, token_files, ranks, tokenize)
+CASES = {
+    case.__name__: case for case in (*SPEEDS, parquet, scale, mixing, many_lanes, one_huge_file)
+}
 
 logging.disable(logging.WARNING)
 

@@ -18,8 +18,10 @@ from flame.config.loading import load_command
 from flame.config.paths import local_path
 from flame.config.schema import CORE_SECTIONS, JobConfig
 from flame.config.writing import to_dict
+from flame.data.sources.retry import Retrier
 from flame.data.stream.batch import Batch
-from flame.data.stream.packed import PackedStream
+from flame.data.stream.origins import OriginWriter
+from flame.data.stream.packed import PackedStream, RowOrigins
 from flame.data.stream.position import PREPROCESSING
 from flame.data.stream.ragged import is_ragged
 from flame.engine.preflight import with_first_tokenizer
@@ -60,8 +62,9 @@ def show(argv: list[str]) -> int:
     if not 1 <= first <= last:
         raise UserError(f"--from {first} --to {last}: steps count from 1, and --to is the later.")
     tokenizer, open_rows = definition_of(config.job.task).open_rows(with_first_tokenizer(config))
+    writer = OriginWriter(Retrier(config.training.data_retries, config.training.data_retry_seconds))
     try:
-        for step, batch in replay(config, open_rows, first, last):
+        for step, batch, origins in replay(config, open_rows, first, last):
             for row, ids in enumerate(batch.arrays["input_ids"].tolist()):
                 line = {"step": step, "row": row, "input_ids": ids, "text": tokenizer.decode(ids)}
                 for name, array in batch.arrays.items():
@@ -69,6 +72,7 @@ def show(argv: list[str]) -> int:
                         line[f"{name}_shape"] = array[row].shape
                     else:
                         line[name] = array[row].tolist()
+                line["origins"] = [writer.describe(*each) for each in origins[row]]
                 print(json.dumps(line))
         sys.stdout.flush()
     except BrokenPipeError:
@@ -79,7 +83,7 @@ def show(argv: list[str]) -> int:
 
 def replay(
     config: JobConfig, open_rows: Callable[..., PackedStream], first: int, last: int
-) -> Iterator[tuple[int, Batch]]:
+) -> Iterator[tuple[int, Batch, RowOrigins]]:
     """The global batches of steps. Each stretch between checkpoints goes on from the earlier."""
     saved = _checkpoints(config)
     while first <= last:
@@ -99,9 +103,9 @@ def replay(
                 position = None
         with closing(open_rows(global_rows=global_rows, state=position)) as stream:
             for step in range(done + 1, until + 1):
-                batch = next(stream)
                 if step >= first:
-                    yield step, batch
+                    yield step, stream.peek(), stream.peek_origins()
+                next(stream)
         first = until + 1
 
 

@@ -54,6 +54,13 @@ class DataConfig:
     seed: int = option(
         42, "Fixes the initial weights and the order of the data.", at_least=0, needs="any"
     )
+    data_order: int | None = option(
+        None,
+        "The version of the order of the data. Unset: the latest, or a resumed run's own.",
+        at_least=1,
+        at_most=3,
+        needs="record_stream",
+    )
     num_workers: int = option(
         4,
         "Loader threads on each rank that reads data. 0: load within the step.",
@@ -90,4 +97,10 @@ class DataConfig:
     )
     data_cache_mib: int = option(
         768, "The most decoded data that a rank keeps in memory.", at_least=1, needs="record_stream"
+    )
+    data_disk_mib: int = option(
+        8192,
+        "The most data that a rank keeps in TMPDIR beyond that, up to a tenth of the free space.",
+        at_least=0,
+        needs="record_stream",
     )

@@ -9,6 +9,8 @@ import torch
 from flame.checkpoint.checkpointer import Checkpointer, Start
 from flame.config.layout import BatchPlan, plan_batch, resolve_layout
 from flame.config.schema import JobConfig
+from flame.data.tokenizers import hub_copies
+from flame.data.tokenizers.tokenizer import load_tokenizer
 from flame.engine.capacity import check_capacity
 from flame.engine.dataloader import DataLoader
 from flame.engine.lora import WithAdapters
@@ -30,6 +32,20 @@ from flame.parallel.sharded import ShardedModel
 from flame.task_definition import definition_of
 
 logger = logging.getLogger(__name__)
+
+
+def share_tokenizer(config: JobConfig, world: World) -> None:
+    """Collective. Loading a tokenizer from the hub takes several calls of its API."""
+    path = config.model.tokenizer_path or ""
+
+    def fetch() -> hub_copies.Files | None:
+        if not hub_copies.is_on_hub(path):
+            return None
+        load_tokenizer(path, config.model.trust_remote_code)
+        return hub_copies.cached_files(path)
+
+    if world.size > 1 and (files := world.from_first(fetch)):
+        hub_copies.keep_copy(path, files)
 
 
 def build_task(config: JobConfig) -> Task:

@@ -16,6 +16,7 @@ from flame.config.layout import BatchPlan
 from flame.data.stream.batch import Batch
 from flame.data.stream.packed import check_bad_records, merge_states
 from flame.data.stream.ragged import is_ragged
+from flame.data.stream.resolving import Known
 from flame.engine.task import BatchStream, Task
 from flame.engine.world import World
 from flame.errors import FlameError
@@ -67,13 +68,17 @@ class DataLoader:
         if self._peers is not None:
             world.watch([self._peers])
 
-        def open_stream() -> BatchStream | None:
-            if world.rank != mesh.loader_rank:
-                return None
-            return task.open_stream(plan.global_rows, mesh.replica, mesh.layout.replicas, state)
+        self._stream: BatchStream | None = None
 
-        self._stream = world.together(open_stream)
-        self._sources = world.share(list(self._stream.source_names) if self._stream else [])[0]
+        def open_stream(known: Known) -> Known:
+            if world.rank == mesh.loader_rank and self._stream is None:
+                share = (plan.global_rows, mesh.replica, mesh.layout.replicas)
+                self._stream = task.open_stream(*share, state, known)
+            return known
+
+        known = world.from_first(lambda: open_stream(Known()))
+        world.patiently(lambda: open_stream(known))
+        self._sources = world.from_first(lambda: self._stream.source_names if self._stream else [])
         self._has_fed = False
         # Alike on all ranks. The position is then still that after the last step.
         self.has_failed = False

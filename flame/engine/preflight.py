@@ -63,11 +63,13 @@ def _may_resume_elsewhere(config: JobConfig) -> bool:
 def with_first_tokenizer(config: JobConfig) -> JobConfig:
     """A resumed run reads a ranks file as it did at its first start."""
     name = config.model.tokenizer_path or ""
-    if not name.startswith("tiktoken:") or not (state := _resumed_state(config)):
+    if not name.startswith("tiktoken:"):
         return config
     from flame.data.stream.older_orders.ranks_files import as_first_read
 
-    model = replace(config.model, tokenizer_path=as_first_read(name, state["data"]))
+    position = _resumed_state(config).get("data")
+    name = as_first_read(name, position, config.training.data_order)
+    model = replace(config.model, tokenizer_path=name)
     return replace(config, model=model)
 
 

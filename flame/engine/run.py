@@ -13,7 +13,7 @@ from flame.checkpoint.checkpointer import Start
 from flame.config.loading import is_quickstart
 from flame.config.schema import JobConfig
 from flame.config.writing import public_toml
-from flame.engine.build import build_task, build_trainer
+from flame.engine.build import build_task, build_trainer, share_tokenizer
 from flame.engine.inputs import reads_model
 from flame.engine.preflight import log_notices, preflight, with_first_tokenizer
 from flame.engine.saving import Saver
@@ -57,6 +57,7 @@ def run_job(
     if config.job.description:
         logger.info("Job: %s", config.job.description)
     log_notices(config, world.size)
+    share_tokenizer(config, world)
     task = world.together(lambda: build_task(config))
     saver = Saver(config.checkpoint, run, world, task)
     start = saver.checkpointer.find_start()

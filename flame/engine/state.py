@@ -66,7 +66,8 @@ class Resumed:
                 f"{start.path} and checkpoint.initial_load_model_weights_only false."
             )
         schedule_start = state["step"] if "lr_scheduler" in excluded else state["schedule_start"]
-        progress = Progress(state["step"], state["tokens"], schedule_start)
+        commits = state.get("validation_commits", {})
+        progress = Progress(state["step"], state["tokens"], schedule_start, commits)
         return cls(
             progress=Progress() if restarts_count else progress,
             global_rows=state["global_rows"],

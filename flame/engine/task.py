@@ -12,6 +12,7 @@ from flame.checkpoint.start import Start
 from flame.config.data import DataConfig
 from flame.data.stream.batch import Batch
 from flame.data.stream.held_out import HeldOut
+from flame.data.stream.resolving import Known
 from flame.engine.world import World
 from flame.models.assembly import Assembly
 from flame.parallel.mesh import Mesh
@@ -97,10 +98,16 @@ class Task(Protocol):
         """The model's whole config, to tell what a resumed run has changed."""
 
     def open_stream(
-        self, global_rows: int, replica: int, replicas: int, state: dict[str, Any] | None
-    ) -> BatchStream: ...
+        self,
+        global_rows: int,
+        replica: int,
+        replicas: int,
+        state: dict[str, Any] | None,
+        known: Known,
+    ) -> BatchStream:
+        """`known` is what the first rank's call has found out about the sources."""
 
-    def held_out(self, source: DataConfig, most_rows: int | None) -> HeldOut:
+    def held_out(self, source: DataConfig, most_rows: int | None, known: Known) -> HeldOut:
         """The first rows of one source, to validate on: each once, and the same at every call."""
 
     def weightless_rows(self, count: int) -> dict[str, np.ndarray]:

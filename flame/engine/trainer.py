@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -24,6 +24,8 @@ class Progress:
     tokens: int = 0
     # The steps that were done when the learning-rate schedule began.
     schedule_start: int = 0
+    # The hub commits that each validation source is read at, so that its scores stay comparable.
+    validation_commits: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
 @dataclass

@@ -10,6 +10,7 @@ import torch
 from flame.config.validation import EVERY_ROW
 from flame.data.sources.held_out import HeldOutSource, held_out_sources, naming_validation_keys
 from flame.data.stream.held_out import HeldOut
+from flame.data.stream.resolving import Known
 from flame.engine.task import Task
 from flame.engine.trainer import Trainer
 from flame.errors import UserError
@@ -59,7 +60,9 @@ class Validator:
     def _deal(self, source: HeldOutSource) -> _Dealt:
         """One rank reads, so the rows cannot depend on the layout or on a node's files."""
         world = self._trainer.world
-        whole = world.together(lambda: self._read(source) if world.rank == 0 else None)
+        known = Known(commits=self._trainer.progress.validation_commits)
+        whole = world.patiently(lambda: self._read(source, known) if world.rank == 0 else None)
+        known.commits |= world.share(known.commits)[0]
         arrays = self._trainer.dataloader.deal(whole.arrays if whole else None)
         totals = _Dealt(replace(whole, arrays={}), _count(whole)) if whole else None
         totals = world.share(totals)[0]
@@ -67,13 +70,13 @@ class Validator:
         logger.info("Validation: %s rows of %s.", f"{totals.total_rows:,}", source.spec.name)
         return replace(totals, rows=replace(totals.rows, arrays=arrays))
 
-    def _read(self, source: HeldOutSource) -> HeldOut:
+    def _read(self, source: HeldOutSource, known: Known) -> HeldOut:
         most_rows = None
         if self._config.steps != EVERY_ROW:
             budget = self._config.steps * self._trainer.global_rows
             most_rows = max(1, round(budget * source.spec.share))
         with naming_validation_keys():
-            rows = self._task.held_out(source.config, most_rows)
+            rows = self._task.held_out(source.config, most_rows, known)
         if not rows.weight:
             raise UserError(
                 f"validation.dataset: {source.spec.name} is too short to predict anything of. "

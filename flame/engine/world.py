@@ -2,19 +2,23 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from huggingface_hub import constants as hub_constants
 
 from flame.config.launch import CommConfig
+from flame.data.threads import in_background
 from flame.engine.allocators import tune_allocators
 from flame.engine.scheduling import calm_gloo_threads
 from flame.errors import FlameError, UserError
 from flame.torch_compat import set_group_timeout
 
 Result = TypeVar("Result")
+_POLL_SECONDS = 2
 
 
 class World:
@@ -36,6 +40,8 @@ class World:
             dist.init_process_group(backend, timeout=timeout, **({} if is_launched else alone))
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
+        if self.rank:  # It costs each process a call of the hub's API, which has a quota.
+            hub_constants.HF_HUB_DISABLE_TELEMETRY = True
         # For work that may be slow on one rank: start-up, saves and the export.
         self.host: Any = dist.new_group(backend="gloo", timeout=self.host_timeout)
         # For each step's few numbers. Its short timeout is what ends a hang between collectives.
@@ -94,6 +100,22 @@ class World:
             raise
         self.raise_any(None)
         return result
+
+    def patiently(self, work: Callable[[], Result]) -> Result:
+        """As `together`, with no limit on how long one rank may take: it may be downloading."""
+        if self.size == 1:
+            return work()
+        future = in_background(work)
+        while any(self.share(bool(futures.wait([future], _POLL_SECONDS).not_done))):
+            pass  # The ranks that are done wait in the collective.
+        return self.together(future.result)
+
+    def from_first(self, work: Callable[[], Result]) -> Result:
+        """The result of work that only rank 0 does, on every rank."""
+        parcel: list[Any] = [self.patiently(work if self.rank == 0 else lambda: None)]
+        if self.size > 1:
+            dist.broadcast_object_list(parcel, 0, group=self.host, device=torch.device("cpu"))
+        return parcel[0]
 
     def on_first(self, work: Callable[[], object]) -> None:
         self.together(work if self.rank == 0 else lambda: None)

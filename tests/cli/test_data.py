@@ -7,6 +7,8 @@ import xxhash
 
 from flame.cli import data
 from flame.errors import UserError
+from tests.data.corpus import FORMATS, documents, write_many
+from tests.data.tars import text_samples, write_tar
 from tests.support.jobs import read_metrics, run_tiny, tiny_job
 
 
@@ -39,7 +41,7 @@ def test_show_takes_the_global_batch_from_the_launcher(tmp_path, capsys, monkeyp
     ]
     assert lines == shown(capsys, argv, 1, 3)[6:]
     for line in lines:
-        assert list(line) == ["step", "row", "input_ids", "text", "labels"]
+        assert list(line) == ["step", "row", "input_ids", "text", "labels", "origins"]
         assert line["text"].replace("<|endoftext|>", "\u0100") == "".join(
             map(chr, line["input_ids"])
         )
@@ -101,7 +103,8 @@ def test_tokenize_gives_shards_with_the_same_rows(tmp_path, capsys):
     assert f"--training.dataset '{output}'" in printed.out
     assert "100%" in printed.err
     from_shards = tiny_job(tmp_path, training__dataset=output)
-    assert shown(capsys, from_shards, 1, 30) == shown(capsys, argv, 1, 30)
+    pairs = zip(shown(capsys, from_shards, 1, 30), shown(capsys, argv, 1, 30), strict=True)
+    assert all(ids | {"origins": 0} == text | {"origins": 0} for ids, text in pairs)
 
 
 @pytest.mark.parametrize(
@@ -117,3 +120,49 @@ def test_tokenize_gives_shards_with_the_same_rows(tmp_path, capsys):
 def test_mistakes_are_named(words, told):
     with pytest.raises(UserError, match=told):
         data.main(words)
+
+
+def assert_origins_lead_to_the_text(lines, look_up):
+    for line in lines:
+        pieces = line["text"].removesuffix("<|endoftext|>").split("<|endoftext|>")
+        for piece, origin in zip(pieces, line["origins"], strict=True):
+            assert piece in look_up(origin)
+
+
+@pytest.mark.parametrize("mix_by", ["tokens", "documents"])
+@pytest.mark.parametrize("kind", FORMATS)
+def test_origins_name_each_documents_record(tmp_path, capsys, either_path, kind, mix_by):
+    texts = {tag: documents(90, tag) for tag in "xy"}
+    folders = [str(write_many(tmp_path / tag, texts[tag], kind, 3)) for tag in texts]
+    if kind == "jsonl":
+        path = tmp_path / "x/part-1.jsonl"
+        path.write_bytes(b"\xef\xbb\xbf\n" + path.read_bytes().replace(b"\n", b"\r\n \r\n"))
+
+    def look_up(origin):
+        folder, _, number = origin["file"].removesuffix(f".{kind}").rpartition("/part-")
+        assert folder == origin["source"]
+        return texts[folder[-1]][30 * int(number) + origin["record"]]
+
+    keys = {"training__mix_by": mix_by, "training__varlen": True, "training__context_len": 9}
+    argv = tiny_job(tmp_path, training__dataset=",".join(folders), **keys)
+    assert_origins_lead_to_the_text(shown(capsys, argv, 3, 9), look_up)
+
+
+def test_origins_in_text_tar_and_token_files(tmp_path, capsys, either_path):
+    texts = documents(300)
+    (tmp_path / "a.txt").write_text("\n".join(texts))
+    write_tar(tmp_path / "a.tar", samples := text_samples(texts))
+    ids = np.array([id_ for text in texts for id_ in [*text.encode(), 256]], np.uint16)
+    ids.tofile(tmp_path / "a.bin")
+    tokenizing = tiny_job(tmp_path, training__dataset=tmp_path / "a.bin")
+    data.main(["tokenize", *tokenizing, "--output", str(tmp_path / "shards")])
+    look_ups = {
+        "a.txt": lambda line: "\n".join(texts[line : line + 50]),
+        "a.tar": lambda key: samples[key]["txt"],
+        "a.bin": lambda token: bytes(ids[token:][:41].astype(np.uint8)).decode(),
+        "shards": texts.__getitem__,
+    }
+    for name, look_up in look_ups.items():
+        argv = tiny_job(tmp_path, training__dataset=tmp_path / name)
+        lines = shown(capsys, [*argv, "--training.max_text_document_kib=1"], 1, 9)
+        assert_origins_lead_to_the_text(lines, lambda origin, at=look_up: at(origin["record"]))

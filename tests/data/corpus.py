@@ -14,7 +14,8 @@ import zstandard
 
 from flame.config.data import DataConfig
 from flame.data.formats import columnar, lines, sequential
-from flame.data.stream import opening, survey, units
+from flame.data.stream import resolving, streamed, survey, units
+from flame.data.stream.older_orders import units as older_units
 from flame.data.stream.packed import merge_states, open_stream
 from flame.data.tokenizers.tokenizer import load_tokenizer
 
@@ -28,9 +29,11 @@ FORMATS = [*SEEKABLE, "jsonl.gz", "jsonl.zst", "json", "csv", "tsv"]
 def scaled_down():
     """Shrinks the sizes, so that a few kilobytes take the paths of a large corpus."""
     with (
-        mock.patch.object(opening, "SMALL_SOURCE_BYTES", 0),
+        mock.patch.object(resolving, "SMALL_SOURCE_BYTES", 0),
         mock.patch.object(survey, "CLOSEST_MARKS", 200),
         mock.patch.object(units, "SMALLEST_UNIT", 256),
+        mock.patch.object(older_units, "SMALLEST_UNIT", 256),
+        mock.patch.object(streamed, "RUN_CHARACTERS", 50),
         mock.patch.object(lines, "WINDOW_BYTES", 300),
         mock.patch.object(sequential, "BLOCK_BYTES", 3000),
         mock.patch.object(columnar, "BLOCK_BYTES", 500),

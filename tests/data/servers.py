@@ -4,11 +4,14 @@ import hashlib
 import json
 import re
 import threading
+import time
+from collections import Counter
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 PAGE = 1000
+OLD, NEW = "a" * 40, "b" * 40
 
 
 class FileHandler(BaseHTTPRequestHandler):
@@ -66,20 +69,65 @@ class FileHandler(BaseHTTPRequestHandler):
             self.wfile.write(content)
 
 
+class Quotas:
+    """The hub's for a free account, in fixed windows. A test may shorten the five minutes."""
+
+    def __init__(self):
+        self.limits, self.seconds = {"api": 1000, "resolvers": 5000}, 300
+        self.used, self.calls, self.refusals = Counter(), Counter(), 0
+        self._began, self._guard = time.monotonic(), threading.Lock()
+
+    def use_up(self, seconds):
+        """As other jobs of the same account would, in a window that ends this much later."""
+        self.used, self._began = Counter(self.limits), time.monotonic() + seconds - self.seconds
+
+    def charge(self, kind):
+        """Whether the call is allowed, and the headers of its answer."""
+        with self._guard:
+            if time.monotonic() >= self._began + self.seconds:
+                self.used, self._began = Counter(), time.monotonic()
+            is_allowed = self.used[kind] < self.limits[kind]
+            self.used[kind] += is_allowed
+            self.calls[kind] += is_allowed
+            self.refusals += not is_allowed
+            left = self.limits[kind] - self.used[kind]
+            reset = int(self._began + self.seconds - time.monotonic())
+        return is_allowed, {
+            "RateLimit": f'"{kind}";r={left};t={reset}',
+            "RateLimit-Policy": f'"fixed window";"{kind}";q={self.limits[kind]};w={self.seconds}',
+        }
+
+
 class HubHandler(FileHandler):
-    """Serves root/OWNER/NAME/COMMIT/...; server.main names the newest commit."""
+    """Serves root/OWNER/NAME/COMMIT/...; server.main names the newest commit.
+
+    Only `server.signature` opens the file host, and if `server.token` is set, only it the hub.
+    """
 
     def route(self, path):
+        server = self.server
         if path.startswith("/blobs/"):
-            return self.send_file(self.server.root / path.removeprefix("/blobs/"))
-        shape = r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
+            if parse_qs(urlsplit(self.path).query).get("Signature") != [server.signature]:
+                fault = "<Code>AccessDenied</Code><Message>Request has expired</Message>"
+                return self.answer(403, f"<Error>{fault}</Error>".encode())
+            return self.send_file(server.root / path.removeprefix("/blobs/"))
+        is_allowed, headers = server.quotas.charge(
+            "api" if path.startswith("/api/") else "resolvers"
+        )
+        if not is_allowed:
+            return self.answer(429, b"", headers)
+        shape = r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?"
         repo, action, revision, inside = re.fullmatch(shape, path).groups()
-        commit = self.server.main if revision in (None, "main") else revision
-        folder = self.server.root / repo / commit
+        commit = server.main if revision in (None, "main") else revision
+        folder = server.root / repo / commit
         if not folder.parent.is_dir():
             return self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
         if not folder.is_dir():
             return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        is_gated = server.token and action == "resolve" and inside != "README.md"
+        if is_gated and self.headers.get("Authorization") != f"Bearer {server.token}":
+            reason = f"Access to {repo} is restricted and you are not in the authorized list."
+            return self.answer(403, b"", {"X-Error-Code": "GatedRepo", "X-Error-Message": reason})
         if action == "resolve":
             return self.resolve(folder / inside, commit)
         if action == "tree":
@@ -92,7 +140,7 @@ class HubHandler(FileHandler):
         if file.suffix == ".md" or not file.is_file():
             return self.send_file(file, headers)
         # Large files are on another host, as on the real hub.
-        blob = quote(str(file.relative_to(self.server.root)))
+        blob = f"{quote(str(file.relative_to(self.server.root)))}?Signature={self.server.signature}"
         headers["Location"] = f"http://localhost:{self.server.server_port}/blobs/{blob}"
         self.answer(302, b"", {**headers, "X-Linked-Size": file.stat().st_size})
 
@@ -133,6 +181,7 @@ def serve(root, handler=FileHandler):
     server.root, server.url = root, f"http://127.0.0.1:{server.server_port}"
     server.requests, server.bytes_sent, server.has_ranges = [], 0, True
     server.fault, server.fault_headers = (lambda path: None), {}
+    server.quotas, server.signature, server.token = Quotas(), "first", None
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
         yield server

@@ -6,21 +6,24 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants
 
-from flame.data.sources.hub import _listing_path, list_hub_files
+from flame.data.sources.hub import list_hub_files
+from flame.data.sources.hub_listing import listing_path
 from flame.data.sources.retry import Retrier
 from flame.data.sources.spec import source_specs
 from flame.data.sources.storage import Storage
+from flame.data.stream.packed import open_stream
 from flame.errors import FlameError, UserError
-from tests.data.corpus import config_for, documents, rows_of, run, write, write_many
-from tests.data.servers import HubHandler, serve
+from tests.data.corpus import BYTES, config_for, documents, rows_of, run, write, write_many
+from tests.data.servers import NEW, OLD
 from tests.data.tars import text_samples, write_tar
 
-OLD, NEW = "a" * 40, "b" * 40
 TEXTS = documents(200)
 CARD = """---
 configs:
@@ -81,26 +84,16 @@ print(json.dumps([answers, [row["text"] for row in rows]]))
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with serve(tmp_path / "hub", HubHandler) as server:
-        server.main, server.repo = OLD, tmp_path / "hub/lab/web" / OLD
-        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache/hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
-        monkeypatch.setenv("HF_TOKEN", "hf_testing")
-        write_many(server.repo / "data/2013", TEXTS, "parquet", 3)
-        (server.repo / "README.md").write_text(CARD)
-        yield server
+def hub(empty_hub):
+    write_many(empty_hub.repo / "data/2013", TEXTS, "parquet", 3)
+    (empty_hub.repo / "README.md").write_text(CARD)
+    return empty_hub
 
 
 def files_of(repo, name=None, split=None, data_dir=None, data_files=None):
     keys = {"dataset_name": (name,), "data_dir": (data_dir,), "data_files": (data_files,)}
     (spec,) = source_specs(config_for(f"lab/{repo}", dataset_split=(split,), **keys))
-    return [file.name for file in list_hub_files(spec, Storage(Retrier(0, 0)), True, None)[0]]
+    return [file.name for file in list_hub_files(spec, Storage(Retrier(0, 0)))]
 
 
 def test_names_resolve_to_the_files_that_datasets_finds(hub, tmp_path):
@@ -210,7 +203,7 @@ def test_a_hub_that_stays_down_names_the_source(hub):
 
 def test_a_listing_of_version_1_is_read_and_a_newer_one_refused(hub):
     content = Path(__file__).with_name("fixtures").joinpath("listing-v1.json").read_text()
-    path = _listing_path("lab/kept", OLD)
+    path = listing_path("lab/kept", OLD)
     path.parent.mkdir(parents=True)
     path.write_text(content)
     assert files_of(f"kept@{OLD}") == ["data/0.parquet"]
@@ -225,3 +218,71 @@ def test_a_hub_dataset_of_shards(hub):
         write_tar(folder / f"{n}.tar", text_samples(TEXTS[n::2]))
         write(folder / f"{n}.parquet", ["about the shard"])
     assert rows_of(config_for("lab/shards")) == rows_of(config_for(folder / "*.tar"))
+
+
+def asked(hub, word):
+    return [unquote(urlsplit(path).path) for _, path, _ in hub.requests if word in path]
+
+
+def test_only_the_folders_that_are_needed_are_listed(hub):
+    write(hub.repo / "sample/a-0.parquet", TEXTS)
+    for keys in ({"dataset_name": ("sample",)}, {"data_files": ("data/2013/*",)}, {}):
+        run(config_for("lab/web", **keys), 1)
+    listed = [path.partition(OLD)[2] for path in asked(hub, "/tree/")]
+    assert listed == ["/sample", "/data/2013", "/data"]
+
+
+@pytest.mark.parametrize(
+    ("source", "files"),
+    [
+        ("hf://datasets/lab/web/data/*/*.parquet", ()),
+        ("hf://datasets/lab/web@main/data/2013", ()),
+        ("parquet", ("hf://datasets/lab/web/data/2013/part-{0..2}.parquet",)),
+    ],
+)
+def test_an_hf_path_keeps_to_its_commit(hub, streamed, tmp_path, source, files):
+    config, expected = config_for(source, data_files=files), rows_of(config_for(hub.repo), 8)
+    before, state = run(config, 4)
+    assert len(asked(hub, "/api/")) <= 3
+    write(shutil.copytree(hub.repo, hub.repo.with_name(NEW)) / "data/2013/part-0.parquet", TEXTS)
+    hub.main = NEW
+    shutil.rmtree(tmp_path / "cache")
+    assert [row for rows, _ in before for row in rows] + rows_of(config, 4, state=state) == expected
+    assert rows_of(config, 8) != expected
+
+
+def test_a_signed_url_serves_until_it_expires(hub, streamed):
+    config = config_for("lab/web", data_retries=0)
+    with closing(open_stream(config, BYTES, global_rows=4)) as stream:
+        for signature, most in (("first", 3), ("second", 6)):
+            hub.signature = signature
+            for _ in range(150):
+                next(stream)
+            assert len([path for path in asked(hub, "/resolve/") if "part-" in path]) == most
+    assert len(asked(hub, "/blobs/")) > 100
+
+
+def test_a_refusal_gives_the_hubs_reason_and_a_new_token_is_taken_up(hub, streamed, monkeypatch):
+    hub.token = "hf_other"
+    with pytest.raises(UserError, match=r"denied \(HTTP 403: .*not in the authorized list"):
+        run(config_for("lab/web"), 1)
+    hub.token = "hf_testing"
+    with closing(open_stream(config_for("lab/web"), BYTES, global_rows=4)) as stream:
+        hub.token, hub.signature = "hf_refreshed", "second"
+        monkeypatch.setenv("HF_TOKEN", hub.token)
+        rows = [row for _ in range(100) for row in next(stream).arrays["input_ids"].tolist()]
+    assert rows == rows_of(config_for(hub.repo), 100)
+
+
+def test_offline_a_partial_download_serves_the_splits_that_it_holds_whole(hub, monkeypatch):
+    from huggingface_hub import snapshot_download
+
+    for name in "abc":
+        write(hub.repo / f"sample/{name}-0.parquet", documents(9, name))
+    wanted = ["README.md", "sample/a-*", "sample/c-*"]
+    snapshot_download("lab/web", repo_type="dataset", allow_patterns=wanted)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    config = config_for("lab/web", dataset_name=("sample",), dataset_split=("test",))
+    assert rows_of(config) == rows_of(config_for(hub.repo / "sample/c-0.parquet"))
+    with pytest.raises(UserError, match=r"sample/b-0\.parquet of lab/web is not cached"):
+        run(config_for("lab/web", dataset_name=("sample",)), 1)

@@ -168,4 +168,4 @@ def test_a_run_goes_on_with_or_without_masks_as_it_began(monkeypatch, caplog, ve
     saved = json.loads(Path(f"position-v{version}-masks.json").read_text())
     found = batches(config_for("masked.jsonl"), 2, saved["state"])
     assert [batch.arrays["labels"].tolist() for batch in found] == saved["next_labels"]
-    assert ("attention_mask, labels, and goes on" in caplog.text) == (version == 2)
+    assert ("attention_mask, labels have no effect" in caplog.text) == (version == 2)

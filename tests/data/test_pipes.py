@@ -11,7 +11,7 @@ import pytest
 from flame.data.sources import pipes
 from flame.data.sources.retry import Unreachable
 from flame.data.stream.packed import open_stream
-from flame.errors import UserError
+from flame.errors import FlameError, UserError
 from tests.data.corpus import BYTES, config_for, documents, one_pass, rows_of, run
 from tests.data.tars import text_samples, write_tar
 
@@ -144,3 +144,10 @@ def test_a_command_ends_with_a_reader_that_is_killed(shard):
         assert len(working_in(shard.parent)) > 2
         reader.kill()
     assert_none_left(shard.parent)
+
+
+@pytest.mark.parametrize("command", ["echo hello", "yes | head -c 9999", "cat missing.tar"])
+def test_a_failure_that_cannot_pass_is_tried_three_times(shard, caplog, command):
+    with pytest.raises(FlameError, match=r"not a tar file.*tries: 3|3 tries.*No such file"):
+        run(config_for(f"pipe:{command}"), 1)
+    assert caplog.text.count("trying again") == 2

@@ -83,7 +83,7 @@ def test_what_a_cut_reply_has_brought_is_kept(server):
     path = write(server.root / "a.jsonl", TEXTS)
     turns = itertools.cycle(["cut", "cut", "cut", None])
     server.fault = lambda path: next(turns)
-    with closing(WebClient(Retrier(3, 0), {})) as client:
+    with closing(WebClient(Retrier(3, 0))) as client:
         size = path.stat().st_size
         assert client.read(f"{server.url}/a.jsonl", 10, size, size) == path.read_bytes()[10:]
     assert server.bytes_sent == size - 10
@@ -101,7 +101,7 @@ def test_chunked_replies_share_a_connection(tmp_path):
 
     ports = set()
     (tmp_path / "a").write_bytes(b"0123456789")
-    with serve(tmp_path, Chunking) as server, closing(WebClient(Retrier(0, 0), {})) as client:
+    with serve(tmp_path, Chunking) as server, closing(WebClient(Retrier(0, 0))) as client:
         parts = [client.read(f"{server.url}/a", at, at + 2, 10) for at in range(0, 10, 2)]
     assert (b"".join(parts), len(ports)) == (b"0123456789", 1)
 
@@ -239,3 +239,14 @@ def test_s3_with_faults(bucket, tmp_path, streamed, caplog):
     faults["next"] = lambda path: 503
     with pytest.raises(FlameError, match=r"s3://corpus/jsonl/part-0\.jsonl after 2 tries"):
         run(config_for("s3://corpus/jsonl/part-0.jsonl", data_retries=1), 1)
+
+
+@pytest.mark.slow
+def test_an_object_stores_reason_is_shown(bucket):
+    """A signed URL is read over HTTP, and s3:// through botocore."""
+    client, faults = bucket
+    client.put_object(Bucket="corpus", Key="a.jsonl", Body=b'{"text": "a"}')
+    faults["next"] = lambda path: 403
+    for url in ("s3://corpus/a.jsonl", f"{client.meta.endpoint_url}/corpus/a.jsonl"):
+        with pytest.raises(UserError, match=r"denied \(HTTP 403: Injected on purpose\)"):
+            run(config_for(url), 1)

@@ -1,5 +1,7 @@
+import itertools
 import json
 import shutil
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -10,10 +12,20 @@ from flame.data.formats.shard_files import write_shards
 from flame.data.sources.checks import check_data
 from flame.data.sources.spec import SHARDS_MANIFEST as MANIFEST
 from flame.data.stream import token_shards as shards
+from flame.data.stream import tokenizing
 from flame.data.stream.tokenizing import tokenize_sources
 from flame.data.tokenizers.tokenizer import ByteTokenizer
 from flame.errors import UserError
-from tests.data.corpus import BYTES, config_for, documents, one_pass, rows_of, run, write
+from tests.data.corpus import (
+    BYTES,
+    config_for,
+    documents,
+    one_pass,
+    rows_of,
+    run,
+    write,
+    write_many,
+)
 
 FIXTURE = Path(__file__).with_name("fixtures") / "shards-v1"
 TEXTS = documents(100)
@@ -63,6 +75,9 @@ def test_shards_are_packed_and_counted_as_their_text_is(tmp_path, mix_by, contex
     first, state = run(config_for(*folders, **keys), 13)
     rest, state = run(config_for(*folders, **keys), 27, state=state)
     assert first + rest == expected  # Their hashes cover where each piece begins.
+    for lanes in (state["lane_states"], end["lane_states"]):
+        for cursor in (cursor for lane in lanes.values() for cursor in lane["cursors"].values()):
+            del cursor[4]  # What is read is counted in characters of text, and in tokens of shards.
     assert state["lane_states"] == end["lane_states"]
 
 
@@ -123,3 +138,66 @@ def test_a_part_of_the_shards_cannot_be_chosen(key, value):
     for start in (lambda: check_data(config, "bytes"), lambda: run(config, 1)):
         with pytest.raises(UserError, match=f"holds token shards.*training.{key}"):
             start()
+
+
+class Interrupted(BaseException):
+    pass
+
+
+def tokenize_in_stages(config, output, batches):
+    """Interrupted after each so many batches. Gives how many texts each try tokenised."""
+    counts = []
+
+    class Counting(ByteTokenizer):
+        def encode(self, texts):
+            counts[-1] += sum(text.startswith("d") and ":" in text for text in texts)
+            return super().encode(texts)
+
+    def report(name, share, tokens):
+        if next(reports) == batches:
+            raise Interrupted
+
+    while not output.exists():
+        reports = itertools.count(1)
+        counts.append(0)
+        with suppress(Interrupted):
+            tokenize_sources(config, Counting(), output, report)
+    return counts
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.fixture
+def saving_often(monkeypatch):
+    monkeypatch.setattr(tokenizing, "_BATCH_CHARACTERS", 500)
+    monkeypatch.setattr(tokenizing, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(tokenizing, "SHARD_TOKENS", 2000)
+    monkeypatch.setattr(tokenizing.os, "cpu_count", lambda: 1)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "jsonl.gz"])
+def test_tokenising_goes_on_after_interruptions(tmp_path, either_path, saving_often, kind, caplog):
+    texts = [None, *documents(600)]
+    a, b = write_many(tmp_path / "a", texts, kind, 3), write(tmp_path / "b.jsonl", TEXTS)
+    tokenize(config_for(a, b), tmp_path / "whole")
+    caplog.set_level("INFO")
+    counts = tokenize_in_stages(config_for(a, b), tmp_path / "parts", batches=17)
+    assert contents(tmp_path / "parts") == contents(tmp_path / "whole")
+    assert len(counts) > 5 and sum(counts) < 1.2 * 700
+    assert "600 documents" in caplog.text and "skipped 1 empty" in caplog.text
+
+
+def test_tokenising_starts_again_if_its_source_has_changed(tmp_path, streamed, saving_often):
+    def stop(name, share, tokens):
+        if tokens > 1000:
+            raise Interrupted
+
+    config = config_for(write(tmp_path / "a.jsonl", documents(3000)))
+    with pytest.raises(Interrupted):
+        tokenize_sources(config, BYTES, tmp_path / "out", stop)
+    write(tmp_path / "a.jsonl", [text.replace("d20:", "D20:") for text in documents(3000)])
+    for name in ("out", "fresh"):
+        tokenize(config, tmp_path / name)
+    assert contents(tmp_path / "out") == contents(tmp_path / "fresh")

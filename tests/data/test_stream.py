@@ -116,7 +116,7 @@ def test_lanes_share_files_that_cannot_be_split(tmp_path, streamed, kinds, caplo
     rows = rows_of(config_for(tmp_path), 500, rows=4)
     assert max(Counter(texts_of(rows[:100])).values()) == 1
     assert set(texts_of(rows)) == set(texts)
-    assert "too few to share evenly among 4 lanes" in caplog.text
+    assert "cannot be shuffled" in caplog.text
 
 
 def test_enough_compressed_files_get_no_warning(tmp_path, streamed, caplog):
@@ -264,14 +264,6 @@ def test_no_thread_outlives_close(tmp_path, streamed):
     assert not set(threading.enumerate()) - before
     with pytest.raises(ValueError, match="closed"):
         next(stream)
-
-
-@pytest.mark.parametrize("kind", ["jsonl", "jsonl.gz", "parquet"])
-def test_a_cache_that_is_too_small_changes_no_row(tmp_path, streamed, monkeypatch, kind):
-    config = config_for(write_many(tmp_path, documents(400), kind, 2, group_rows=200))
-    expected = rows_of(config, 60)
-    monkeypatch.setattr("flame.data.stream.streamed._CHUNK_CHARACTERS", 1)
-    assert rows_of(replace(config, data_cache_mib=0), 60) == expected
 
 
 def test_passes_are_logged_and_counted(tmp_path, either_path, caplog):

@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from unittest import mock
 
 import pyarrow as pa
@@ -21,6 +22,7 @@ from tests.data.corpus import (
     BYTES,
     config_for,
     documents,
+    one_pass,
     rows_of,
     run,
     scaled_down,
@@ -110,7 +112,11 @@ def test_columns_that_are_not_read_change_no_row(tmp_path, streamed, kind):
             else:
                 rows = [table.column_names, *(row.values() for row in table.to_pylist())]
                 path.write_text("".join(",".join(row) + "\n" for row in rows))
-    assert rows_of(config_for(tmp_path / "wide"), 80) == rows_of(config_for(tmp_path / "clean"), 80)
+    wide, clean = (config_for(tmp_path / folder) for folder in ("wide", "clean"))
+    assert sorted(one_pass(wide, 280)) == sorted(one_pass(clean, 280))
+    if kind in ("csv", "json"):  # Since order 3, lanes share such files by their stored size.
+        wide, clean = (replace(config, data_order=2) for config in (wide, clean))
+    assert rows_of(wide, 80) == rows_of(clean, 80)
 
 
 @pytest.mark.parametrize("where", ["remote", "too large to scan"])

@@ -141,7 +141,7 @@ def test_a_damaged_shard_stops_the_run_whatever_the_budget(tmp_path, either_path
     write_shards(tmp_path)
     (tmp_path / "z.tar").write_bytes(damage(tar_bytes(text_samples(TEXTS))))
     with pytest.raises(UserError, match=r"z\.tar is .*cut short"):
-        rows_of(config_for(tmp_path, max_bad_records=1000), steps=60)
+        rows_of(config_for(tmp_path, max_bad_records=1000), steps=200)
 
 
 @pytest.mark.parametrize("has_ranges", [True, False])
@@ -258,7 +258,7 @@ def test_a_long_list_opens_without_a_request_a_shard(server, tmp_path):
     lines = (f"{server.url}/a.tar?n={n}\n" for n in range(100_000))
     (tmp_path / "list").write_text("".join(lines))
     _, state = run(config_for(f"list:{tmp_path}/list"), 1)
-    assert state["sources"][0]["identity"]["units"] == 100_000
+    assert state["sources"][0]["identity"]["file_count"] == 100_000
     assert len(server.requests) < 200
     assert len(json.dumps(state)) < 20_000
 

@@ -1,4 +1,4 @@
-"""The one place where a process keeps decoded data, capped in bytes."""
+"""The one place where a process keeps decoded data: in memory, and beyond that on disk."""
 
 import logging
 import threading
@@ -7,31 +7,47 @@ from collections.abc import Callable, Hashable
 from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
+from flame.data.sources.scratch import OnDisk, Scratch
+
 logger = logging.getLogger(__name__)
 
 
-class Sized(Protocol):
+# A larger entry is dropped, since writing it would take as much memory again.
+_LARGEST_SPILL = 128 << 20
+
+# Writes bytes to the disk, if they fit.
+Keep = Callable[[bytes], OnDisk | None]
+
+
+class Entry(Protocol):
     @property
     def nbytes(self) -> int: ...
 
+    def spilled(self, keep: Keep) -> Any:
+        """What stands for it once its content is on disk. None drops it."""
 
-Value = TypeVar("Value", bound=Sized)
+
+Value = TypeVar("Value", bound=Entry)
+Shared = TypeVar("Shared")
 
 
 class Cache:
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    """The entry that was used longest ago moves to the disk, and from there it is dropped."""
+
+    def __init__(self, capacity: int, scratch: Scratch | None = None) -> None:
+        self.capacity, self.scratch = capacity, scratch or Scratch(0)
         self.used = 0
         self.is_full = False
-        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
-        self._locks: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+        self._entries: OrderedDict[Hashable, Any] = OrderedDict()
+        self._spilled: OrderedDict[Hashable, Any] = OrderedDict()
+        self._in_use: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         self._guard = threading.RLock()
         self._warned = False
 
     def get(self, key: Hashable, load: Callable[[], Value]) -> Value:
         """Threads that want the same key wait for one load."""
         if (value := self.find(key)) is None:
-            with self.lock(key):
+            with self.shared(("lock", key), threading.RLock):
                 if (value := self.find(key)) is None:
                     value = load()
                     self.put(key, value)
@@ -39,40 +55,59 @@ class Cache:
 
     def find(self, key: Hashable) -> Any:
         with self._guard:
-            if key not in self._entries:
-                return None
-            self._entries.move_to_end(key)
-            return self._entries[key][0]
+            for entries in (self._entries, self._spilled):
+                if key in entries:
+                    entries.move_to_end(key)
+                    return entries[key]
+            return None
 
-    def put(self, key: Hashable, value: Sized) -> None:
+    def put(self, key: Hashable, value: Entry) -> None:
         with self._guard:
             self.pop(key)
-            self._entries[key] = (value, value.nbytes)
+            self._entries[key] = value
             self.used += value.nbytes
             while self.used > self.capacity and len(self._entries) > 1:
-                self.pop(next(iter(self._entries)))
-                self.is_full = True
+                self._spill(*self._entries.popitem(last=False))
 
-    def pop(self, key: Hashable) -> Any:
+    def pop(self, key: Hashable) -> None:
         with self._guard:
-            value, size = self._entries.pop(key, (None, 0))
-            self.used -= size
+            self._spilled.pop(key, None)
+            if (value := self._entries.pop(key, None)) is not None:
+                self.used -= value.nbytes
+
+    def shared(self, key: Hashable, make: Callable[[], Shared]) -> Shared:
+        """One object for all who ask, which lasts while any of them holds it."""
+        with self._guard:
+            if (value := self._in_use.get(key)) is None:
+                value = self._in_use[key] = make()
             return value
-
-    def lock(self, key: Hashable) -> Any:
-        with self._guard:
-            return self._locks.setdefault(key, threading.RLock())
 
     def warn_too_small(self) -> None:
         if not self._warned:
             self._warned = True
             logger.warning(
-                "Data in use no longer fits in training.data_cache_mib (%d) and is being read "
-                "again. The rows are the same; raise it to load faster.",
-                self.capacity >> 20,
+                "Data in use no longer fits in training.data_cache_mib (%d) and on disk (%d MiB), "
+                "and is being read again. The rows are the same. To load faster, raise that or "
+                "training.data_disk_mib, or point TMPDIR at a larger disk.",
+                *(self.capacity >> 20, self.scratch.capacity >> 20),
             )
 
     def clear(self) -> None:
         with self._guard:
             self._entries.clear()
+            self._spilled.clear()
             self.used = 0
+
+    def _spill(self, key: Hashable, value: Entry) -> None:
+        self.used -= value.nbytes
+        fits = value.nbytes <= min(self.scratch.capacity, _LARGEST_SPILL)
+        if fits and (spilled := value.spilled(self._keep)) is not None:
+            self._spilled[key] = spilled
+        else:
+            self.is_full = True
+
+    def _keep(self, content: bytes) -> OnDisk | None:
+        while self._spilled and self.scratch.room < len(content):
+            self._spilled.popitem(last=False)
+            self.is_full = True
+        return self.scratch.keep(content)

@@ -3,6 +3,7 @@
 import io
 import os
 import struct
+from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,20 +14,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from flame.data.formats.blocks import END, Block, Piece, Window
+from flame.data.formats.cache import Keep
 from flame.data.formats.decoding import NOT_UTF8
-from flame.data.formats.records import (
-    BadRecord,
-    Block,
-    Deferred,
-    ListBlock,
-    Malformed,
-    Piece,
-    ReadContext,
-    Record,
-    Window,
-)
-from flame.data.formats.sequential import BLOCK_BYTES, nth_block
+from flame.data.formats.records import BadRecord, Deferred, Malformed, ReadContext, Record
+from flame.data.formats.sequential import BLOCK_BYTES, BlockRun, nth_block
 from flame.data.shuffle import shuffled
+from flame.data.sources.scratch import OnDisk
 from flame.data.sources.storage import DataFile, RangeFile
 from flame.errors import UserError
 
@@ -36,10 +30,12 @@ _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _COLUMN_CHUNK_METADATA_BYTES = 1000
 # A row group's size counts its page headers, whose statistics hold values of up to 4 KiB.
 _PAGE_HEADER_BYTES = 32 << 10
+# Most footers are shorter, and then take one request.
+_REMOTE_TAIL_BYTES = 64 << 10
 
 
 @dataclass
-class ColumnBlock:
+class _Rows:
     context: ReadContext
     file: DataFile
     # With several, the values are structs.
@@ -53,17 +49,28 @@ class ColumnBlock:
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getitem__(self, index: int) -> Record:
-        bad = partial(BadRecord, self.file, f"row {self.first_row + index + 1}")
+    def __getitem__(self, index: int) -> Deferred:
+        context, file, number = self.context, self.file, self.first_row + index
         try:
-            limit = self.context.max_record_bytes
+            limit = context.max_record_bytes
             if self.nbytes > limit and _content_bytes(self.values.slice(index, 1)) > limit:
-                raise Malformed(self.context.too_large)
+                return _bad(file, number, context.too_large)
             row = self.values[index]
             cells = row.items() if self.names[1:] else [(self.names[0], row)]
-            return self.context.decoder.decode({name: _value(cell) for name, cell in cells}, bad)
-        except (Malformed, UnicodeDecodeError) as error:
-            return bad(str(error) if isinstance(error, Malformed) else NOT_UTF8)
+            return partial(_decode, context, file, number, {n: _value(cell) for n, cell in cells})
+        except UnicodeDecodeError:
+            return _bad(file, number, NOT_UTF8)
+
+
+def _bad(file: DataFile, row: int, problem: str) -> BadRecord:
+    return BadRecord(file, f"row {row + 1}", problem)
+
+
+def _decode(context: ReadContext, file: DataFile, row: int, fields: dict[str, Any]) -> Record:
+    try:
+        return context.decoder.decode(fields, partial(_bad, file, row))
+    except Malformed as error:
+        return _bad(file, row, str(error))
 
 
 def _value(cell: Any) -> Any:
@@ -77,17 +84,70 @@ def _select(batch: Any, names: list[str]) -> Any:
     return batch.select(names).to_struct_array() if names[1:] else batch.column(names[0])
 
 
-class ParquetGroups:
-    """A file's footer: where its row groups are."""
+class RowGroups(ABC):
+    """Where a file's row groups begin: among its rows, and in the bytes of the columns read."""
+
+    edges: list[int]
+    byte_edges: list[int]
+    nbytes: int
+    _columns: list[str]
 
     def __init__(self, context: ReadContext, file: DataFile) -> None:
         self._context, self._file = context, file
-        self._metadata = metadata = pq.read_metadata(self._footer())
+
+    @abstractmethod
+    def block_rows(self, group: int) -> int: ...
+
+    @abstractmethod
+    def blocks(self, group: int) -> Iterator[Block]: ...
+
+    @abstractmethod
+    def column_bytes(self) -> tuple[int, int]:
+        """Of the columns that are read: as they are stored, and without compression."""
+
+    def spilled(self, keep: Keep) -> None:
+        """It is quickly made again, with no request."""
+        return
+
+    def _size(self, group: int) -> int:
+        return self.byte_edges[group + 1] - self.byte_edges[group]
+
+    def _block(self, group: int, row: int, values: Any) -> Block:
+        (first, end), step = self.edges[group : group + 2], self.block_rows(group)
+        rows = _Rows(self._context, self._file, self._columns, row, values)
+        share = self._size(group) * len(rows) / ((end - first) * self.byte_edges[-1] or 1)
+        following = (row - first) // step + 1 if row + step < end else END
+        return Block(rows, rows.nbytes, range(row, row + len(rows)), share, following=following)
+
+
+@dataclass
+class _Footer:
+    """As it is stored. Parsed, it takes several times the memory."""
+
+    content: bytes | OnDisk
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.content)
+
+    def spilled(self, keep: Keep) -> "_Footer | None":
+        return _Footer(stored) if (stored := keep(self.content[:])) else None
+
+
+class ParquetGroups(RowGroups):
+    def __init__(self, context: ReadContext, file: DataFile) -> None:
+        super().__init__(context, file)
+        footer = (
+            context.cache.get((file, "footer"), self._footer) if file.remote else self._footer()
+        )
+        self._metadata = metadata = pq.read_metadata(pa.BufferReader(footer.content[:]))
         self._columns = _columns(context, file, metadata.schema.to_arrow_schema())
         paths = [metadata.schema.column(i).path for i in range(metadata.num_columns)]
         self._leaves = [leaf for name in self._columns for leaf in _leaves(paths, name)]
-        groups = range(metadata.num_row_groups)
-        self.edges = [0, *accumulate(metadata.row_group(group).num_rows for group in groups)]
+        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+        self.edges = [0, *accumulate(group.num_rows for group in groups)]
+        sizes = (sum(g.column(at).total_uncompressed_size for at in self._leaves) for g in groups)
+        self.byte_edges = [0, *accumulate(sizes)]
         chunks = metadata.num_row_groups * metadata.num_columns
         self.nbytes = metadata.serialized_size + chunks * _COLUMN_CHUNK_METADATA_BYTES
 
@@ -100,7 +160,7 @@ class ParquetGroups:
         step = self.block_rows(group)
         largest = self._context.max_record_bytes + _PAGE_HEADER_BYTES
         if end - row == 1 and self._size(group) > largest:  # It need not be decoded to be refused.
-            yield ListBlock([BadRecord(self._file, f"row {end}", self._context.too_large)], 0)
+            yield Block([_bad(self._file, row, self._context.too_large)], 0, [row], 0)
             return
         # With a buffer, pages are fetched as they are needed, not the whole column at once.
         buffer_size = 0 if step == end - row else 1 << 20
@@ -111,36 +171,33 @@ class ParquetGroups:
             pre_buffer=False,
             page_checksum_verification=True,
         )
-        held, names = None, self._columns
+        held = None
         for batch in reader.iter_batches(step, [group], self._columns, use_threads=False):
-            values = _select(batch, names)
+            values = _select(batch, self._columns)
             held = values if held is None else pa.concat_arrays([held, values])
             if len(held) >= min(step, end - row):  # A batch may come short.
-                yield ColumnBlock(self._context, self._file, names, row, held[:step])
+                yield self._block(group, row, held[:step])
                 row += step
                 held = held[step:] if len(held) > step else None
-        if held is not None:
-            yield ColumnBlock(self._context, self._file, names, row, held)
+        if row < end:
+            raise UserError(f"{self._file} has fewer rows than its footer says. Replace it.")
 
     def column_bytes(self) -> tuple[int, int]:
-        """Of the columns that are read: as they are stored, and without compression."""
         groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
-        chunks = [group.column(leaf) for group in groups for leaf in self._leaves]
-        stored = sum(chunk.total_compressed_size for chunk in chunks)
-        return stored, sum(chunk.total_uncompressed_size for chunk in chunks)
+        chunks = (group.column(leaf) for group in groups for leaf in self._leaves)
+        return sum(chunk.total_compressed_size for chunk in chunks), self.byte_edges[-1]
 
-    def _size(self, group: int) -> int:
-        described = self._metadata.row_group(group)
-        return sum(described.column(leaf).total_uncompressed_size for leaf in self._leaves)
-
-    def _footer(self) -> Any:
-        """pyarrow would read the last 64 KiB, which pays only where it saves a request."""
-        storage, file = self._context.storage, self._file
-        size = storage.size(file)
-        if file.remote or (end := storage.read(file, max(size - 8, 0), size))[4:] != b"PAR1":
-            return self._open()
-        start = size - 8 - int.from_bytes(end[:4], "little")
-        return pa.BufferReader(storage.read(file, start, size)) if start > 0 else self._open()
+    def _footer(self) -> _Footer:
+        """The file's end, which its last 8 bytes give the length of."""
+        with self._open() as file:
+            size = file.seek(0, os.SEEK_END)
+            start = file.seek(max(size - (_REMOTE_TAIL_BYTES if self._file.remote else 8), 0))
+            end = file.read()
+            first = size - 8 - int.from_bytes(end[-8:-4], "little")
+            if end.endswith(b"PAR1") and 0 < first < start:
+                file.seek(first)
+                end = file.read(start - first) + end
+        return _Footer(end)
 
     def _open(self) -> Any:
         storage, file = self._context.storage, self._file
@@ -155,11 +212,11 @@ class ParquetGroups:
         )
 
 
-class ArrowGroups:
+class ArrowGroups(RowGroups):
     """A local Arrow file's record batches, memory-mapped."""
 
     def __init__(self, context: ReadContext, file: DataFile) -> None:
-        self._context, self._file = context, file
+        super().__init__(context, file)
         with pa.memory_map(file.location) as mapped:
             is_stream = mapped.read(6) != b"ARROW1"
             mapped.seek(0)
@@ -169,7 +226,10 @@ class ArrowGroups:
         # A stream has no index, but walking it touches only the batches' headers.
         self._batch = list(reader).__getitem__ if is_stream else reader.get_batch
         count = reader.stats.num_record_batches if is_stream else reader.num_record_batches
-        self.edges = [0, *accumulate(self._batch(group).num_rows for group in range(count))]
+        batches = (self._batch(group).select(self._columns) for group in range(count))
+        counts = [(batch.num_rows, batch.nbytes) for batch in batches]
+        self.edges = [0, *accumulate(rows for rows, _ in counts)]
+        self.byte_edges = [0, *accumulate(size for _, size in counts)]
         self.nbytes = (1 << 16) + count * len(reader.schema) * _COLUMN_CHUNK_METADATA_BYTES
         # Batches that are larger than their file were compressed, and are no view of the map.
         if is_stream and (held := sum(self._batch(n).nbytes for n in range(count))) > len(content):
@@ -179,16 +239,13 @@ class ArrowGroups:
         return max(1, self.edges[group + 1] - self.edges[group])
 
     def blocks(self, group: int) -> Iterator[Block]:
-        values = _select(self._batch(group), self._columns)
-        yield ColumnBlock(self._context, self._file, self._columns, self.edges[group], values)
+        yield self._block(group, self.edges[group], _select(self._batch(group), self._columns))
 
     def column_bytes(self) -> tuple[int, int]:
-        batches = map(self._batch, range(len(self.edges) - 1))
-        size = sum(batch.select(self._columns).nbytes for batch in batches)
-        return size, size
+        return self.byte_edges[-1], self.byte_edges[-1]
 
 
-def row_groups(context: ReadContext, file: DataFile) -> ParquetGroups | ArrowGroups:
+def row_groups(context: ReadContext, file: DataFile) -> RowGroups:
     kind: Any = ParquetGroups if file.format == "parquet" else ArrowGroups
     return context.cache.get((file, "groups"), partial(kind, context, file))
 
@@ -200,38 +257,36 @@ class GroupReader:
         self._context, self._file = context, piece.file
         groups = row_groups(context, piece.file)
         edges = groups.edges
-        low, high = (_boundary(edges, at, piece) for at in (piece.low, piece.high))
+        low, high = (_boundary(groups, at, piece) for at in (piece.low, piece.high))
         touched = range(bisect_right(edges, low) - 1, bisect_left(edges, high))
         order = range(len(touched)) if seed is None else shuffled(len(touched), seed)
-        self._windows: list[tuple[int, int, int, range, bool]] = []
+        # Each is a group, a block of it, the piece's rows in that, and who shares them.
+        self._windows: list[tuple[int, int, range, bool, bool]] = []
         for group in (touched[place] for place in order):
             first, end = edges[group : group + 2]
-            step = groups.block_rows(group)
-            starts = range(first, end, step)
-            for number, start in enumerate(starts):
+            step, shares_group = groups.block_rows(group), low > first or high < end
+            for number, start in enumerate(range(first, end, step)):
                 stop = min(start + step, end)
                 if rows := range(max(low, start) - start, min(high, stop) - start):
-                    self._windows.append(
-                        (group, number, len(starts), rows, len(rows) < stop - start)
-                    )
-        self._reached = [0, *accumulate(len(window[3]) for window in self._windows)]
+                    shares_block = len(rows) < stop - start
+                    self._windows.append((group, number, rows, shares_block, shares_group))
 
     def window(self, number: int) -> Window | None:
         if number >= len(self._windows):
             return None
-        group, block, blocks, rows, shared = self._windows[number]
+        group, block, rows, shares_block, shares_group = self._windows[number]
         if self._file.format == "arrow":  # It is mapped, and so is not read through the storage.
             self._file.require_unchanged(os.stat(self._file.location))
-        cache, run = self._context.cache, (self._file, "group", group)
-        decode = partial(nth_block, cache, run, block, blocks, partial(self._blocks, group))
-        load = partial(cache.get, (run, block), decode)
-        if len(load()) < rows.stop:
-            raise UserError(f"{self._file} has fewer rows than its footer says. Replace it.")
-        before, after = (rows / self._reached[-1] for rows in self._reached[number : number + 2])
-        return Window((run, block), load, rows, (before, after), shared)
+        cache, name = self._context.cache, (self._file, "group", group)
+        self._run = cache.shared(name, BlockRun)  # Held from one window to the next.
+        start = partial(_group_blocks, self._context, self._file, group)
+        load = partial(nth_block, cache, name, self._run, start, shares_group, block)
+        load()
+        return Window((name, block), load, rows, shares_block, number + 1)
 
-    def _blocks(self, group: int) -> Iterator[Block]:
-        return row_groups(self._context, self._file).blocks(group)
+
+def _group_blocks(context: ReadContext, file: DataFile, group: int) -> Iterator[Block]:
+    return row_groups(context, file).blocks(group)
 
 
 def arrow_records(
@@ -243,11 +298,11 @@ def arrow_records(
     reader = pa.ipc.open_stream(stream)
     columns, row = _columns(context, file, reader.schema), 0
     for batch in reader:
-        block = ColumnBlock(context, file, columns, row, _select(batch, columns))
-        size = batch.nbytes // max(len(block), 1)
-        for index in range(len(block)):
-            yield partial(block.__getitem__, index), size
-        row += len(block)
+        rows = _Rows(context, file, columns, row, _select(batch, columns))
+        size = batch.nbytes // max(len(rows), 1)
+        for index in range(len(rows)):
+            yield rows[index], size
+        row += len(rows)
 
 
 def _content_bytes(cell: Any) -> int:
@@ -272,12 +327,19 @@ def _content_bytes(cell: Any) -> int:
     return end - start
 
 
-def _boundary(edges: list[int], at: int, piece: Piece) -> int:
+def _boundary(groups: RowGroups, at: int, piece: Piece) -> int:
     """The row at a share of the file, moved to a row group's edge if one is within the slack."""
-    row = edges[-1] * at // piece.scale
-    after = bisect_left(edges, row)
-    edge = min(edges[max(after - 1, 0) : after + 1], key=lambda edge: abs(edge - row))
-    return edge if abs(edge - row) * piece.scale <= piece.slack * edges[-1] else row
+    rows = groups.edges
+    if at in (0, piece.scale) or not rows[-1]:
+        return rows[-1] * at // piece.scale
+    marks = rows if piece.counts_rows else groups.byte_edges
+    mark = marks[-1] * at // piece.scale
+    after = bisect_left(marks, mark)
+    nearest = min(range(max(after - 1, 0), after + 1), key=lambda edge: abs(marks[edge] - mark))
+    if abs(marks[nearest] - mark) * piece.scale <= piece.slack * marks[-1]:
+        return rows[nearest]
+    (first, end), (low, high) = (each[after - 1 : after + 1] for each in (rows, marks))
+    return first + (end - first) * (mark - low) // (high - low)
 
 
 def _columns(context: ReadContext, file: DataFile, schema: Any) -> list[str]:

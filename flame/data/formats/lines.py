@@ -6,18 +6,13 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
+from flame.data.formats.blocks import Block, Piece, Window, list_bytes
 from flame.data.formats.clean_offsets import stored_offset
 from flame.data.formats.json_records import parse_line
-from flame.data.formats.records import (
-    BadRecord,
-    Deferred,
-    ListBlock,
-    Piece,
-    ReadContext,
-    Window,
-)
+from flame.data.formats.records import BadRecord, ByteOffset, Deferred, ReadContext
 from flame.data.formats.text import cut_at_lines, text_record
 from flame.data.shuffle import shuffled
+from flame.data.sources.storage import DataFile
 
 WINDOW_BYTES = 1 << 20
 _OVERSHOOT_BYTES = 8 << 10
@@ -43,26 +38,26 @@ class LineReader:
         start, end = (self._start + self._length * n // self._count for n in (place, place + 1))
         key = (self._file, start, end)
         load = partial(self._context.cache.get, key, partial(self._load, start, end))
-        span = (number / self._count, (number + 1) / self._count)
-        return Window(key, load, range(len(load())), span)
+        return Window(key, load, range(len(load())), False, number + 1)
 
-    def _load(self, start: int, end: int) -> ListBlock:
+    def _load(self, start: int, end: int) -> Block:
         start, end = (stored_offset(self._context.storage, self._file, at) for at in (start, end))
         offset, content, too_long = self._whole_lines(start, end)
-        items: list[Deferred] = []
-        if self._file.format == "text":
-            items += self._texts(offset, content)
-        else:
-            for line in content.split(b"\n"):
-                if line and not line.isspace():
-                    bad = partial(self._bad, offset)
-                    items.append(partial(parse_line, self._context, line, bad))
-                offset += len(line) + 1
+        split = self._texts if self._file.format == "text" else self._lines
+        found = dict(split(offset, content))
         if too_long is not None:
-            items.append(self._bad(too_long, self._context.too_large))
-        return ListBlock(items, len(content))
+            found[too_long] = _bad(self._context, self._file, too_long, self._context.too_large)
+        items, places = list(found.values()), list(map(ByteOffset, found))
+        return Block(items, list_bytes(items, len(content)), places, len(content) / self._size)
 
-    def _texts(self, offset: int, content: bytes) -> Iterator[Deferred]:
+    def _lines(self, offset: int, content: bytes) -> Iterator[tuple[int, Deferred]]:
+        for line in content.split(b"\n"):
+            if line and not line.isspace():
+                bad = partial(_bad, self._context, self._file, offset)
+                yield offset, partial(parse_line, self._context, line, bad)
+            offset += len(line) + 1
+
+    def _texts(self, offset: int, content: bytes) -> Iterator[tuple[int, Deferred]]:
         marks, lines = self._file.marks, io.BytesIO(content)
         end = marks[-1][1] if marks else self._size
         ends_file = offset + len(content) >= end
@@ -72,8 +67,8 @@ class LineReader:
         for part in cut_at_lines(content, self._context.max_text_bytes):
             left -= len(part)
             if part.strip():
-                bad = partial(self._bad, offset)
-                yield partial(text_record, self._context, part, ends_file and not left, bad)
+                bad = partial(_bad, self._context, self._file, offset)
+                yield offset, partial(text_record, self._context, part, ends_file and not left, bad)
             offset += sum(map(len, islice(lines, part.count(b"\n")))) if marks else len(part)
 
     def _whole_lines(self, start: int, end: int) -> tuple[int, bytes, int | None]:
@@ -101,16 +96,20 @@ class LineReader:
             return offset + first, content[first:last], offset + last
         return offset + first, b"".join(parts)[first : stop or None], None
 
-    def _bad(self, offset: int, problem: str, lines_on: int = 0) -> BadRecord:
-        find_line = partial(self._find_line, offset, lines_on)
-        return BadRecord(self._file, f"byte {offset}", problem, find_line)
 
-    def _find_line(self, offset: int, lines_on: int) -> str:
-        if self._file.remote and offset > _LONGEST_REMOTE_SCAN:
-            return f"byte {offset}"
-        step = 8 << 20
-        before = sum(
-            self._context.storage.read(self._file, start, min(start + step, offset)).count(b"\n")
-            for start in range(0, offset, step)
-        )
-        return f"line {before + lines_on + 1}"
+def _bad(
+    context: ReadContext, file: DataFile, offset: int, problem: str, lines_on: int = 0
+) -> BadRecord:
+    find_line = partial(_find_line, context, file, offset, lines_on)
+    return BadRecord(file, f"byte {offset}", problem, find_line)
+
+
+def _find_line(context: ReadContext, file: DataFile, offset: int, lines_on: int) -> str:
+    if file.remote and offset > _LONGEST_REMOTE_SCAN:
+        return f"byte {offset}"
+    step = 8 << 20
+    before = sum(
+        context.storage.read(file, start, min(start + step, offset)).count(b"\n")
+        for start in range(0, offset, step)
+    )
+    return f"line {before + lines_on + 1}"

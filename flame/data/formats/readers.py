@@ -2,16 +2,17 @@
 
 import lzma
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
+from flame.data.formats.blocks import Block, Piece, Reader
 from flame.data.formats.decoding import UTF16_MARKS
 from flame.data.formats.json_records import is_one_a_line, json_records
 from flame.data.formats.lines import LineReader
-from flame.data.formats.records import Piece, ReadContext, Reader, Record, Window
-from flame.data.formats.sequential import Decoder, SequentialReader
+from flame.data.formats.records import ReadContext, Record
+from flame.data.formats.sequential import Decoder, SequentialReader, file_blocks
 from flame.data.formats.tables import table_records
-from flame.data.formats.tar_records import ShardReader, scan_shard
+from flame.data.formats.tar_records import ShardReader, shard_blocks
 from flame.data.formats.text import text_records
 from flame.data.sources.spec import SHARD_FORMAT
 from flame.data.sources.storage import DataFile
@@ -30,14 +31,16 @@ def may_seek(file: DataFile) -> bool:
 
 
 def has_plain_lines(context: ReadContext, file: DataFile) -> bool:
-    head = context.storage.read(file, 0, _HEAD_BYTES)
-    if head[:2] in UTF16_MARKS or not file.has_ranges or (b"\r" in head[:-1] and b"\n" not in head):
-        return False
-    return file.format == "text" or is_one_a_line(head)
+    if file.has_plain_lines is None:
+        head = context.storage.read(file, 0, _HEAD_BYTES)
+        has_other_ends = head[:2] in UTF16_MARKS or (b"\r" in head[:-1] and b"\n" not in head)
+        is_of_lines = file.format == "text" or is_one_a_line(head)
+        file.has_plain_lines = file.has_ranges and is_of_lines and not has_other_ends
+    return file.has_plain_lines
 
 
-def open_reader(context: ReadContext, piece: Piece, seed: int | None, striped: bool) -> Reader:
-    """A seed of None keeps the file's order. Striped: the piece's scale counts lanes, not bytes."""
+def open_reader(context: ReadContext, piece: Piece, seed: int | None) -> Reader:
+    """A seed of None keeps the file's order."""
     file = piece.file
     if file.format == SHARD_FORMAT:
         return ShardReader(context, piece)
@@ -49,33 +52,28 @@ def open_reader(context: ReadContext, piece: Piece, seed: int | None, striped: b
     is_one_document = file.format == "text" and size <= context.max_text_bytes
     if may_seek(file) and not is_one_document and has_plain_lines(context, file):
         return LineReader(context, piece, seed)
-    if striped:
-        return SequentialReader(context, piece, _decoder(file))
-    # It cannot be cut by bytes, so the piece that holds its start takes all of it.
-    return SequentialReader(context, Piece(file), _decoder(file)) if piece.low == 0 else _Nothing()
+    return SequentialReader(context, piece, _decoder(file))
 
 
-def scan_file(
-    context: ReadContext, file: DataFile, report: Callable[[float], None] | None = None
-) -> Iterator[Record]:
-    """Every record, in the file's order. The share that has been read is reported."""
+def scan_blocks(context: ReadContext, file: DataFile) -> Iterator[Block]:
+    """In the file's order. None stays in the cache, and a command ends when its reader does."""
+    if file.format == SHARD_FORMAT:
+        yield from shard_blocks(context, file)
+    elif file.format in ("parquet", "arrow") and may_seek(file):
+        from flame.data.formats.columnar import row_groups
+
+        groups = row_groups(context, file)
+        for group in range(len(groups.edges) - 1):
+            yield from groups.blocks(group)
+    else:
+        yield from file_blocks(context, file, _decoder(file))
+
+
+def scan_file(context: ReadContext, file: DataFile) -> Iterator[tuple[int | str, Record]]:
+    """Every record with its place, in the file's order."""
     with naming_failures(file):
-        if file.format == SHARD_FORMAT:
-            yield from scan_shard(context, file, report)
-            return
-        reader: Reader
-        if file.format in ("parquet", "arrow"):
-            reader = open_reader(context, Piece(file), None, striped=False)
-        else:
-            reader = SequentialReader(context, Piece(file), _decoder(file))
-        number = 0
-        while window := reader.window(number):
-            block = window.load()
-            context.cache.pop(window.key)
-            yield from (block[index] for index in window.indices)
-            number += 1
-            if report:
-                report(window.span[1])
+        for block in scan_blocks(context, file):
+            yield from ((place, block[index]) for index, place in enumerate(block.places))
 
 
 @contextmanager
@@ -111,9 +109,6 @@ def _decoder(file: DataFile) -> Decoder:
         from flame.data.formats.columnar import arrow_records
 
         return arrow_records
-    return {"json": json_records, "csv": table_records, "text": text_records}[file.format]
-
-
-class _Nothing:
-    def window(self, number: int) -> Window | None:
-        return None
+    if file.format == "text":
+        return text_records
+    return json_records if file.format == "json" else table_records

@@ -1,9 +1,9 @@
-"""What every reader gives: records, in blocks that are decoded together."""
+"""What every reader gives: records, and what it needs to read them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,6 @@ from flame.data.sources.storage import DataFile, Storage
 
 if TYPE_CHECKING:
     from flame.data.formats.decoder import RecordDecoder
-
-# What Python spends on a record beyond its content.
-RECORD_OVERHEAD_BYTES = 250
 
 
 @dataclass(frozen=True)
@@ -28,6 +25,17 @@ class BadRecord:
     def describe(self, exactly: bool = False) -> str:
         place = self.find_place() if exactly and self.find_place else self.place
         return f"{self.file}, {place}: {self.problem}"
+
+
+class ByteOffset(int):
+    """Stands for a record's number, where only a scan of the file could tell that."""
+
+
+class Origin(NamedTuple):
+    """Where a document comes from. Its record is a number from 0, or a tar sample's key."""
+
+    file: DataFile | str | None
+    record: int | str
 
 
 class TaskDocument(ABC):
@@ -78,64 +86,3 @@ class ReadContext:
     def too_large(self) -> str:
         limit = self.max_record_bytes / 2**20
         return f"the record is larger than training.max_record_mib ({limit:g} MiB)"
-
-
-class Block(Protocol):
-    @property
-    def nbytes(self) -> int: ...
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int) -> Record: ...
-
-
-@dataclass
-class ListBlock:
-    """Records may be parsed late, so that a lane pays only for those that it takes."""
-
-    items: list[Deferred]
-    content_bytes: int
-    # How many records come before it, and the share of the file that it spans, where known.
-    first: int = 0
-    span: tuple[float, float] = (0, 0)
-
-    @property
-    def nbytes(self) -> int:
-        return self.content_bytes + RECORD_OVERHEAD_BYTES * (len(self.items) + 1)
-
-    def __len__(self) -> int:
-        return len(self.items)
-
-    def __getitem__(self, index: int) -> Record:
-        item = self.items[index]
-        return item() if callable(item) else item
-
-
-class Piece(NamedTuple):
-    """The part of a file from low/scale to high/scale of its length."""
-
-    file: DataFile
-    low: int = 0
-    high: int = 1
-    scale: int = 1
-    # How far, on the same scale, an end may move to meet the edge of a row group.
-    slack: int = 0
-
-
-@dataclass(frozen=True)
-class Window:
-    """Records that are shuffled together. It holds none of them, so the cache's cap holds."""
-
-    key: Hashable
-    load: Callable[[], Block]
-    indices: range
-    # The share of the piece that has been read before and after it.
-    span: tuple[float, float]
-    shared: bool = False
-    # The next window's number, where that is not one more.
-    following: int | None = None
-
-
-class Reader(Protocol):
-    def window(self, number: int) -> Window | None:
-        """Load a window into the cache. None after the last."""

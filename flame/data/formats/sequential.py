@@ -1,100 +1,100 @@
 """Files that can only be read from their start: compressed ones, JSON arrays and CSV."""
 
 import io
+import threading
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
+from flame.data.formats.blocks import END, RECORD_OVERHEAD_BYTES, Block, Piece, Window, list_bytes
 from flame.data.formats.cache import Cache
 from flame.data.formats.decoding import decompressed
-from flame.data.formats.records import (
-    RECORD_OVERHEAD_BYTES,
-    Block,
-    Deferred,
-    ListBlock,
-    Piece,
-    ReadContext,
-    Window,
-)
+from flame.data.formats.records import Deferred, ReadContext
 from flame.data.sources.storage import DataFile
 
 BLOCK_BYTES = 4 << 20
-_OPEN_READER_BYTES = 6 << 20
-# How far behind an open reader may be and still be used. Further back it is another lane's.
-_NEAR_BLOCKS = 16
 
-Decoder = Callable[[ReadContext, DataFile, io.BufferedReader], Iterator[tuple[Deferred, int]]]
+# A record and its size, and its place if that is not its number.
+Entry = tuple[Deferred, int] | tuple[Deferred, int, int]
+Decoder = Callable[[ReadContext, DataFile, io.BufferedReader], Iterator[Entry]]
 
 
-@dataclass
-class _OpenReader:
-    blocks: Iterator[Block]
-    nbytes: int = _OPEN_READER_BYTES
+class BlockRun:
+    """Blocks that must be decoded in order. The lanes that read them hold it, and share it.
+
+    Its open decoders are not in the cache, which would make a lane start its file again.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        # By the number of the block that each gives next.
+        self.decoders: dict[int, Iterator[Block]] = {}
 
 
 def nth_block(
     cache: Cache,
-    run: Hashable,
-    number: int,
-    count: int | None,
+    name: Hashable,
+    run: BlockRun,
     start: Callable[[], Iterator[Block]],
+    is_shared: bool,
+    number: int,
 ) -> Block:
-    """A block of a run that must be decoded in order; an empty one after its end.
-
-    The reader is kept in the cache for the next block. Without one, the run is started again.
-    """
-    with cache.lock(run):
-        reader, reached = None, 0
-        for near in range(number, max(number - _NEAR_BLOCKS, 0), -1):
-            if reader := cache.pop(("reader", run, near)):
-                reached = near
-                break
-        reader = reader or _OpenReader(start())
-        for _ in range(reached, number):
-            next(reader.blocks, None)
-        block = next(reader.blocks, None)
-        if block is None:
-            return ListBlock([], 0)
-        if number + 1 != count:
-            cache.put(("reader", run, number + 1), reader)
+    """Cached under (name, number). Those on the way to it are too, if other lanes may want them."""
+    kept = (cache.capacity + cache.scratch.capacity) // (2 * BLOCK_BYTES) if is_shared else 0
+    if (block := cache.find((name, number))) is not None:
+        return block
+    with run.lock:
+        if (block := cache.find((name, number))) is not None:
+            return block
+        reached = max((at for at in run.decoders if at <= number), default=0)
+        blocks = run.decoders.pop(reached, None) or start()
+        for at in range(reached, number + 1):
+            if (block := next(blocks, None)) is None:
+                raise EOFError("it has fewer records than it should")
+            if at >= number - kept:
+                cache.put((name, at), block)
+        if block.following != END:
+            run.decoders[number + 1] = blocks
         return block
 
 
 class SequentialReader:
-    """Lanes that share a file each take every scale-th record, from blocks decoded once."""
+    """Lanes that share a file each take some records of every block, which is decoded once."""
 
     def __init__(self, context: ReadContext, piece: Piece, decoder: Decoder) -> None:
-        self._context, self._piece, self._decoder = context, piece, decoder
+        cache, file = context.cache, piece.file
+        run, start = cache.shared(file, BlockRun), partial(file_blocks, context, file, decoder)
+        self._piece = piece
+        self._load = partial(nth_block, cache, file, run, start, not piece.is_whole)
 
-    def window(self, number: int) -> Window | None:
-        file, low, scale = self._piece.file, self._piece.low, self._piece.scale
-        cache = self._context.cache
-        key = (file, "block", number)
-        load = partial(cache.get, key, partial(nth_block, cache, file, number, None, self._blocks))
-        block = load()
-        assert isinstance(block, ListBlock)
-        if not len(block):
-            if scale == 1:
-                cache.pop(key)
-            return None
-        indices = range((low - block.first) % scale, len(block), scale)
-        return Window(key, load, indices, block.span, shared=scale > 1)
+    def window(self, number: int) -> Window:
+        piece, block = self._piece, self._load(number)
+        load, indices = partial(self._load, number), piece.takes(block.first, len(block))
+        return Window((piece.file, number), load, indices, not piece.is_whole, block.following)
 
-    def _blocks(self) -> Iterator[Block]:
-        file, storage = self._piece.file, self._context.storage
-        with storage.open(file) as stored:
-            stored_size = storage.size(file)
-            block = ListBlock([], 0)
-            for item, size in self._decoder(self._context, file, decompressed(file, stored)):
-                block.items.append(item)
-                block.content_bytes += size
-                if block.content_bytes + RECORD_OVERHEAD_BYTES * len(block.items) >= BLOCK_BYTES:
-                    can_tell = stored_size and not stored.closed and stored.seekable()
-                    reached = stored.tell() / stored_size if can_tell else 0
-                    block.span = (block.span[0], reached)
-                    following = ListBlock([], 0, block.first + len(block), (reached, reached))
-                    # Handed over without a reference here, so that the cache can free it.
-                    held, block = [block], following
-                    yield held.pop()
-            block.span = (block.span[0], 1)
-        yield block
+
+def file_blocks(context: ReadContext, file: DataFile, decoder: Decoder) -> Iterator[Block]:
+    """The last may be empty."""
+    items: list[Deferred] = []
+    places: list[int] = []
+    number = first = content_bytes = 0
+    before = 0.0
+
+    def cut(reached: float, following: int) -> Block:
+        """No reference to the block stays here, so the cache can free it."""
+        nonlocal items, places, number, first, content_bytes, before
+        numbers, size = range(first, first + len(items)), list_bytes(items, content_bytes)
+        block = Block(items, size, places or numbers, reached - before, first, following)
+        items, places, content_bytes = [], [], 0
+        number, first, before = following, numbers.stop, reached
+        return block
+
+    with context.storage.open(file) as stored:
+        stored_size = context.storage.size(file)
+        for item, size, *place in decoder(context, file, decompressed(file, stored)):
+            items.append(item)
+            places += place
+            content_bytes += size
+            if content_bytes + RECORD_OVERHEAD_BYTES * len(items) >= BLOCK_BYTES:
+                can_tell = stored_size and not stored.closed and stored.seekable()
+                yield cut(stored.tell() / stored_size if can_tell else before, number + 1)
+    yield cut(1, END)

@@ -3,10 +3,11 @@
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator
-from itertools import chain, pairwise
+from array import array
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
@@ -24,6 +25,8 @@ logger = logging.getLogger(__name__)
 SHARDS_VERSION = 2
 SIGNED = "<i4"
 SHARD_TOKENS = 1 << 30
+# Beside a shard that is being written.
+UNFINISHED_OFFSETS = ".offsets"
 # Smaller sets are checked at every start, which takes less than a second.
 REMEMBERED_FROM_BYTES = 256 << 20
 _READ_BYTES = 8 << 20
@@ -35,67 +38,118 @@ def token_bytes(shard: Shard, dtype: np.dtype) -> int:
     return -(-shard["tokens"] * dtype.itemsize // 8) * 8
 
 
+class ShardWriter:
+    """Writes documents in order. After `save`, another can go on from the state that it gave."""
+
+    def __init__(
+        self, folder: Path, dtype: str, shard_tokens: int, state: dict[str, Any] | None = None
+    ) -> None:
+        self._folder, self._shard_tokens, self._hasher = folder, shard_tokens, xxhash.xxh3_64()
+        self.dtype = np.dtype(dtype)
+        self.shards: list[Shard] = list(state["shards"]) if state else []
+        self._offsets = array("q", [0])
+        self._saved_offsets = 0
+        self._file: BinaryIO | None = None
+        if state and state["documents"]:
+            self._reopen(state["documents"])
+
+    @property
+    def tokens(self) -> int:
+        return sum(shard["tokens"] for shard in self.shards) + self._offsets[-1]
+
+    def add(self, document: np.ndarray) -> None:
+        if self._file is None:
+            self._file = open(self._path, "wb", buffering=1 << 20)  # noqa: SIM115
+            self._saved_offsets = 0
+        content = document.astype(self.dtype).data
+        self._file.write(content)
+        self._hasher.update(content)
+        self._offsets.append(self._offsets[-1] + len(document))
+        if self._offsets[-1] >= self._shard_tokens:
+            self._end_shard()
+
+    def save(self) -> dict[str, Any]:
+        if self._file is not None:
+            with open(self._offsets_path, "ab") as file:
+                file.truncate(self._saved_offsets * 8)
+                file.write(self._offsets[self._saved_offsets :])
+                _sync(file)
+            _sync(self._file)
+            self._saved_offsets = len(self._offsets)
+        return {"shards": list(self.shards), "documents": len(self._offsets) - 1}
+
+    def finish(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        """The manifest comes last, so an unfinished folder is never taken for a dataset."""
+        self._end_shard()
+        manifest = {
+            "version": SHARDS_VERSION if self.dtype == SIGNED else 1,
+            "tokenizer": tokenizer.describe(),
+            "dtype": self.dtype.str,
+            "shards": self.shards,
+        }
+        write_text_atomically(self._folder / SHARDS_MANIFEST, json.dumps(manifest, indent=1) + "\n")
+        return manifest
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    @property
+    def _path(self) -> Path:
+        return self._folder / f"shard-{len(self.shards):05d}.tokens"
+
+    @property
+    def _offsets_path(self) -> Path:
+        return self._path.with_suffix(UNFINISHED_OFFSETS)
+
+    def _reopen(self, documents: int) -> None:
+        self._offsets = array("q", self._offsets_path.read_bytes()[: 8 * (documents + 1)])
+        self._saved_offsets = len(self._offsets)
+        self._file = file = open(self._path, "r+b", buffering=1 << 20)  # noqa: SIM115
+        file.truncate(self._offsets[-1] * self.dtype.itemsize)
+        while content := file.read(_READ_BYTES):
+            self._hasher.update(content)
+
+    def _end_shard(self) -> None:
+        if (file := self._file) is None:
+            return
+        with file:
+            file.write(bytes(-file.tell() % 8))
+            file.write(np.asarray(self._offsets, dtype="<i8").data)
+            _sync(file)
+        counts = {"documents": len(self._offsets) - 1, "tokens": self._offsets[-1]}
+        self.shards.append({"file": self._path.name, **counts, "digest": self._hasher.hexdigest()})
+        self._file, self._offsets, self._hasher = None, array("q", [0]), xxhash.xxh3_64()
+
+
+def plain_dtype(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
+
+
 def write_shards(
     folder: Path,
-    documents: Iterable[np.ndarray],
+    documents: Sequence[np.ndarray],
     tokenizer: Tokenizer,
     shard_tokens: int = SHARD_TOKENS,
 ) -> dict[str, Any]:
-    """The manifest comes last, so an unfinished folder is never taken for a dataset."""
-    dtype, remaining = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4", iter(documents)
-    shards, masked = _write_files(folder, remaining, dtype, shard_tokens)
-    if masked is not None:
-        paths = [(folder / shard["file"]).rename(folder / f".{shard['file']}") for shard in shards]
-        earlier = [_read_once(*pair, np.dtype(dtype)) for pair in zip(paths, shards, strict=True)]
-        dtype = SIGNED
-        shards, _ = _write_files(folder, chain(*earlier, [masked], remaining), dtype, shard_tokens)
-    manifest = {
-        "version": SHARDS_VERSION if dtype == SIGNED else 1,
-        "tokenizer": tokenizer.describe(),
-        "dtype": dtype,
-        "shards": shards,
-    }
-    write_text_atomically(folder / SHARDS_MANIFEST, json.dumps(manifest, indent=1) + "\n")
-    return manifest
+    dtype = SIGNED if any(map(is_masked, documents)) else plain_dtype(tokenizer)
+    with closing(ShardWriter(folder, dtype, shard_tokens)) as writer:
+        for document in documents:
+            writer.add(document)
+        return writer.finish(tokenizer)
 
 
-def _write_files(
-    folder: Path, documents: Iterator[np.ndarray], dtype: str, shard_tokens: int
-) -> tuple[list[Shard], np.ndarray | None]:
-    """Also gives the document that it stopped at, if the dtype cannot hold that one's mask."""
+def is_masked(document: np.ndarray) -> bool:
+    return bool(document.min() < 0)
 
-    def fits(document: np.ndarray) -> bool:
-        return dtype == SIGNED or document.min() >= 0
 
-    shards: list[Shard] = []
-    document = next(documents, None)
-    while document is not None and fits(document):
-        name, offsets, hasher = f"shard-{len(shards):05d}.tokens", [0], xxhash.xxh3_64()
-        with open(folder / name, "wb", buffering=1 << 20) as file:
-            while document is not None and offsets[-1] < shard_tokens and fits(document):
-                content = document.astype(dtype).tobytes()
-                file.write(content)
-                hasher.update(content)
-                offsets.append(offsets[-1] + len(document))
-                document = next(documents, None)
-            file.write(bytes(-file.tell() % 8))
-            file.write(np.array(offsets, dtype="<i8").tobytes())
-            file.flush()
-            os.fsync(file.fileno())
-        counts = {"documents": len(offsets) - 1, "tokens": offsets[-1]}
-        shards.append({"file": name, **counts, "digest": hasher.hexdigest()})
-    return shards, document
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def _offsets(path: Path, shard: Shard, dtype: np.dtype) -> np.ndarray:
     return np.fromfile(path, "<i8", offset=token_bytes(shard, dtype))
-
-
-def _read_once(path: Path, shard: Shard, dtype: np.dtype) -> Iterator[np.ndarray]:
-    with open(path, "rb") as file:
-        for start, end in pairwise(_offsets(path, shard, dtype).tolist()):
-            yield np.frombuffer(file.read((end - start) * dtype.itemsize), dtype)
-    path.unlink()
 
 
 def verify_shards(folder: Path, shards: list[Shard], dtype: np.dtype) -> None:

@@ -1,22 +1,13 @@
 """A WebDataset shard's samples as records, in windows that are known by their offset."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 
 from flame.data.formats import sequential
-from flame.data.formats.records import (
-    RECORD_OVERHEAD_BYTES,
-    BadRecord,
-    ListBlock,
-    Malformed,
-    Piece,
-    ReadContext,
-    Record,
-    Window,
-)
-from flame.data.formats.webdataset import END, Samples, ShardSample, shard_samples
+from flame.data.formats.blocks import END, RECORD_OVERHEAD_BYTES, Block, Piece, Window, list_bytes
+from flame.data.formats.records import BadRecord, Malformed, ReadContext, Record
+from flame.data.formats.webdataset import ShardSample, shard_samples
 from flame.data.shuffle import hash_seed
 from flame.data.sources.choosing import is_image_name
 from flame.data.sources.storage import DataFile
@@ -25,64 +16,41 @@ from flame.data.sources.storage import DataFile
 _PASSED_PER_KEPT = 8
 
 
-@dataclass
-class _OpenShard:
-    samples: Samples
-    nbytes: int = 2 << 20
-
-
-@dataclass
-class _ShardBlock(ListBlock):
-    following: int = END
-
-
 class ShardReader:
     """With the offset, a resume seeks in a plain tar. Others are read up to it, unparsed."""
 
     def __init__(self, context: ReadContext, piece: Piece) -> None:
         self._context, self._piece = context, piece
+        self._run = context.cache.shared(piece.file, sequential.BlockRun)
 
-    def window(self, number: int) -> Window | None:
-        if number == END:
-            return None
-        file, low, scale = self._piece.file, self._piece.low, self._piece.scale
-        key = (file, "block", number)
+    def window(self, number: int) -> Window:
+        piece, key = self._piece, (self._piece.file, number)
         load = partial(self._context.cache.get, key, partial(self._load, number))
         block = load()
-        # Lanes that share a shard take its samples in turn, from a start that favours none.
-        indices = range((low + hash_seed(number)) % scale, len(block), scale)
-        return Window(key, load, indices, block.span, scale > 1, block.following)
+        # The samples before it are not counted, so a start that favours no lane stands in.
+        indices = piece.takes(-hash_seed(number), len(block))
+        return Window(key, load, indices, not piece.is_whole, block.following)
 
-    def _load(self, start: int) -> _ShardBlock:
-        context, file = self._context, self._piece.file
-        shard = context.cache.pop(("reader", file, start))
-        if shard is None:
-            if start and context.cache.is_full and (file.compression or not file.has_ranges):
-                context.cache.warn_too_small()
-            shard = _OpenShard(
-                shard_samples(context.storage, file, context.max_record_bytes, start)
-            )
-        block = _next_block(context, file, shard.samples, start)
+    def _load(self, start: int) -> Block:
+        decoders = self._run.decoders
+        blocks = decoders.pop(start, None) or shard_blocks(self._context, self._piece.file, start)
+        block = next(blocks)
         if block.following != END:
-            context.cache.put(("reader", file, block.following), shard)
+            decoders[block.following] = blocks
         return block
 
 
-def scan_shard(
-    context: ReadContext, file: DataFile, report: Callable[[float], None] | None
-) -> Iterator[Record]:
-    """Past the cache, so that a command ends as soon as its reader has seen enough."""
-    with closing(shard_samples(context.storage, file, context.max_record_bytes)) as samples:
-        start = 0
+def shard_blocks(context: ReadContext, file: DataFile, start: int = 0) -> Iterator[Block]:
+    with closing(shard_samples(context.storage, file, context.max_record_bytes, start)) as samples:
         while start != END:
-            block = _next_block(context, file, samples, start)
-            yield from (block[index] for index in range(len(block)))
-            start = block.following
-            if report:
-                report(block.span[1])
+            held = [_next_block(context, file, samples, start)]
+            start = held[0].following
+            yield held.pop()  # No reference stays here, so the cache can free it.
 
 
-def _next_block(context: ReadContext, file: DataFile, samples: Samples, start: int) -> _ShardBlock:
+def _next_block(
+    context: ReadContext, file: DataFile, samples: Iterator[ShardSample], start: int
+) -> Block:
     taken, size, passed, following = [], 0, 0, END
     for sample in samples:
         if not context.decoder.with_media:  # They would only take memory.
@@ -94,11 +62,11 @@ def _next_block(context: ReadContext, file: DataFile, samples: Samples, start: i
             following = sample.following
             break
     nearby = {name for sample in taken for name in sample.members}
-    block = _ShardBlock([partial(_record, context, s, nearby) for s in taken], size)
+    items = [partial(_record, context, sample, nearby) for sample in taken]
     stored = 0 if file.compression else file.size
     before, after = (min(at / stored, 1) if stored else 0 for at in (start, following))
-    block.span, block.following = (before, 1 if following == END else after), following
-    return block
+    share, keys = (1 if following == END else after) - before, [sample.key for sample in taken]
+    return Block(items, list_bytes(items, size), keys, share, following=following)
 
 
 def _record(context: ReadContext, sample: ShardSample, nearby: set[str]) -> Record:

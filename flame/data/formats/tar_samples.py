@@ -5,6 +5,7 @@ from contextlib import closing
 
 from flame.config.data import DataConfig
 from flame.data.formats.webdataset import ShardSample, shard_samples
+from flame.data.sources.copies import use_copies
 from flame.data.sources.listing import list_files
 from flame.data.sources.retry import Retrier
 from flame.data.sources.spec import SHARD_FORMAT, SourceSpec, file_format
@@ -25,17 +26,11 @@ def read_shard_samples(config: DataConfig, spec: SourceSpec) -> Generator[ShardS
     """Once each, in the order of the shards."""
     largest = int(config.max_record_mib * 2**20)
     with closing(Storage(Retrier(config.data_retries, config.data_retry_seconds))) as storage:
-        if spec.kind == "hub":
-            from flame.data.sources.hub import list_hub_files
-
-            files, _ = list_hub_files(spec, storage, config.streaming, None, with_media=True)
-        else:
-            files = list_files(spec, storage, with_media=True)
+        files = list_files(spec, storage, with_media=True)
         if stray := next((file for file in files if file.format != SHARD_FORMAT), None):
             raise UserError(f"{stray} is not a WebDataset shard. Name only tar files.")
+        use_copies(storage, files, config.streaming)
         for file in files:
-            if file.remote and config.streaming is False and spec.kind != "hub":
-                storage.download(file)
             for sample in shard_samples(storage, file, largest):
                 if sample.problem:
                     raise UserError(f"{sample}: {sample.problem}. Repair it, or leave it out.")

@@ -12,7 +12,7 @@ from flame.data.sources.storage import DataFile
 
 def text_records(
     context: ReadContext, file: DataFile, stream: io.BufferedReader
-) -> Iterator[tuple[Deferred, int]]:
+) -> Iterator[tuple[Deferred, int, int]]:
     def bad(first_line: int, problem: str, lines_on: int = 0) -> BadRecord:
         return BadRecord(file, f"line {first_line + lines_on}", problem)
 
@@ -33,14 +33,15 @@ def text_records(
     for line in chain(head, lines):
         is_full = line is None or (len(piece) + len(line) > longest and not line.isspace())
         if is_full and piece:
-            yield text_record(context, bytes(piece), False, partial(bad, number)), len(piece)
+            record = text_record(context, bytes(piece), False, partial(bad, number))
+            yield record, len(piece), number - 1
             piece, number = bytearray(), number + piece.count(b"\n")
         if line is None:
-            yield bad(number, context.too_large), context.max_record_bytes
+            yield bad(number, context.too_large), context.max_record_bytes, number - 1
             number += 1
         else:
             piece += line
-    yield text_record(context, bytes(piece), True, partial(bad, number)), len(piece)
+    yield text_record(context, bytes(piece), True, partial(bad, number)), len(piece), number - 1
 
 
 def text_record(

@@ -10,17 +10,15 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from flame.data.formats.blocks import END
 from flame.data.formats.decoding import NOT_UTF8, UTF16_MARKS, clean_text, decompressed
 from flame.data.formats.records import Malformed
 from flame.data.formats.tar import BLOCK, Member, is_tar_header, skip, tar_members
-from flame.data.sources.retry import Unreachable
+from flame.data.sources.retry import Doubtful, Unreachable
 from flame.data.sources.splits import is_ignored
 from flame.data.sources.storage import DataFile, Storage
 from flame.errors import UserError
 
-END = -1
-# Storage has already retried each failed request, so a stored file seldom heals.
-_RETRIES_OF_A_STORED_FILE = 2
 _MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2", b"\xfd7zXZ": "xz"}
 _LITTER = re.compile(r"(^|/)(__MACOSX/|\.ipynb_checkpoints/|Thumbs\.db$|[Dd]esktop\.ini$)")
 
@@ -77,12 +75,14 @@ class Damaged(Exception):
     """The bytes that came are not a whole tar."""
 
 
+class NoTar(Damaged, Doubtful):
+    """Unlike a command's output that breaks off midway, this is seldom the network's doing."""
+
+
 def shard_samples(storage: Storage, file: DataFile, largest: int, start: int = 0) -> Samples:
     """The samples from an offset on. After a failure, the shard is opened again at its place."""
     storage.size(file)
     retrier = storage.retrier
-    if file.has_ranges:
-        retrier = replace(retrier, retries=min(retrier.retries, _RETRIES_OF_A_STORED_FILE))
     samples: Samples | None = _read(storage, file, largest, start)
 
     def advance() -> ShardSample | None:
@@ -95,7 +95,8 @@ def shard_samples(storage: Storage, file: DataFile, largest: int, start: int = 0
         except (EOFError, ValueError, OSError, zlib.error, lzma.LZMAError) as error:
             if isinstance(error, OSError) and error.errno:
                 raise
-            raise Damaged(str(error).strip().rstrip(".")) from error
+            kind = NoTar if file.has_ranges or not start else Damaged
+            raise kind(str(error).strip().rstrip(".")) from error
         samples = reading
         return sample
 
@@ -109,7 +110,7 @@ def shard_samples(storage: Storage, file: DataFile, largest: int, start: int = 0
             raise
         raise UserError(
             f"{file} is damaged, cut short, or not a tar file: {error.__cause__} "
-            f"(tries: {retrier.retries + 1}). Replace it, or leave it out."
+            f"(tries: {retrier.retries_for(error.__cause__) + 1}). Replace it, or leave it out."
         ) from error
     finally:
         if samples:

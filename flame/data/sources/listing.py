@@ -10,6 +10,7 @@ from pathlib import Path
 from flame.data.sources.choosing import data_names, is_image_name
 from flame.data.sources.lists import listed_entries
 from flame.data.sources.spec import (
+    HUB_PREFIX,
     NO_COMMAND,
     PIPE_PREFIX,
     SHARD_FORMAT,
@@ -37,6 +38,10 @@ Found = dict[str, tuple[str, int | None]]
 
 
 def list_files(spec: SourceSpec, storage: Storage, with_media: bool = False) -> list[DataFile]:
+    if spec.kind == "hub":
+        from flame.data.sources.hub import list_hub_files
+
+        return list_hub_files(spec, storage, with_media)
     forced = spec.dataset if spec.kind == "format" else None
     base, whole = spec.data_dir, None
     if not forced:
@@ -57,9 +62,10 @@ def list_files(spec: SourceSpec, storage: Storage, with_media: bool = False) -> 
     is_one_of_many = spec.kind == "list" or len(entries) > max(len(spec.data_files), 1)
     files = []
     for entry in entries:
+        is_plain_url = is_url(entry) and not entry.startswith(HUB_PREFIX)
         if is_pipe(entry):
             files.append(_piped_file(entry, forced))
-        elif is_one_of_many and is_url(entry) and file_format(entry) and not has_wildcard(entry):
+        elif is_one_of_many and is_plain_url and file_format(entry) and not has_wildcard(entry):
             files.append(data_file(entry, os.path.basename(without_secrets(entry)), None, forced))
         else:
             files += _expand(entry, storage, forced, whole, with_media)
@@ -87,9 +93,9 @@ def data_file(location: str, name: str, size: int | None, forced: str | None = N
         )
     if kind == "parquet":
         compression = None  # In a name such as x.parquet.gz, it is the codec inside the file.
-    remote = is_url(location)
-    seen = os.stat(location) if not remote and os.path.isfile(location) else None
-    return DataFile(location, name, kind, compression, size, remote=remote, seen=seen)
+    url = location if is_url(location) else None
+    seen = os.stat(location) if not url and os.path.isfile(location) else None
+    return DataFile(location, name, kind, compression, size, url=url, seen=seen)
 
 
 def _expand(
@@ -97,7 +103,13 @@ def _expand(
 ) -> list[DataFile]:
     """A file, glob or folder. With a spec, a folder is narrowed to its split."""
     found: Found
-    if is_url(location):
+    if location.startswith(HUB_PREFIX):
+        from flame.data.sources.hub import find_on_hub
+
+        (found, is_file), is_pattern = find_on_hub(location, storage), has_wildcard(location)
+        if is_file:
+            return [data_file(url, name, size, forced) for name, (url, size) in found.items()]
+    elif is_url(location):
         is_pattern = has_wildcard(location)
         if not is_pattern and _names_remote_file(location, storage):
             return [data_file(location, os.path.basename(without_secrets(location)), None, forced)]
@@ -213,7 +225,7 @@ def _names_remote_file(url: str, storage: Storage) -> bool:
         return False
     if url.startswith(("http://", "https://")):
         return True
-    return storage.call(url, "info")["type"] == "file"
+    return storage.details(url)["type"] == "file"
 
 
 def _find_remote(url: str, storage: Storage, is_pattern: bool) -> Found:

@@ -54,7 +54,7 @@ def _find_local(folder: str, entry: str) -> str | None:
 def _read(path: str, storage: Storage) -> str:
     try:
         if is_url(path):
-            with storage.open(DataFile(path, "list", "text", remote=True)) as stream:
+            with storage.open(DataFile(path, "list", "text", url=path)) as stream:
                 content = stream.read()
         else:
             content = Path(path).read_bytes()

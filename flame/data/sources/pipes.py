@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import selectors
 import signal
 import tempfile
@@ -10,6 +11,7 @@ from contextlib import suppress
 from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
+from flame.data.sources.retry import Doubtful
 from flame.errors import UserError
 from flame.redaction import redact
 
@@ -17,6 +19,8 @@ STALL_SECONDS = 300
 _LAST_WORDS_CHARACTERS = 160
 # The shell's statuses for a program that it cannot run, or cannot find.
 _CANNOT_RUN = (126, 127)
+# What cat, curl and the tools of object stores say of a wrong name or a refusal.
+_REFUSALS = re.compile(r"No such file|NoSuch(Key|Bucket)|Access ?Denied|\b40[134]\b", re.IGNORECASE)
 # It waits for the end of its input, which comes even when this process is killed outright.
 _REAPER = "trap '' HUP INT TERM USR1 USR2; read -r line; kill -s KILL -- -{group}"
 
@@ -84,7 +88,7 @@ class PipeFile(io.RawIOBase):
                 f"Cannot run pipe:{redact(self._command)} ({reason}). "
                 "Install the program on every node, or correct the command."
             )
-        raise PipeFailed(reason)
+        raise Doubtful(reason) if _REFUSALS.search(said) else PipeFailed(reason)
 
 
 def _end_session(session: int) -> None:

@@ -14,14 +14,22 @@ logger = logging.getLogger(__name__)
 
 LONGEST_PAUSE_SECONDS = 60
 LONGEST_RETRY_AFTER_SECONDS = 600
+# An hour of the Hub's five-minute windows.
+MOST_RATE_LIMITS = 12
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, ImportError)
-_LASTING_NAMES = ("NoCredentialsError", "ParamValidationError", "InvalidURL")
+_LASTING_NAMES = ("NoCredentialsError", "ParamValidationError", "InvalidURL", "TooManyRedirects")
 
 Result = TypeVar("Result")
 
 
 class Unreachable(FlameError):
     """A server went on failing after every retry."""
+
+
+class Doubtful(Exception):
+    """A failure that seldom passes, and is tried again only a few times."""
+
+    RETRIES = 2
 
 
 class Closed(Exception):
@@ -35,7 +43,7 @@ class Retrier:
     closed: threading.Event = field(default_factory=threading.Event)
 
     def call(self, what: str, action: Callable[[], Result]) -> Result:
-        failures = 0
+        failures = rate_limits = 0
         while not self.closed.is_set():
             try:
                 return action()
@@ -44,18 +52,26 @@ class Retrier:
             except Exception as error:  # Each storage library has exceptions of its own.
                 if self.closed.is_set():
                     break
-                failures += 1
-                self.closed.wait(self._pause(what, error, failures))
+                if rate_limits < MOST_RATE_LIMITS and (pause := _until_quota_returns(error)):
+                    rate_limits += 1
+                    logger.warning("Reading %s meets a rate limit; waiting %.0f s.", what, pause)
+                else:
+                    failures += 1
+                    pause = self._pause(what, error, failures)
+                self.closed.wait(pause)
         raise Closed
 
+    def retries_for(self, error: BaseException) -> int:
+        return min(self.retries, Doubtful.RETRIES) if isinstance(error, Doubtful) else self.retries
+
     def _pause(self, what: str, error: Exception, failures: int) -> float:
-        status, headers = _http_answer(error)
-        reason = f"HTTP {status}" if status else _describe(error)
-        if status in (401, 403):
+        status, headers, said = _http_answer(error)
+        reason = f"HTTP {status}{said and ': '}{_shortened(said)}" if status else _describe(error)
+        if status in (401, 403) or (status == 400 and "token" in said.lower()):
             raise UserError(f"Access to {what} is denied ({reason}). Check your login.") from error
         if _is_lasting(error, status):
             raise UserError(f"Cannot read {what} ({reason}). Check its name.") from error
-        if failures > self.retries:
+        if failures > self.retries_for(error):
             raise Unreachable(
                 f"Cannot read {what} after {failures} tries ({reason}). Run the same command "
                 "when the server is back, or raise training.data_retries."
@@ -70,24 +86,37 @@ class Retrier:
         return pause
 
 
+def _until_quota_returns(error: Exception) -> float | None:
+    """The Hub's 429 has no Retry-After, but a header such as `RateLimit: "api";r=0;t=55`."""
+    status, headers, _ = _http_answer(error)
+    if status != 429 or not (reset := re.search(r";\s*t=(\d+)", headers.get("RateLimit", ""))):
+        return None
+    seconds = min(int(reset[1]), LONGEST_RETRY_AFTER_SECONDS) + 1  # It is rounded down.
+    return seconds * random.SystemRandom().uniform(1, 1.02)
+
+
 def _is_lasting(error: Exception, status: int | None) -> bool:
     if status is not None:
         return 400 <= status < 500 and status not in (408, 425, 429)
-    return isinstance(error, _LASTING) or type(error).__name__ in _LASTING_NAMES
+    is_untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
+    return isinstance(error, _LASTING) or type(error).__name__ in _LASTING_NAMES or is_untrusted
 
 
-def _http_answer(error: BaseException) -> tuple[int | None, Any]:
-    """The status and headers behind an error of requests, httpx, aiohttp or botocore."""
+def _http_answer(error: BaseException) -> tuple[int | None, Any, str]:
+    """The status, headers and stated reason behind an error of requests, httpx, aiohttp or boto."""
     for cause in _causes(error):
         response = getattr(cause, "response", None)
         if isinstance(response, dict):
-            answer = response.get("ResponseMetadata", {})
-            return answer.get("HTTPStatusCode"), answer.get("HTTPHeaders", {})
+            answer, fault = response.get("ResponseMetadata", {}), response.get("Error", {})
+            said = " ".join(filter(None, (fault.get("Code"), fault.get("Message"))))
+            return answer.get("HTTPStatusCode"), answer.get("HTTPHeaders", {}), said
         if isinstance(status := getattr(response, "status_code", None), int):
-            return status, getattr(response, "headers", {})
+            headers = getattr(response, "headers", {})
+            said = headers.get("X-Error-Message") or getattr(cause, "server_message", "")
+            return status, headers, said or ""
         if isinstance(status := getattr(cause, "status", None), int):
-            return status, getattr(cause, "headers", None) or {}
-    return None, {}
+            return status, getattr(cause, "headers", None) or {}, ""
+    return None, {}, ""
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -97,8 +126,12 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _describe(error: Exception) -> str:
-    without_queries = re.sub(r"\?\S+", "", str(error))
-    return f"{type(error).__name__}: {' '.join(without_queries.split())[:200]}"
+    return f"{type(error).__name__}: {_shortened(str(error))}"
+
+
+def _shortened(text: str) -> str:
+    """Without queries, which may hold a signature."""
+    return " ".join(re.sub(r"\?\S+", "", text).split())[:300]
 
 
 def changed_error(file: object) -> FlameError:

@@ -5,7 +5,7 @@ These are the rules of the datasets library, applied to a listing that is fetche
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from flame.data.sources.spec import SourceSpec, file_format
@@ -62,19 +62,34 @@ def card_configs(card: str, where: str) -> list[dict[str, Any]]:
     return [entry for entry in configs or [] if isinstance(entry, dict) and "config_name" in entry]
 
 
-def select_files(
-    names: Sequence[str], spec: SourceSpec, configs: list[dict[str, Any]], on_hub: bool
-) -> list[str]:
+def wanted_patterns(spec: SourceSpec, configs: list[dict[str, Any]]) -> list[str]:
+    """They match every file of a hub dataset that `select_files` looks at."""
+    folder, patterns = _where(spec, configs, on_hub=True)
+    return [_joined(folder, pattern) for pattern in patterns or ["**"]]
+
+
+def _where(
+    spec: SourceSpec, configs: list[dict[str, Any]], on_hub: bool
+) -> tuple[str | None, Sequence[str]]:
+    """A folder, and the patterns within it if any are given."""
     if spec.data_files:
-        return _matching(names, spec.data_dir, spec.data_files, spec)
+        return spec.data_dir, spec.data_files
     config = {} if spec.data_dir else _choose_config(spec, configs, on_hub)
     folder = spec.data_dir or config.get("data_dir")
     if folder and not isinstance(folder, str):
         raise _malformed(spec, f"data_dir {folder!r} must be a quoted folder name")
-    if declared := config.get("data_files"):
-        patterns = _declared_patterns(declared, spec)
-        wanted = [pattern for split in _splits(spec, patterns) for pattern in patterns[split]]
-        return _matching(names, folder, wanted, None)
+    if not (declared := config.get("data_files")):
+        return folder, ()
+    patterns = _declared_patterns(declared, spec)
+    return folder, [pattern for split in _splits(spec, patterns) for pattern in patterns[split]]
+
+
+def select_files(
+    names: Sequence[str], spec: SourceSpec, configs: list[dict[str, Any]], on_hub: bool
+) -> list[str]:
+    folder, patterns = _where(spec, configs, on_hub)
+    if patterns:
+        return _matching(names, folder, patterns, spec if spec.data_files else None)
     prefix = posixpath.normpath(folder) + "/" if folder and folder.strip("./") else ""
     inside = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
     by_split = _by_split([name for name in inside if not is_ignored(name)], on_hub)
@@ -150,14 +165,22 @@ def _by_split(names: list[str], on_hub: bool) -> dict[str, list[str]]:
 def _matching(
     names: Sequence[str], folder: str | None, patterns: Sequence[str], given_by: SourceSpec | None
 ) -> list[str]:
-    from fsspec.utils import glob_translate
-
     chosen: list[str] = []
     for pattern in patterns:
-        full = posixpath.normpath(posixpath.join(folder or "", pattern))
-        regex = re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", full)))
-        matches = [n for n in names if n == full or (regex.match(n) and not is_ignored(n))]
+        full = _joined(folder, pattern)
+        is_match = name_matcher(full)
+        matches = [n for n in names if n == full or (is_match(n) and not is_ignored(n))]
         if given_by and not matches:
             raise UserError(f"training.data_files: {full} matches no file in {given_by.dataset}.")
         chosen += matches
     return chosen
+
+
+def name_matcher(pattern: str) -> Callable[[str], object]:
+    from fsspec.utils import glob_translate
+
+    return re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", pattern))).match
+
+
+def _joined(folder: str | None, pattern: str) -> str:
+    return posixpath.normpath(posixpath.join(folder or "", pattern))

@@ -2,20 +2,18 @@
 
 import io
 import os
-import shutil
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-import xxhash
-
 from flame.data.sources.choosing import is_metadata_name
 from flame.data.sources.pipes import PipeFile
 from flame.data.sources.retry import Closed, Retrier, changed_error
+from flame.data.sources.scratch import OnDisk, Scratch
 from flame.data.sources.spec import SHARD_FORMAT, is_url, without_secrets
-from flame.errors import FlameError, UserError
+from flame.errors import UserError
 
 if TYPE_CHECKING:
     from flame.data.sources.web import WebClient
@@ -23,7 +21,9 @@ if TYPE_CHECKING:
 # Pairs of offsets, in a file's clean copy and in the file, from its first line to its last's end.
 Marks = list[list[int]]
 
-
+# Among a source's commits, the key of the hub dataset that it names.
+OWN_COMMIT = ""
+_SHORTEST_REQUEST, _LONGEST_REQUEST = 1 << 20, 16 << 20
 # By file system, the field of a file's details that changes when it is written again.
 _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "created")
 
@@ -42,8 +42,8 @@ class DataFile:
     format: str
     compression: str | None = None
     size: int | None = None
-    # Still true once it is downloaded, so that the rows do not depend on what is cached.
-    remote: bool = False
+    # Of a remote file. Its location becomes a path once it is downloaded.
+    url: str | None = None
     has_ranges: bool = True
     # What prints the file. Only an entry of the config or of a local list sets it, never a name.
     command: str | None = None
@@ -52,6 +52,13 @@ class DataFile:
     marks: Marks = field(default_factory=list)
     # Of a local file, when it was listed or first read.
     seen: os.stat_result | None = None
+    # Whether its lines can be found from any offset, once that is known.
+    has_plain_lines: bool | None = None
+
+    @property
+    def remote(self) -> bool:
+        """Still true once it is downloaded, so that the rows do not depend on what is cached."""
+        return self.url is not None
 
     def require_unchanged(self, now: os.stat_result) -> None:
         self.seen = self.seen or now
@@ -72,9 +79,12 @@ class DataFile:
 
 
 class Storage:
-    def __init__(self, retrier: Retrier) -> None:
-        self.retrier = retrier
-        self.headers: dict[str, str] = {}
+    """One source's. The scratch space holds what long requests have brought ahead of its use."""
+
+    def __init__(self, retrier: Retrier, scratch: Scratch | None = None) -> None:
+        self.retrier, self.scratch = retrier, scratch or Scratch(0)
+        # Of the hub datasets that the source reads.
+        self.commits: dict[str, str] = {}
         self._web: WebClient | None = None
         self._pipes: WeakSet[PipeFile] = WeakSet()
         self._guard = threading.Lock()
@@ -93,7 +103,7 @@ class Storage:
             size, file.has_ranges = self.web.inspect(file.location)
             file.size = size or 0
         elif is_url(file.location):
-            details = self.call(file.location, "info")
+            details = self.details(file.location)
             if details["type"] == "directory":  # Its size of 0 would pass for an empty file.
                 raise UserError(f"{file} is a folder. Write it with a / at its end.")
             file.size = details.get("size")
@@ -113,7 +123,7 @@ class Storage:
             return self.web.read(file.location, start, end, size)
         if is_url(file.location):
             content = self.call(file.location, "cat_file", start=start, end=end)
-            if self.note_version(file.location, self.call(file.location, "info")):
+            if self.note_version(file.location, self.details(file.location)):
                 raise changed_error(file)
         else:
             with open(file.location, "rb", buffering=0) as local:
@@ -133,32 +143,18 @@ class Storage:
         if file.command is not None:
             return io.BufferedReader(self._run(file.command), 1 << 16)
         self.size(file)
-        raw = RangeFile(self, file) if file.has_ranges else self.web.open_whole(file.location)
-        is_bulky = is_url(file.location) or file.format == SHARD_FORMAT
+        kind = ReadAheadFile if is_url(file.location) else RangeFile
+        raw = kind(self, file) if file.has_ranges else self.web.open_whole(file.location)
+        is_bulky = file.format == SHARD_FORMAT and not is_url(file.location)
         return io.BufferedReader(raw, 1 << 20 if is_bulky else 1 << 16)
 
-    def download(self, file: DataFile) -> None:
-        """Copy a remote file into the cache, once for all ranks that share the disk."""
-        from filelock import FileLock
-
-        target = self._download_path(file)
+    def details(self, url: str) -> dict[str, Any]:
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(f"{target}.lock"):
-                if not target.exists():
-                    partial = target.with_suffix(".partial")
-                    with self.open(file) as source, partial.open("wb") as copy:
-                        shutil.copyfileobj(source, copy, 16 << 20)
-                        copy.flush()
-                        os.fsync(copy.fileno())
-                    partial.replace(target)
-        except OSError as error:
-            raise FlameError(f"Cannot download {file} to {target.parent}: {error}") from error
-        self.use_download(file)
-
-    def use_download(self, file: DataFile) -> None:
-        if (target := self._download_path(file)).exists():
-            file.location, file.size, file.has_ranges = str(target), target.stat().st_size, True
+            return self.call(url, "info")
+        except UserError as error:
+            if not isinstance(error.__cause__, FileNotFoundError):
+                self.call(url, "cat_file", start=0, end=1)  # Only the answer to a GET says why.
+            raise
 
     def call(self, url: str, method: str, **options: Any) -> Any:
         """A method of the URL's fsspec file system, with retries."""
@@ -172,7 +168,7 @@ class Storage:
             if self._web is None:
                 from flame.data.sources.web import WebClient
 
-                self._web = WebClient(self.retrier, self.headers)
+                self._web = WebClient(self.retrier)
             return self._web
 
     def close(self) -> None:
@@ -188,10 +184,6 @@ class Storage:
                 raise Closed
             self._pipes.add(pipe := PipeFile(command))
         return pipe
-
-    def _download_path(self, file: DataFile) -> Path:
-        key = xxhash.xxh3_128_hexdigest(f"{file.location} {self.size(file)}".encode())
-        return cache_folder() / "downloads" / key
 
 
 class RangeFile(io.RawIOBase):
@@ -221,6 +213,29 @@ class RangeFile(io.RawIOBase):
         content = self.read(len(buffer))
         buffer[: len(content)] = content
         return len(content)
+
+
+class ReadAheadFile(RangeFile):
+    """For reading on and on. Requests grow with what has been read, while the disk has room."""
+
+    def __init__(self, storage: Storage, file: DataFile) -> None:
+        super().__init__(storage, file)
+        self._held: bytes | OnDisk = b""
+        self._held_from = self._fetched = 0
+
+    def read(self, size: int = -1, /) -> bytes:
+        if size < 0:
+            return super().read()
+        at, scratch = self._position, self._storage.scratch
+        if not 0 <= at - self._held_from < len(self._held):
+            self._held = b""
+            length = max(min(self._fetched // 2, _LONGEST_REQUEST, scratch.room), _SHORTEST_REQUEST)
+            content = self._storage.read(self._file, at, at + length)
+            self._held = (length > _SHORTEST_REQUEST and scratch.keep(content)) or content
+            self._held_from, self._fetched = at, self._fetched + length
+        content = self._held[at - self._held_from : at - self._held_from + size]
+        self._position += len(content)
+        return content
 
 
 def filesystem(url: str) -> tuple[Any, str]:

@@ -11,22 +11,33 @@ from typing import Any
 import requests
 from requests.adapters import HTTPAdapter
 
+from flame.data.sources.hub_files import hub_file, hub_headers, signed_url
 from flame.data.sources.retry import Retrier, changed_error
 from flame.data.sources.spec import without_secrets
 
 TIMEOUT_SECONDS = (20, 60)  # To connect, and between bytes.
 _CONNECTIONS = 128
-# A hub commit fixes the content, whichever store the request is sent on to.
-_AT_A_COMMIT = re.compile(r"/resolve/[0-9a-f]{40}/")
+_LONGEST_REFUSAL = 4096
+
+
+class Refused(requests.HTTPError):
+    """With the reason that an object store gives in its XML."""
+
+    def __init__(self, response: requests.Response) -> None:
+        super().__init__(response=response)
+        with response:
+            body = response.raw.read(_LONGEST_REFUSAL).decode(errors="replace")
+        self.server_message = " ".join(re.findall(r"<(?:Code|Message)>([^<]*)", body))
 
 
 class WebClient:
-    def __init__(self, retrier: Retrier, headers: dict[str, str]) -> None:
+    def __init__(self, retrier: Retrier) -> None:
         self._retrier = retrier
         self._validators: dict[str, dict[str, str]] = {}
+        # Where URLs have led. The Hub counts redirects against a quota, and not what follows them.
+        self._targets: dict[str, str] = {}
         self._session = requests.Session()
-        # As session headers, requests drops a token when a redirect leads to another host.
-        self._session.headers.update({**headers, "Accept-Encoding": "identity"})
+        self._session.headers["Accept-Encoding"] = "identity"
         for prefix in ("http://", "https://"):
             self._session.mount(prefix, HTTPAdapter(pool_maxsize=_CONNECTIONS))
 
@@ -77,18 +88,31 @@ class WebClient:
 
     def request(self, url: str, start: int | None = None, end: int = 0) -> Any:
         headers = {} if start is None else {"Range": f"bytes={start}-{end - 1}"}
-        response = self._session.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS)
+        response = None
+        if url in self._targets:
+            response = self._get(self._targets[url], headers)
+            if response.status_code in (400, 401, 403, 404, 410):  # Its signature has expired.
+                response.close()
+                response = None
+        if response is None:
+            response = self._get(signed_url(url) if hub_file(url) else url, headers)
         if response.status_code >= 400 and response.status_code != 416:
-            response.close()
-            response.raise_for_status()
+            raise Refused(response)
+        if response.history or hub_file(url):
+            self._targets[url] = response.url
         if response.ok and self._has_changed(url, response.headers):
             response.close()
             raise changed_error(without_secrets(url))
         return response
 
+    def _get(self, url: str, headers: dict[str, str]) -> requests.Response:
+        """requests drops the token when a redirect leads to another host."""
+        headers = headers | hub_headers(url)
+        return self._session.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS)
+
     def _has_changed(self, url: str, headers: Mapping[str, str]) -> bool:
         """By every validator that it has, since mirrors of one file may differ in either."""
-        if _AT_A_COMMIT.search(url):
+        if hub_file(url):  # Its commit fixes the content, whichever store serves it.
             return False
         now = {name: headers[name] for name in ("ETag", "Last-Modified") if name in headers}
         first = self._validators.setdefault(url, now)

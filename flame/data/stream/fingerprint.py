@@ -1,6 +1,7 @@
 """Knowing a source's files again, wherever they have moved, without reading them whole."""
 
 import json
+import os
 import posixpath
 from typing import Any
 
@@ -8,10 +9,10 @@ import xxhash
 
 from flame.data.formats.decoder import TAR_FIELDS
 from flame.data.formats.readers import naming_failures
-from flame.data.sources.storage import DataFile, Storage
+from flame.data.sources.storage import DataFile, Storage, has_changed
 from flame.data.stream.source import Identity
 from flame.data.threads import parallel_map
-from flame.errors import UserError
+from flame.errors import FlameError, UserError
 
 SAMPLED_FILES = 24
 SAMPLES = 48
@@ -41,6 +42,26 @@ def sample_digests(storage: Storage, files: list[DataFile], workers: int) -> dic
         return hasher.hexdigest()
 
     return dict(zip(chosen, parallel_map(digest, chosen, workers), strict=True))
+
+
+def require_same_copy(storage: Storage, files: list[DataFile], digests: dict[int, str]) -> None:
+    """Of local files that another rank has listed. On a shared disk, one look shows that."""
+    local = [file for file in files if file.seen and not file.remote]
+    for file in local:
+        with naming_failures(file):
+            now = os.stat(file.location)
+        if file is local[0] and file.seen and not has_changed(file.seen, now):
+            return
+        if now.st_size != file.size:
+            raise different_files_error(str(file))
+        file.seen = now
+    for index, digest in sample_digests(storage, files, 1).items() if local else []:
+        if digest != digests[index]:
+            raise different_files_error(str(files[index]))
+
+
+def different_files_error(name: str) -> FlameError:
+    return FlameError(f"The ranks see different files for {name}. Give every node the same data.")
 
 
 def describe_files(

@@ -15,6 +15,7 @@ from flame.data.stream.indexed import MockSource
 from flame.data.stream.opening import SourceOpener, naming_source
 from flame.data.stream.packer import longest_piece, pack_once, place_tokens
 from flame.data.stream.packing import REFILL_CHARACTERS, tokenise
+from flame.data.stream.resolving import Known
 from flame.data.stream.source import Source
 from flame.data.tokenizers.tokenizer import Tokenizer
 
@@ -28,11 +29,13 @@ class HeldOut:
     text_bytes: float | None
 
 
-def read_held_out(config: DataConfig, tokenizer: Tokenizer, most_rows: int | None) -> HeldOut:
+def read_held_out(
+    config: DataConfig, tokenizer: Tokenizer, most_rows: int | None, known: Known | None = None
+) -> HeldOut:
     """`config` names one source. If that ends within a row, the rest of the row has no labels."""
     (spec,) = source_specs(config)
     room = None if most_rows is None else most_rows * config.seq_len
-    with closing(SourceOpener(config, tokenizer, lanes=1)) as opener, naming_source(spec.name):
+    with closing(SourceOpener(config, tokenizer, 1, known)) as opener, naming_source(spec.name):
         documents, text_bytes = _first_tokens(opener.open(spec), tokenizer, room)
     shape = (config.seq_len, longest_piece(config), ~tokenizer.eos_id)
     rows = dict(enumerate(row.padded(*shape) for row in pack_once(documents, place_tokens, config)))

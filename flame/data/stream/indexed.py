@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from flame.data.formats.decoder import RecordDecoder
-from flame.data.formats.records import BadRecord, Document, Malformed, Record, TaskDocument
+from flame.data.formats.records import BadRecord, Document, Malformed, Origin, Record, TaskDocument
 from flame.data.shuffle import endless_order, hash_seed, lane_places, random_words
 from flame.data.sources.storage import DataFile
 from flame.data.stream.source import WHOLE_UNIT, Identity, Position, Source, skip_bad_record
@@ -26,6 +26,8 @@ _FRUITLESS_PASSES, _FRUITLESS_RECORDS = 30, 10_000_000
 
 class IndexedSource(Source):
     _done = 0
+    # Of a document, if that is known. Passes are then counted by length.
+    _mean_length: float | None = None
 
     @abstractmethod
     def fetch(self, numbers: np.ndarray) -> Iterator[Document]: ...
@@ -33,11 +35,17 @@ class IndexedSource(Source):
     def read_lane(
         self, lane: int, lanes: int, seed: int, start: Position
     ) -> Iterator[tuple[Position, Document]]:
-        unit, bad = start.unit, start.bad
+        unit, progress, bad, mean = start.unit, start.progress, start.bad, self._mean_length
+        # A saved position has counted its own document.
+        is_counted = any(start)
+        progress = progress if is_counted else WHOLE_UNIT
         for places in lane_places(lane, lanes, unit, _CHUNK):
-            for document in self.fetch(endless_order(places, self.identity.units, seed)):
-                yield Position(unit, progress=WHOLE_UNIT, bad=bad), document
-                unit += 1
+            numbers = endless_order(places, self.identity.units, seed)
+            for number, document in zip(numbers.tolist(), self.fetch(numbers), strict=True):
+                if mean and not is_counted:
+                    progress += int(len(document) * WHOLE_UNIT / mean) - WHOLE_UNIT
+                yield Position(unit, 0, 0, 0, progress, 0, bad, (), number), document
+                unit, is_counted = unit + 1, False
 
     def read_all(self) -> Iterator[Document]:
         count = self.identity.units
@@ -49,8 +57,10 @@ class IndexedSource(Source):
 
 
 class MemorySource(IndexedSource):
-    def __init__(self, documents: Sequence[Document]) -> None:
-        self._documents = documents
+    def __init__(self, found: Sequence[tuple[Origin, Document]]) -> None:
+        self._origins = [origin for origin, _ in found]
+        self._documents = documents = [document for _, document in found]
+        self._mean_length = sum(map(len, documents)) / len(documents)
         hasher = xxhash.xxh3_64()
         for document in documents:
             hasher.update(document_digest(document))
@@ -58,6 +68,9 @@ class MemorySource(IndexedSource):
 
     def fetch(self, numbers: np.ndarray) -> Iterator[Document]:
         return (self._documents[number] for number in numbers.tolist())
+
+    def origin(self, found_at: int) -> Origin:
+        return self._origins[found_at]
 
 
 class MockSource(IndexedSource):
@@ -119,14 +132,17 @@ class SequenceSource(IndexedSource):
                 raise UserError("There is nothing to train on: its records are empty or dropped.")
 
     def read_all(self) -> Iterator[Document]:
+        return (document for _, document in self.with_origins())
+
+    def with_origins(self) -> Iterator[tuple[Origin, Document]]:
         records: Iterator[Record] = super().read_all()
-        for record in records:
+        for number, record in enumerate(records):
             self.identity.empty += record is None
             if isinstance(record, BadRecord):
                 self.identity.bad += 1
                 skip_bad_record(record, self.identity.bad, self._budget)
             elif record is not None:
-                yield record
+                yield self.origin(number), record
 
     def _record(self, number: int) -> Record:
         bad = partial(BadRecord, self._file, f"entry {number}")

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flame.config.data import DataConfig
 from flame.data.shuffle import GOLDEN
@@ -28,6 +28,10 @@ class MixedSource:
     source: Source
     seed: int
     share: float
+
+
+# A row's documents in their order: runs of one source's, each as `Source.origin` takes it.
+Contents = list[tuple[MixedSource, list[Any]]]
 
 
 class Lane:
@@ -62,17 +66,20 @@ class Lane:
         unfinished = None if self._active is None else numbers[self._active]
         return LaneState(self._draws, unfinished, self._saved_cursors | cursors)
 
-    def next_row(self) -> Row:
+    def next_row(self) -> tuple[Row, Contents]:
         builder = RowBuilder.of(self._config)
         source_tokens: dict[str, int] = {}
+        contents: Contents = []
         while builder.room:
             if self._active is None:
                 point = (self._phase + self._draws * GOLDEN) % 2**64
                 self._active = bisect_right(self._bounds, point)
                 self._draws += 1
-            packer, name = self._packers[self._active], self._mixture[self._active].name
+            packer, mixed = self._packers[self._active], self._mixture[self._active]
             taken = packer.fill(builder, self._by_documents)
-            source_tokens[name] = source_tokens.get(name, 0) + taken
+            source_tokens[mixed.name] = source_tokens.get(mixed.name, 0) + taken
+            contents.append((mixed, builder.found_at))
+            builder.found_at = []
             if not (self._by_documents and packer.is_inside_document):
                 self._active = None
-        return builder.row(source_tokens)
+        return builder.row(source_tokens), contents

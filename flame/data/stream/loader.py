@@ -3,11 +3,12 @@
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from flame.data.shuffle import hash_seed, shuffled
 from flame.data.sources.retry import Closed
 from flame.data.stream.batch import Batch, Row
-from flame.data.stream.lanes import Lane, LaneState, MixedSource
+from flame.data.stream.lanes import Contents, Lane, LaneState, MixedSource
 from flame.data.stream.opening import SourceOpener
 from flame.data.stream.packer import Cursor, Packer
 from flame.data.stream.packing import Packing
@@ -16,7 +17,14 @@ from flame.data.stream.source import check_bad_records
 from flame.data.threads import Pool
 
 # A lane's rows of one step, and its state after them.
-Made = tuple[list[Row], LaneState]
+Made = tuple[list[tuple[Row, Contents]], LaneState]
+
+
+class Loaded(NamedTuple):
+    batch: Batch
+    # Of the lanes that gave it, after it.
+    states: dict[int, LaneState]
+    contents: list[Contents]
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,7 @@ class Loader:
         self._pool = Pool(workers) if workers > 1 else None
         self._ahead: dict[int, Future[Made]] | None = None
 
-    def load(self) -> tuple[Batch, dict[int, LaneState]]:
+    def load(self) -> Loaded:
         share = self.share
         made = self._make_step()
         for mixed in self.mixture:
@@ -105,8 +113,9 @@ class Loader:
         bad += self._bad_at_start if share.replica == 0 else 0
         check_bad_records(bad, self.config.max_bad_records)
         names = [mixed.name for mixed in self.mixture]
-        ordered = dict(sorted(rows.items()))
-        return self._packing.collate(ordered, names, bad), states
+        places = sorted(rows)
+        batch = self._packing.collate({place: rows[place][0] for place in places}, names, bad)
+        return Loaded(batch, states, [rows[place][1] for place in places])
 
     def close(self, timeout: float) -> None:
         self.opener.close()

@@ -1,6 +1,7 @@
 """The stream of batches. Row n of a run comes from lane n mod L, whichever rank reads it."""
 
 import logging
+import math
 import threading
 import time
 import weakref
@@ -10,14 +11,17 @@ from dataclasses import replace
 from typing import Any
 
 from flame.config.data import DataConfig
+from flame.data.formats.records import Origin
 from flame.data.shuffle import hash_seed
 from flame.data.sources.spec import source_specs
 from flame.data.stream.batch import Batch
-from flame.data.stream.lanes import LaneState, MixedSource
-from flame.data.stream.loader import Loader, Share
+from flame.data.stream.lanes import MixedSource
+from flame.data.stream.loader import Loaded, Loader, Share
 from flame.data.stream.packing import Packing
-from flame.data.stream.position import SavedSource, StreamPosition, describe_progress, merge_states
-from flame.data.stream.source import check_bad_records
+from flame.data.stream.position import SavedSource, StreamPosition, merge_states
+from flame.data.stream.progress import describe_progress, passes_read
+from flame.data.stream.resolving import Known
+from flame.data.stream.source import POSITION_VERSION, check_bad_records
 from flame.data.threads import parallel_map
 from flame.data.tokenizers.tokenizer import Tokenizer
 
@@ -33,6 +37,8 @@ __all__ = [
 logger = logging.getLogger(__name__)
 
 _CLOSE_WAIT_SECONDS = 2
+# For each row of a batch, the source and the origin of each of its documents.
+RowOrigins = list[list[tuple[str, Origin]]]
 
 
 def open_stream(
@@ -43,25 +49,32 @@ def open_stream(
     replica: int = 0,
     replicas: int = 1,
     state: dict[str, Any] | None = None,
+    known: Known | None = None,
 ) -> "PackedStream":
-    return open_packed_stream(Packing(config, tokenizer), global_rows, replica, replicas, state)
+    packing = Packing(config, tokenizer)
+    return open_packed_stream(packing, global_rows, replica, replicas, state, known)
 
 
 def open_packed_stream(
-    packing: Packing, global_rows: int, replica: int, replicas: int, state: dict[str, Any] | None
+    packing: Packing,
+    global_rows: int,
+    replica: int,
+    replicas: int,
+    state: dict[str, Any] | None,
+    known: Known | None = None,
 ) -> "PackedStream":
+    """`known` gains what this call finds out, and spares other ranks' calls that work."""
     config = packing.config
     specs = source_specs(config)
     if state is None:
-        position = StreamPosition(global_rows, config.seed, packing.describe())
+        version = config.data_order or POSITION_VERSION
+        position = StreamPosition(global_rows, config.seed, packing.describe(), version=version)
     else:
         position = StreamPosition.from_json(state)
-        position.check_resume(packing.describe(), global_rows, config.seed)
-    opener = packing.opener(position.lanes, position.version, position.saved_surveys())
+        position.check_resume(packing.describe(), global_rows, config)
+    opener = packing.opener(position.lanes, position.known(known.resolved if known else {}))
     try:
-        sources = parallel_map(
-            lambda spec: opener.open(spec, position.saved_commit(spec.name)), specs, workers=8
-        )
+        sources = parallel_map(opener.open, specs, workers=8)
         pairs = list(zip(specs, sources, strict=True))
         numbers = position.enrol([SavedSource(spec.name, s.identity) for spec, s in pairs])
     except BaseException:
@@ -80,7 +93,7 @@ class _Prefetcher:
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self._ready: deque[tuple[Batch, dict[int, LaneState]] | Exception] = deque()
+        self._ready: deque[Loaded | Exception] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         if loader.config.num_workers:
@@ -95,7 +108,7 @@ class _Prefetcher:
         with self._changed:
             return self._changed.wait_for(lambda: bool(self._ready), timeout)
 
-    def peek(self) -> tuple[Batch, dict[int, LaneState]]:
+    def peek(self) -> Loaded:
         self.wait(None)
         with self._changed:
             item = self._ready[0]
@@ -103,7 +116,7 @@ class _Prefetcher:
             raise item  # It stays in the queue: a stream that has failed stays failed.
         return item
 
-    def take(self) -> tuple[Batch, dict[int, LaneState]]:
+    def take(self) -> Loaded:
         item = self.peek()
         with self._changed:
             self._ready.popleft()
@@ -133,7 +146,7 @@ class _Prefetcher:
                 self._changed.wait_for(lambda: len(self._ready) < depth or closed.is_set())
 
     def _load(self) -> bool:
-        item: tuple[Batch, dict[int, LaneState]] | Exception
+        item: Loaded | Exception
         try:
             item = self._loader.load()
         except Exception as error:
@@ -156,7 +169,7 @@ class PackedStream:
         self.source_names = [mixed.name for mixed in loader.mixture]
         self._mixture, self._global_rows = loader.mixture, loader.share.global_rows
         self._position = replace(position, lane_states=dict(loader.first_states))
-        self._passes = [self._latest_pass(each, loader.first_states) for each in self._mixture]
+        self._passes = list(map(self._current_pass, self._mixture))
         self._prefetcher = _Prefetcher(loader)
         self.close = weakref.finalize(self, self._prefetcher.close)
 
@@ -164,13 +177,19 @@ class PackedStream:
         return self
 
     def peek(self) -> Batch:
-        return self._prefetcher.peek()[0]
+        return self._prefetcher.peek().batch
+
+    def peek_origins(self) -> RowOrigins:
+        return [
+            [(mixed.name, mixed.source.origin(at)) for mixed, run in contents for at in run]
+            for contents in self._prefetcher.peek().contents
+        ]
 
     def __next__(self) -> Batch:
-        batch, states = self._prefetcher.take()
+        batch, states, _ = self._prefetcher.take()
         self._position.rows += self._global_rows
         self._position.lane_states |= states
-        self._log_new_passes(states)
+        self._log_new_passes()
         return batch
 
     def wait(self, timeout: float) -> bool:
@@ -180,20 +199,17 @@ class PackedStream:
     def state(self) -> dict[str, Any]:
         return self._position.to_json()
 
-    def _log_new_passes(self, states: dict[int, LaneState]) -> None:
+    def _log_new_passes(self) -> None:
         for index, mixed in enumerate(self._mixture):
-            before, now = self._passes[index], self._latest_pass(mixed, states)
+            before, now = self._passes[index], self._current_pass(mixed)
             if now > before:
                 self._passes[index] = now
                 # A tiny source starts a pass at every step, so later passes are logged sparsely.
                 if now <= 10 or now.bit_length() > before.bit_length():
                     logger.info("%s: starting pass %d.", mixed.name, now)
 
-    def _latest_pass(self, mixed: MixedSource, states: dict[int, LaneState]) -> int:
-        lanes, number = self._position.lanes, mixed.number
-        places = (
-            lane + lanes * cursor.position.unit
-            for lane, state in states.items()
-            if (cursor := state.cursors.get(number)) and cursor.tokens
-        )
-        return max(places, default=0) // mixed.source.identity.units + 1
+    def _current_pass(self, mixed: MixedSource) -> int:
+        """This replica's lanes stand for all."""
+        states = self._position.lane_states.values()
+        passes = passes_read(states, mixed.number, mixed.source.identity)
+        return max(math.ceil(passes * self._position.lanes / max(len(states), 1)), 1)

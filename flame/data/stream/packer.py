@@ -17,6 +17,8 @@ class Cursor(NamedTuple):
     position: Position = Position()
     offset: int = 0
     tokens: int = 0
+    # Of that document, for reports.
+    left: int = 0
 
 
 def longest_piece(config: DataConfig) -> int:
@@ -34,6 +36,8 @@ class RowBuilder:
     # Where each piece of a document begins.
     starts: list[int] = field(default_factory=list)
     attachments: list[Any] = field(default_factory=list)
+    # Of each document, the `found_at` of its position.
+    found_at: list[Any] = field(default_factory=list)
 
     @classmethod
     def of(cls, config: DataConfig) -> "RowBuilder":
@@ -75,13 +79,13 @@ class Packer:
 
     def fill(self, row: RowBuilder, one_document: bool) -> int:
         """Add pieces until there is no room, or the one document ends. Gives their tokens."""
-        (position, offset, tokens), room = self.cursor, row.room
+        (position, offset, tokens, _), room = self.cursor, row.room
         document, documents, place, taken = self._current, self._documents, self._place, 0
         if document is None:
             saved, (position, document) = position, next(documents)
-            if position[:4] != saved[:4]:
+            if not position.is_at(saved):
                 offset = 0  # Under new limits, the saved document may now be skipped.
-        size = len(document)
+        size, noted = len(document), None
         while row.room:
             if offset >= size:
                 if one_document and row.room < room:
@@ -90,7 +94,10 @@ class Packer:
                 size = len(document)
             before, offset = offset, place(document, offset, row)
             taken += offset - before
-        self._current, self.cursor = document, Cursor(position, offset, tokens + taken)
+            if position is not noted and offset > before:
+                row.found_at.append((noted := position).found_at)
+        self._current = document
+        self.cursor = Cursor(position, offset, tokens + taken, size - offset)
         return taken
 
 

@@ -12,7 +12,8 @@ from flame.data.stream.batch import Batch, Row, collate
 from flame.data.stream.lanes import MixedSource
 from flame.data.stream.opening import SourceOpener, naming_source
 from flame.data.stream.packer import Place, place_tokens
-from flame.data.stream.source import POSITION_VERSION, Position, Source, Survey
+from flame.data.stream.resolving import Known
+from flame.data.stream.source import Position, Source
 from flame.data.tokenizers.tokenizer import Tokenizer
 
 # Text is tokenised about this many characters at a time, which keeps the tokenizer's threads busy.
@@ -31,10 +32,8 @@ class Packing:
         transforms = ",".join(self.config.transforms)
         return self.tokenizer.describe() | ({"transforms": transforms} if transforms else {})
 
-    def opener(
-        self, lanes: int, version: int = POSITION_VERSION, surveys: Sequence[Survey] = ()
-    ) -> SourceOpener:
-        return SourceOpener(self.config, self.tokenizer, lanes, version=version, surveys=surveys)
+    def opener(self, lanes: int, known: Known | None = None) -> SourceOpener:
+        return SourceOpener(self.config, self.tokenizer, lanes, known)
 
     def is_ready(self, source: Source) -> bool:
         """Whether its documents need no work, and no waiting."""

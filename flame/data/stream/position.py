@@ -4,18 +4,22 @@ import logging
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from flame.config.data import DataConfig
+from flame.data.sources.storage import OWN_COMMIT
 from flame.data.stream.fingerprint import (
     WAY_FORWARD,
     changed_files_error,
     describe_change,
+    different_files_error,
     have_files_in_common,
     is_same_source,
 )
 from flame.data.stream.lanes import LaneState
 from flame.data.stream.packer import Cursor
-from flame.data.stream.source import POSITION_VERSION, WHOLE_UNIT, Identity, Position, Survey
+from flame.data.stream.resolving import Known, Resolved
+from flame.data.stream.source import POSITION_VERSION, Identity, Position
 from flame.data.tokenizers.probes import is_same_tokenizer
-from flame.errors import FlameError, UserError
+from flame.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +52,7 @@ class StreamPosition:
                 "draws": state.draws,
                 "unfinished": state.unfinished,
                 "cursors": {
-                    str(number): [*cursor.position, cursor.offset, cursor.tokens]
+                    str(number): _cursor_to_json(cursor, self.version)
                     for number, cursor in sorted(state.cursors.items())
                 },
             }
@@ -78,17 +82,19 @@ class StreamPosition:
             int(lane): LaneState(
                 saved["draws"],
                 saved["unfinished"],
-                {
-                    int(number): Cursor(Position(*values[:-2]), *values[-2:])
-                    for number, values in saved["cursors"].items()
-                },
+                {int(n): _cursor_from_json(values) for n, values in saved["cursors"].items()},
             )
             for lane, saved in state["lane_states"].items()
         }
         head = (state["lanes"], state["seed"], state["tokenizer"], state["rows"])
         return cls(*head, sources, lane_states, state["version"])
 
-    def check_resume(self, tokenizer: dict[str, str], global_rows: int, seed: int) -> None:
+    def check_resume(self, tokenizer: dict[str, str], global_rows: int, config: DataConfig) -> None:
+        if config.data_order not in (None, self.version):
+            raise UserError(
+                f"training.data_order is {config.data_order}, but the run began in order "
+                f"{self.version}. Unset it, {WAY_FORWARD}."
+            )
         if not is_same_tokenizer(self.tokenizer, tokenizer):
             raise UserError(
                 f"The tokenizer has changed: the checkpoint was made with {self.tokenizer['name']}"
@@ -107,17 +113,19 @@ class StreamPosition:
                 f"or a divisor of {self.lanes}, not {global_rows}. Set "
                 f"training.global_batch_size, {WAY_FORWARD}."
             )
-        if seed != self.seed:
+        if config.seed != self.seed:
             logger.warning(
                 "training.seed is now %d, but the data goes on in the order of seed %d.",
-                *(seed, self.seed),
+                *(config.seed, self.seed),
             )
 
-    def saved_commit(self, name: str) -> str | None:
-        return next((s.identity.revision for s in self.sources if s.name == name), None)
-
-    def saved_surveys(self) -> list[Survey]:
-        return [source.identity.survey for source in self.sources if source.identity.survey]
+    def known(self, resolved: dict[str, Resolved]) -> Known:
+        surveys = [source.identity.survey for source in self.sources if source.identity.survey]
+        commits = {source.name: dict(source.identity.commits) for source in self.sources}
+        for source in self.sources:
+            if source.identity.revision:
+                commits[source.name][OWN_COMMIT] = source.identity.revision
+        return Known(self.version, surveys, commits, resolved)
 
     def enrol(self, opened: list[SavedSource]) -> list[int]:
         """Each source's number: that of the saved one with the same content, or a new one."""
@@ -159,10 +167,7 @@ def merge_states(states: list[dict[str, Any]]) -> dict[str, Any]:
     for state in states:
         for ours, theirs in zip(merged["sources"], state["sources"], strict=True):
             if ours["identity"]["fingerprint"] != theirs["identity"]["fingerprint"]:
-                raise FlameError(
-                    f"The ranks see different files for {ours['name']}. "
-                    "Give every node the same data."
-                )
+                raise different_files_error(ours["name"])
         if state["rows"] != merged["rows"]:
             raise ValueError("The replicas are at different steps.")
         merged["lane_states"] |= state["lane_states"]
@@ -172,24 +177,11 @@ def merge_states(states: list[dict[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def describe_progress(state: dict[str, Any]) -> list[str]:
-    """A line for each source, from a merged position."""
-    position = StreamPosition.from_json(state)
-    by_source = [
-        [lane.cursors[number] for lane in position.lane_states.values() if number in lane.cursors]
-        for number in range(len(position.sources))
-    ]
-    total = sum(cursor.tokens for cursors in by_source for cursor in cursors)
-    lines = []
-    for source, cursors in zip(position.sources, by_source, strict=True):
-        places = [cursor.position for cursor in cursors]
-        tokens = sum(cursor.tokens for cursor in cursors)
-        passes = sum(at.unit + at.progress / WHOLE_UNIT for at in places) / source.identity.units
-        empty = source.identity.empty + sum(at.empty for at in places)
-        bad = source.identity.bad + sum(at.bad for at in places)
-        skipped = f"; skipped {empty:,} empty and {bad:,} malformed records" if empty or bad else ""
-        lines.append(
-            f"{source.name}: {tokens:,} tokens ({tokens / max(total, 1):.1%}), "
-            f"{passes:.3g} passes{skipped}"
-        )
-    return lines
+def _cursor_to_json(cursor: Cursor, version: int) -> list[Any]:
+    later = [cursor.left, list(map(list, cursor.position.strands))] if version >= 3 else []
+    return [*cursor.position[:7], cursor.offset, cursor.tokens, *later]
+
+
+def _cursor_from_json(values: list[Any]) -> Cursor:
+    strands = tuple(map(tuple, values[10])) if values[10:] else ()
+    return Cursor(Position(*values[:7])._replace(strands=strands), *values[7:10])

@@ -4,15 +4,16 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
-from flame.data.formats.records import BadRecord, Document
+from flame.data.formats.records import BadRecord, Document, Origin
 from flame.data.sources.storage import Marks
 from flame.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-# Of the saved position. docs/data.md has what each version reads otherwise.
+# Of the saved position, and so of the order of the data. See older_orders.
 POSITION_VERSION = 3
 WHOLE_UNIT = 1_000_000
 
@@ -24,10 +25,22 @@ class Position(NamedTuple):
     piece: int = 0
     window: int = 0
     record: int = 0
-    # For reports: how much of the unit is read, and the records skipped in the first pass.
+    # For reports. With this document, unit + progress / WHOLE_UNIT mean units of data are read.
     progress: int = 0
+    # The records skipped in the first pass.
     empty: int = 0
     bad: int = 0
+    # If the lane has several, each one's unit, characters read of it, piece, window and record.
+    strands: tuple[tuple[int, ...], ...] = ()
+    # Not saved. `Source.origin` takes it.
+    found_at: Any = None
+
+    @property
+    def units_read(self) -> int:
+        return self.unit * WHOLE_UNIT + self.progress
+
+    def is_at(self, other: "Position") -> bool:
+        return self[:4] == other[:4] and self.strands == other.strands
 
 
 @dataclass
@@ -60,6 +73,8 @@ class Identity:
     survey: Survey | None = None
     # Where the fingerprint covers only the first document: training.text_field, or "" if unset.
     text_field: str | None = None
+    # Of the hub datasets that its hf:// paths lie in.
+    commits: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Identity":
@@ -67,6 +82,15 @@ class Identity:
         if saved.get("survey"):
             identity.survey = Survey(**saved["survey"])
         return identity
+
+
+class Mark(NamedTuple):
+    """How far one reading of a whole source has come."""
+
+    file: int = 0
+    done: int = 0
+    empty: int = 0
+    bad: int = 0
 
 
 class Source(ABC):
@@ -83,6 +107,14 @@ class Source(ABC):
     @abstractmethod
     def read_all(self) -> Iterator[Document]:
         """Every document once, in the order of the files."""
+
+    def origin(self, found_at: Any) -> Origin:
+        return Origin(None, found_at)
+
+    def read_from(self, mark: Mark) -> Iterator[tuple[Mark, Document]]:
+        """As read_all, with the mark after each document, from which a later call goes on."""
+        for done, document in enumerate(islice(self.read_all(), mark.done, None), mark.done + 1):
+            yield Mark(done=done), document
 
     def require_unchanged(self) -> None:
         """Called after each step's rows are read, for files that reading does not check."""
@@ -114,3 +146,8 @@ def check_bad_records(count: int, budget: int) -> None:
             f"{count} malformed records have been skipped, and training.max_bad_records allows "
             f"{budget}. The logs name each file and place. Repair them, or raise it."
         )
+
+
+def no_documents(records: int) -> UserError:
+    problem = f"all {records} records are null, empty or dropped" if records else "it is empty"
+    return UserError(f"There is nothing to train on: {problem}. Check training.text_field.")

@@ -18,7 +18,7 @@ from flame.data.stream.fingerprint import changed_files_error, digest_of
 from flame.data.stream.source import Survey
 from flame.data.threads import parallel_map
 
-# Every rank takes the look, so each limit keeps it to seconds.
+# Each limit keeps the look to seconds.
 MOST_FILES = 1024
 MOST_FOOTERS = MOST_REMOTE_FILES = 32
 MOST_SCANNED_BYTES = 256 << 20

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from flame.data.formats.records import Document
+from flame.data.formats.records import Document, Origin
 from flame.data.formats.shard_files import SHARDS_VERSION, token_bytes, verify_shards
 from flame.data.sources.retry import changed_error
 from flame.data.sources.spec import SHARDS_MANIFEST
@@ -78,6 +78,7 @@ class ShardSource(IndexedSource):
         self._folder, self._shards = folder, manifest["shards"]
         self.dtype = np.dtype(manifest["dtype"])
         self._firsts = np.cumsum([0, *(shard["documents"] for shard in self._shards)])
+        self._mean_length = sum(shard["tokens"] for shard in self._shards) / self._firsts[-1].item()
         self._lookups = 0
         files = [
             [shard["file"], self._checked_size(shard), shard["digest"]] for shard in self._shards
@@ -107,6 +108,10 @@ class ShardSource(IndexedSource):
             yield np.frombuffer(
                 os.pread(shard.descriptor, (end - start) * width, start * width), dtype
             )
+
+    def origin(self, found_at: int) -> Origin:
+        index = np.searchsorted(self._firsts, found_at, side="right") - 1
+        return Origin(self._files[index].path, found_at - int(self._firsts[index]))
 
     def _count_lookups(self, count: int) -> None:
         """Unmaps the offsets now and then, or memory would grow with the corpus."""

@@ -13,7 +13,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 import xxhash
 
-from flame.data.formats.records import Document
+from flame.data.formats.records import Document, Origin
 from flame.data.formats.token_files import TokenFile, open_token_file
 from flame.data.shuffle import endless_order, lane_places
 from flame.data.stream.source import WHOLE_UNIT, Identity, Position, Source
@@ -67,33 +67,46 @@ class TokenFileSource(Source):
     def read_lane(
         self, lane: int, lanes: int, seed: int, start: Position
     ) -> Iterator[tuple[Position, Document]]:
-        unit, first = start.unit, start.record
+        unit, first, read = start.unit, start.record, start.units_read
+        worth = WHOLE_UNIT * self.identity.units / sum(file.tokens for file in self._files)
+        # A saved position has counted its own document.
+        is_counted = any(start)
         for places in lane_places(lane, lanes, unit, 512):
             for number in endless_order(places, self.identity.units, seed).tolist():
-                documents = self._documents(number)
-                for record in range(first, len(documents)):
-                    progress = WHOLE_UNIT * (record + 1) // len(documents)
-                    position = Position(unit, record=record, progress=progress)
-                    yield position, self._tokenizer.frame_ids(documents[record])
+                for record, (found_at, ids) in enumerate(self._documents(number)[first:], first):
+                    read += 0 if is_counted else int(len(ids) * worth)
+                    progress, is_counted = read - unit * WHOLE_UNIT, False
+                    position = Position(unit, 0, 0, record, progress, 0, 0, (), found_at)
+                    yield position, self._tokenizer.frame_ids(ids)
                 unit, first = unit + 1, 0
 
+    def origin(self, found_at: tuple[int, int]) -> Origin:
+        """Without an index, a document is known by the place of its first token."""
+        return Origin(self._files[found_at[0]].file.path, found_at[1])
+
     def read_all(self) -> Iterator[Document]:
+        return (document for _, document in self.with_origins())
+
+    def with_origins(self) -> Iterator[tuple[Origin, Document]]:
         for unit in range(self.identity.units):
             self._done = unit
-            yield from self._documents(unit)
+            yield from ((self.origin(at), ids) for at, ids in self._documents(unit))
 
     def share_read(self) -> float:
         return self._done / self.identity.units
 
-    def _documents(self, unit: int) -> list[np.ndarray]:
+    def _documents(self, unit: int) -> list[tuple[tuple[int, int], np.ndarray]]:
         place = bisect_right(self._firsts, unit) - 1
         file, number = self._files[place], unit - self._firsts[place]
         edges = file.index.span(number) if file.index else self._edges(file, number * UNIT_TOKENS)
         if not edges:
             return []
         ids, eos = self._checked_ids(file, edges[0], edges[-1]), self._tokenizer.eos_id
-        documents = (ids[start - edges[0] : end - edges[0]] for start, end in pairwise(edges))
-        return [each for each in documents if len(each) > 1 or (len(each) and each[0] != eos)]
+        return [
+            ((place, number if file.index else start), each)
+            for start, end in pairwise(edges)
+            if len(each := ids[start - edges[0] : end - edges[0]]) > 1 or (each != eos).any()
+        ]
 
     def _edges(self, file: TokenFile, low: int) -> list[int]:
         """Where the documents of the unit at `low` begin, and where the last of them ends."""

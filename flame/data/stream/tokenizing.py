@@ -2,13 +2,17 @@
 
 import json
 import logging
+import os
 import re
 import shutil
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -16,20 +20,31 @@ from filelock import FileLock, Timeout
 from flame.config.data import DataConfig
 from flame.config.schema import ModelConfig
 from flame.data.formats.records import Document
-from flame.data.formats.shard_files import write_shards
+from flame.data.formats.shard_files import (
+    SHARD_TOKENS,
+    SIGNED,
+    UNFINISHED_OFFSETS,
+    ShardWriter,
+    is_masked,
+    plain_dtype,
+)
 from flame.data.sources.checks import check_data
 from flame.data.sources.spec import SHARDS_MANIFEST, SourceSpec, source_specs
+from flame.data.stream.fingerprint import digest_of
 from flame.data.stream.opening import SourceOpener, naming_source
 from flame.data.stream.packing import tokenise
-from flame.data.stream.source import Source
-from flame.data.threads import in_background
+from flame.data.stream.resolving import Known
+from flame.data.stream.source import Mark, Source
+from flame.data.threads import Pool
 from flame.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from flame.errors import FlameError, UserError
 from flame.files import sync_path, write_text_atomically
 
 logger = logging.getLogger(__name__)
 
-_BATCH_CHARACTERS = 2 << 20
+_BATCH_CHARACTERS = 1 << 20
+SAVE_SECONDS = 1.0
+_LOCK, _PROGRESS, _PROGRESS_VERSION = ".lock", ".progress.json", 1
 
 # Is told a source's name, the share of it that is done, and its tokens so far.
 Report = Callable[[str, float, int], None]
@@ -53,70 +68,142 @@ def tokenize_sources(
         raise UserError(f"{output} already holds files. Remove it, or choose another --output.")
     parts = [""] if len(specs) == 1 else [_part_name(n, spec) for n, spec in enumerate(specs, 1)]
     draft = output.with_name(f".{output.name}.partial")
-    opener = SourceOpener(config, tokenizer, lanes=1)
+    opener = SourceOpener(config, tokenizer, lanes=1, known=(known := Known()))
     try:
         draft.mkdir(parents=True, exist_ok=True)
-        with FileLock(draft / ".lock", timeout=0):
-            try:
-                _remove_all_but_lock(draft)
-                sources = [opener.open(spec) for spec in specs]
-                for spec, source, part in zip(specs, sources, parts, strict=True):
-                    (draft / part).mkdir(exist_ok=True)
-                    _write(draft / part, spec.name, source, tokenizer, config.num_workers, report)
-                if len(parts) > 1:
-                    index = {"version": 1, "parts": parts}
-                    write_text_atomically(
-                        draft / SHARDS_MANIFEST, json.dumps(index, indent=1) + "\n"
-                    )
-                draft.replace(output)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
-        (output / ".lock").unlink(missing_ok=True)
+        with FileLock(draft / _LOCK, timeout=0):
+            progress = _Progress(draft)
+            known.commits = progress.commits
+            sources = [opener.open(spec) for spec in specs]
+            progress.begin(_digest_of_job(config, tokenizer, parts, sources))
+            for spec, source, part in zip(specs, sources, parts, strict=True):
+                (draft / part).mkdir(exist_ok=True)
+                with naming_source(spec.name):
+                    _write(progress, part, source, tokenizer, partial(report, spec.name))
+                logger.info("%s: %s", spec.name, progress.parts[part]["counts"])
+            if len(parts) > 1:
+                index = {"version": 1, "parts": parts}
+                write_text_atomically(draft / SHARDS_MANIFEST, json.dumps(index, indent=1) + "\n")
+            draft.replace(output)
+        for path in (output / _LOCK, output / _PROGRESS, *output.rglob(f"*{UNFINISHED_OFFSETS}")):
+            path.unlink(missing_ok=True)
         sync_path(output.parent)
     except Timeout:
         raise UserError(f"Another flame data tokenize is writing {output}.") from None
-    except OSError as error:
-        raise FlameError(f"Cannot write {output}: {error.strerror or error}.") from error
+    except BaseException as error:
+        if (draft / _PROGRESS).exists():
+            logger.warning("What is done is kept in %s. The same command goes on from it.", draft)
+        else:
+            shutil.rmtree(draft, ignore_errors=True)
+        if isinstance(error, OSError):
+            raise FlameError(f"Cannot write {output}: {error.strerror or error}.") from error
+        raise
     finally:
         opener.close()
     return [output / part for part in parts]
 
 
+class _Progress:
+    """What the same command, after an interruption, need not do again."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, path = folder, folder / _PROGRESS
+        saved = json.loads(path.read_text()) if path.exists() else {}
+        self._job = saved.get("job")
+        self.commits: dict[str, dict[str, str]] = saved.get("commits", {})
+        # By folder: the counts of one that is done, or else its dtype, mark and writer's state.
+        self.parts: dict[str, dict[str, Any]] = saved.get("parts", {})
+
+    def begin(self, job: str) -> None:
+        if self._job == job:
+            logger.info("Going on from an interrupted command.")
+            return
+        if self._job:
+            logger.warning("The sources or settings have changed, so tokenising starts again.")
+        (self.folder / _PROGRESS).unlink(missing_ok=True)
+        _remove_all_but_lock(self.folder)
+        self._job, self.parts = job, {}
+
+    def save(self, part: str, **state: Any) -> None:
+        self.parts[part] = state
+        content = {"job": self._job, "commits": self.commits, "parts": self.parts}
+        write_text_atomically(self.folder / _PROGRESS, json.dumps(content))
+
+
+def _digest_of_job(
+    config: DataConfig, tokenizer: Tokenizer, parts: list[str], sources: list[Source]
+) -> str:
+    """Of all that decides the shards. A survey's checksums see edits between the samples."""
+    identities = [source.identity for source in sources]
+    files = [(i.fingerprint, i.text_field, i.survey and i.survey.checksums) for i in identities]
+    reading = (config.transforms, config.max_record_mib, config.max_text_document_kib)
+    return digest_of(_PROGRESS_VERSION, tokenizer.describe(), parts, files, reading)
+
+
 def _write(
-    folder: Path, name: str, source: Source, tokenizer: Tokenizer, workers: int, report: Report
+    progress: _Progress,
+    part: str,
+    source: Source,
+    tokenizer: Tokenizer,
+    report: Callable[[float, int], None],
 ) -> None:
-    def documents() -> Iterator[np.ndarray]:
-        pending: deque[Future[list[np.ndarray]]] = deque()
-        tokens, batches = 0, _batches(source.read_all())
-        while True:
-            while len(pending) < max(workers, 1) and (batch := next(batches, None)):
-                pending.append(in_background(partial(tokenise, tokenizer, batch)))
-            if not pending:
-                return report(name, 1, tokens)
-            done = pending.popleft().result()
-            yield from done
-            tokens += sum(map(len, done))
-            report(name, source.share_read(), tokens)
-
-    with naming_source(name):
-        shards = write_shards(folder, documents(), tokenizer)["shards"]
-    counts = (f"{sum(shard[key] for shard in shards):,}" for key in ("documents", "tokens"))
-    logger.info(
-        "%s: %s documents, %s tokens; skipped %d empty and %d malformed records.",
-        *(name, *counts, source.identity.empty, source.identity.bad),
+    saved = progress.parts.get(part, {})
+    if "counts" in saved:
+        return
+    dtype, mark = saved.get("dtype", plain_dtype(tokenizer)), Mark(*saved.get("mark", ()))
+    writer = ShardWriter(progress.folder / part, dtype, SHARD_TOKENS, saved.get("writer"))
+    with closing(writer):
+        saved_at = time.monotonic()
+        for reached, documents in _tokenised(source.read_from(mark), tokenizer):
+            if dtype != SIGNED and any(map(is_masked, documents)):
+                writer.close()
+                progress.save(part, dtype=SIGNED)  # All shards have one dtype, so it begins again.
+                return _write(progress, part, source, tokenizer, report)
+            for document in documents:
+                writer.add(document)
+            if time.monotonic() - saved_at >= SAVE_SECONDS:
+                progress.save(part, dtype=dtype, mark=reached, writer=writer.save())
+                saved_at = time.monotonic()
+            report(source.share_read(), writer.tokens)
+        writer.finish(tokenizer)
+    report(1, writer.tokens)
+    count, identity = sum(shard["documents"] for shard in writer.shards), source.identity
+    counts = (
+        f"{count:,} documents, {writer.tokens:,} tokens; skipped {identity.empty} empty and "
+        f"{identity.bad} malformed records."
     )
+    progress.save(part, counts=counts)
 
 
-def _batches(documents: Iterator[Document]) -> Iterator[list[Document]]:
+def _tokenised(
+    documents: Iterator[tuple[Mark, Document]], tokenizer: Tokenizer
+) -> Iterator[tuple[Mark, list[np.ndarray]]]:
+    """In their order, in batches, each with the mark after it. Each core has a batch to work on."""
+    cores = os.cpu_count() or 1
+    pending: deque[tuple[Mark, Future[list[np.ndarray]]]] = deque()
+    batches, pool = _batches(documents), Pool(cores)
+    try:
+        while True:
+            while len(pending) < 2 * cores and (batch := next(batches, None)):
+                pending.append((batch[0], pool.submit(partial(tokenise, tokenizer, batch[1]))))
+            if not pending:
+                return
+            mark, done = pending.popleft()
+            yield mark, done.result()
+    finally:
+        pool.close(timeout=0)
+
+
+def _batches(documents: Iterator[tuple[Mark, Document]]) -> Iterator[tuple[Mark, list[Document]]]:
     batch, size = [], 0
-    for document in documents:
+    for mark, document in documents:
         batch.append(document)
         size += len(document) + 64
         if size >= _BATCH_CHARACTERS:
-            yield batch
+            yield mark, batch
             batch, size = [], 0
     if batch:
-        yield batch
+        yield mark, batch
 
 
 def _part_name(number: int, spec: SourceSpec) -> str:
@@ -125,9 +212,8 @@ def _part_name(number: int, spec: SourceSpec) -> str:
 
 
 def _remove_all_but_lock(draft: Path) -> None:
-    """What a killed run of this command left."""
     for path in draft.iterdir():
         if path.is_dir():
             shutil.rmtree(path)
-        elif path.name != ".lock":
+        elif path.name != _LOCK:
             path.unlink()

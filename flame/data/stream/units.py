@@ -1,77 +1,105 @@
-"""Cutting a source into the units that lanes take in turn, from nothing but its files' extents."""
+"""Cutting a source into units, and the order in which lanes take them, from its files' sizes alone.
 
-from bisect import bisect_right
+The files are laid end to end and cut into equal strata, one for each strand of each lane. At its
+t-th turn, strand s reads a unit of stratum s + t, and a stratum gives its units in a shuffled
+order. So the strands are always spread evenly over the source, however that is sorted, and move
+through every part of it. Neighbouring lanes, which mostly share a rank, read neighbouring data.
+"""
+
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from itertools import accumulate, count
+from itertools import accumulate, count, pairwise
+from typing import Protocol
 
 import numpy as np
 
-from flame.data.formats.records import Piece
-from flame.data.shuffle import endless_order, hash_seed, lane_places
+from flame.data.formats.blocks import Piece
+from flame.data.shuffle import endless_order, hash_seed
 from flame.data.sources.storage import DataFile
 
-SMALLEST_UNIT = 64 << 10
-LARGEST_UNIT = 32 << 20
-UNITS_A_LANE = 16
-# With units of this many row groups, an end can always move to a group's edge within the slack.
+# These decide the rows, so a change needs a new order of the data.
+FEWEST_STRANDS = 32
+SMALLEST_UNIT, LARGEST_UNIT = 64 << 10, 32 << 20
+# A unit begins with requests for a new file. Growing with the batch keeps those few a step.
+UNIT_BYTES_A_STRAND = 32 << 10
+UNITS_A_STRATUM = 16
+# With this many row groups or whole files in a unit, an end can move to an edge within the slack.
 GROUPS_A_UNIT = 5
+# How much of a pass may go to the wrong lanes, so that no lanes have to share a file.
+_MOST_MISPLACED = 0.05
+_USUAL_COMPRESSION = 3
+
+
+class Order(Protocol):
+    # Each lane reads this many units at once.
+    strands: int
+    # The turns of all lanes in a pass.
+    count: int
+    # What a resumed run must find again.
+    layout: tuple[int, ...]
+
+    def of_strand(self, strand: int, seed: int, start: int) -> Iterator[list[Piece]]:
+        """The pieces of each unit, from a turn on. Lane i has strands i, i + lanes, and so on."""
+
+
+def file_weights(files: list[DataFile], sizes: list[int | None]) -> dict[DataFile, int]:
+    """About how much data each file holds. One of unknown size counts as the mean of the rest."""
+    known = {
+        file: file.extent * (_USUAL_COMPRESSION if file.compression else 1)
+        for file, size in zip(files, sizes, strict=True)
+        if size or (size == 0 and file.has_ranges)
+    }
+    mean = sum(known.values()) // max(len(known), 1) or LARGEST_UNIT
+    return {file: weight for file in files if (weight := known.get(file, mean))}
 
 
 class Units:
-    """Files that can seek are laid end to end and cut into equal ranges, equally many a lane.
-
-    Any other file is one unit, or several stripes if there are too few files to go round.
-    """
-
     def __init__(
-        self, seekable: list[DataFile], whole: list[DataFile], lanes: int, group_bytes: int
+        self, weights: dict[DataFile, int], whole: list[DataFile], lanes: int, group_bytes: int
     ) -> None:
-        self._seekable, self._whole, self._lanes = seekable, whole, lanes
-        self._edges = [0, *accumulate(file.extent for file in seekable)]
+        """`whole` are the files that cannot be split."""
+        self._files, self._whole = list(weights), set(whole) & weights.keys()
+        self._edges = [0, *accumulate(weights.values())]
         total = self._edges[-1]
-        target = min(max(total // (lanes * UNITS_A_LANE), SMALLEST_UNIT), LARGEST_UNIT)
-        target = max(target, GROUPS_A_UNIT * group_bytes)
-        self.ranges = lanes * max(1, total // (lanes * target)) if total else 0
-        self._slack = total // (self.ranges * 2 * GROUPS_A_UNIT) if total else 0
-        self.stripes = -(-lanes // len(whole)) if whole else 1
-        if whole and total:
-            mean_size = sum(file.size or 0 for file in whole) // len(whole)
-            self.stripes = min(lanes, 1 + mean_size // target)
-        self.count = self.ranges + len(whole) * self.stripes
-        # With less than a unit's worth of row groups a lane, neighbours share groups. They stay
-        # neighbours, and so on one rank, if a pass turns the list instead of shuffling it.
-        self._turns = group_bytes > 0 and self.count == lanes
+        # The size of the whole file that a byte lies in, on average.
+        file_bytes = sum(weights[file] ** 2 for file in self._whole) // total
+        smallest = max(SMALLEST_UNIT, GROUPS_A_UNIT * group_bytes)
+        # More strands than there is data for would only read the same files and row groups.
+        enough = round(total / (lanes * max(smallest, file_bytes)))
+        self.strands = max(min(-(-FEWEST_STRANDS // lanes), enough), 1)
+        self._strata = strata = lanes * self.strands
+        size = min(total // (strata * UNITS_A_STRATUM), strata * UNIT_BYTES_A_STRAND, LARGEST_UNIT)
+        self._turns = max(total // (strata * max(size, smallest, GROUPS_A_UNIT * file_bytes)), 1)
+        self.count = lanes * self._turns
+        self.layout: tuple[int, ...] = (strata, self._turns)
+        self._slack = total // (strata * self._turns * 2 * GROUPS_A_UNIT)
+        self._file_slack = total
+        if self._turns > 1 or self._misplaced() > _MOST_MISPLACED * total:
+            self._file_slack = self._slack
 
-    def of_lane(self, lane: int, seed: int, start: int) -> Iterator[tuple[list[Piece], bool]]:
-        """The pieces of each unit that a lane takes, and whether they are stripes."""
-        for unit in self._numbers(lane, seed, start):
-            if unit < self.ranges:
-                yield self._range(unit), False
-            else:
-                file, stripe = divmod(unit - self.ranges, self.stripes)
-                yield [Piece(self._whole[file], stripe, stripe + 1, self.stripes)], True
+    def of_strand(self, strand: int, seed: int, start: int) -> Iterator[list[Piece]]:
+        for turn in count(start):
+            stratum = (hash_seed(seed) + strand + turn) % self._strata
+            (inside,) = endless_order(np.array([turn]), self._turns, hash_seed(seed, stratum))
+            yield self._pieces(stratum * self._turns + int(inside))
 
-    def _numbers(self, lane: int, seed: int, start: int) -> Iterator[int]:
-        if self._turns:
-            yield from ((lane + hash_seed(seed, turn)) % self.count for turn in count(start))
-        for places in lane_places(lane, self._lanes, start, 32):
-            if self.ranges:
-                yield from endless_order(places, self.count, seed).tolist()
-            else:
-                # A file's stripes go to neighbouring lanes at once, which decode it together.
-                files = endless_order(places // self.stripes, len(self._whole), seed)
-                stripes = np.mod(places + places // self.count, self.stripes)
-                yield from (files * self.stripes + stripes).tolist()
-
-    def _range(self, unit: int) -> list[Piece]:
-        edges = self._edges
-        low, high = (edges[-1] * n // self.ranges for n in (unit, unit + 1))
+    def _pieces(self, unit: int) -> list[Piece]:
+        edges, low, high = self._edges, self._start(unit), self._start(unit + 1)
         pieces = []
-        for index in range(bisect_right(edges, low) - 1, len(self._seekable)):
+        for index in range(bisect_right(edges, low) - 1, bisect_left(edges, high)):
             start, size = edges[index], edges[index + 1] - edges[index]
-            if start >= high:
-                break
-            if size and low < high:
-                ends = max(low - start, 0), min(high - start, size)
-                pieces.append(Piece(self._seekable[index], *ends, size, self._slack))
-        return pieces
+            ends = max(low - start, 0), min(high - start, size)
+            pieces.append(Piece(self._files[index], *ends, size, self._slack))
+        return pieces if low < high else []
+
+    def _start(self, unit: int) -> int:
+        """Within a file that cannot be split, it moves to the nearer end if the slack allows."""
+        at = self._edges[-1] * unit // (self._strata * self._turns)
+        index = min(bisect_right(self._edges, at), len(self._files)) - 1
+        edge = min(self._edges[index : index + 2], key=lambda edge: abs(edge - at))
+        moves = self._files[index] in self._whole and abs(edge - at) <= self._file_slack
+        return edge if moves else at
+
+    def _misplaced(self) -> int:
+        starts, mean = map(self._start, range(self._strata + 1)), self._edges[-1] // self._strata
+        return sum(max(high - low - mean, 0) for low, high in pairwise(starts))

@@ -15,6 +15,7 @@ import xxhash
 
 from flame.data.loss_mask import plain_ids
 from flame.data.tokenizers.files import check_tokenizer_file, swapped_file_error
+from flame.data.tokenizers.hub_copies import copy_of
 from flame.data.tokenizers.portable import PINNING_MODULE
 from flame.data.tokenizers.probes import PROBE_TEXT, vocabulary_probes
 from flame.errors import UserError
@@ -202,7 +203,9 @@ def _load_from_transformers(path: str, trust_remote_code: bool) -> Any:
     check_tokenizer_file(location)
     source = str(location.parent if location.is_file() else location) if location.exists() else path
     try:
-        library = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+        library = AutoTokenizer.from_pretrained(
+            copy_of(path) or source, trust_remote_code=trust_remote_code
+        )
     except Exception as error:  # The Rust side raises bare Exceptions.
         reason = " ".join(str(error).split())
         raise UserError(

@@ -16,7 +16,8 @@ from flame.data.stream.lanes import MixedSource
 from flame.data.stream.opening import SourceOpener, naming_source
 from flame.data.stream.packer import RowBuilder
 from flame.data.stream.packing import Packing
-from flame.data.stream.source import POSITION_VERSION, Position, Survey
+from flame.data.stream.resolving import Known
+from flame.data.stream.source import Position
 from flame.data.tokenizers.tokenizer import Tokenizer
 from flame.errors import UserError
 from flame.plugins import describe
@@ -83,11 +84,9 @@ class ExamplePacking(Packing):
         super().__init__(config, tokenizer)
         self._encode, self.place = encode, _place
 
-    def opener(
-        self, lanes: int, version: int = POSITION_VERSION, surveys: Sequence[Survey] = ()
-    ) -> SourceOpener:
+    def opener(self, lanes: int, known: Known | None = None) -> SourceOpener:
         decoder = partial(ExampleDecoder, encode=self._encode)
-        return SourceOpener(self.config, self.tokenizer, lanes, decoder, version, surveys)
+        return SourceOpener(self.config, self.tokenizer, lanes, known, decoder)
 
     def documents(
         self, mixed: MixedSource, lane: int, lanes: int, start: Position

@@ -20,6 +20,7 @@ from flame.data.sources.spec import source_specs
 from flame.data.stream.held_out import HeldOut
 from flame.data.stream.opening import naming_source
 from flame.data.stream.packed import open_packed_stream
+from flame.data.stream.resolving import Known
 from flame.data.tokenizers.tokenizer import load_tokenizer
 from flame.engine.task import BatchStream, Task
 from flame.errors import UserError
@@ -72,6 +73,7 @@ class CustomTask(Task):
         check_overrides(job.model.overrides, type(self._config))
         vocabulary.fit_to_tokenizer(self._config, self._tokenizer)
         self._task = users_class(job, self._tokenizer)
+        self._known = Known()
 
     def _build(self) -> PreTrainedModel:
         with matrices_on_meta(), torch.random.fork_rng(devices=[]):
@@ -137,17 +139,23 @@ class CustomTask(Task):
         return json.loads(self._blueprint.config.to_json_string(use_diff=False))
 
     def open_stream(
-        self, global_rows: int, replica: int, replicas: int, state: dict[str, Any] | None
+        self,
+        global_rows: int,
+        replica: int,
+        replicas: int,
+        state: dict[str, Any] | None,
+        known: Known,
     ) -> BatchStream:
         packing = ExamplePacking(self._training, self._tokenizer, self._task.encode)
-        return open_packed_stream(packing, global_rows, replica, replicas, state)
+        self._known = known
+        return open_packed_stream(packing, global_rows, replica, replicas, state, known)
 
-    def held_out(self, source: DataConfig, most_rows: int | None) -> HeldOut:
+    def held_out(self, source: DataConfig, most_rows: int | None, known: Known) -> HeldOut:
         spec, packing = (
             source_specs(source)[0],
             ExamplePacking(source, self._tokenizer, self._task.encode),
         )
-        with closing(packing.opener(lanes=1)) as opener, naming_source(spec.name):
+        with closing(packing.opener(1, known)) as opener, naming_source(spec.name):
             examples: list[Any] = list(islice(opener.open(spec).read_all(), most_rows))
             if not examples:
                 raise UserError("All of its records are empty or dropped.")
@@ -155,7 +163,8 @@ class CustomTask(Task):
 
     @cached_property
     def _first_row(self) -> dict[str, np.ndarray]:
-        return self.held_out(self._training, 1).arrays
+        # From a copy, since the stream is reading the same sources.
+        return self.held_out(self._training, 1, copy.deepcopy(self._known)).arrays
 
     def weightless_rows(self, count: int) -> dict[str, np.ndarray]:
         rows = {name: array.repeat(count, 0) for name, array in self._first_row.items()}

@@ -18,6 +18,7 @@ from flame.config.schema import ModelConfig, ParallelismConfig, TrainingConfig
 from flame.data.stream.held_out import HeldOut, read_held_out
 from flame.data.stream.packed import open_stream
 from flame.data.stream.packer import longest_piece
+from flame.data.stream.resolving import Known
 from flame.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from flame.engine.task import BatchStream, Task
 from flame.errors import UserError
@@ -175,7 +176,12 @@ class CausalLM(Task):
         return json.loads(self.config.to_json_string(use_diff=False))
 
     def open_stream(
-        self, global_rows: int, replica: int, replicas: int, state: dict[str, Any] | None
+        self,
+        global_rows: int,
+        replica: int,
+        replicas: int,
+        state: dict[str, Any] | None,
+        known: Known,
     ) -> BatchStream:
         return open_stream(
             self._training,
@@ -184,10 +190,11 @@ class CausalLM(Task):
             replica=replica,
             replicas=replicas,
             state=state,
+            known=known,
         )
 
-    def held_out(self, source: DataConfig, most_rows: int | None) -> HeldOut:
-        return read_held_out(source, self.tokenizer, most_rows)
+    def held_out(self, source: DataConfig, most_rows: int | None, known: Known) -> HeldOut:
+        return read_held_out(source, self.tokenizer, most_rows, known)
 
     def weightless_rows(self, count: int) -> dict[str, np.ndarray]:
         positions = np.tile(np.arange(self._training.seq_len), (count, 1))

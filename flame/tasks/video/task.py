@@ -15,6 +15,7 @@ from flame.config.schema import ModelConfig, TrainingConfig
 from flame.config.validation import ValidationConfig
 from flame.data.sources.held_out import held_out_sources, naming_validation_keys
 from flame.data.stream.held_out import HeldOut
+from flame.data.stream.resolving import Known
 from flame.engine.task import Task
 from flame.engine.world import World
 from flame.models.assembly import Assembly
@@ -170,7 +171,12 @@ class FlowMatching(Task):
         return fields | {"shift": self._wan.shift}
 
     def open_stream(
-        self, global_rows: int, replica: int, replicas: int, state: dict[str, Any] | None
+        self,
+        global_rows: int,
+        replica: int,
+        replicas: int,
+        state: dict[str, Any] | None,
+        known: Known,
     ) -> ClipStream:
         return ClipStream(
             self._training,
@@ -183,7 +189,7 @@ class FlowMatching(Task):
             state=state,
         )
 
-    def held_out(self, source: DataConfig, most_rows: int | None) -> HeldOut:
+    def held_out(self, source: DataConfig, most_rows: int | None, known: Known) -> HeldOut:
         sources = [self._encoded["validation", each] for each in self._held_out[source]]
         return self._maker.held_out(sources, most_rows)
 

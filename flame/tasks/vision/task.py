@@ -13,6 +13,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from flame.config.data import DataConfig
 from flame.config.schema import ModelConfig, ParallelismConfig, TrainingConfig
 from flame.data.stream.held_out import HeldOut
+from flame.data.stream.resolving import Known
 from flame.data.tokenizers.tokenizer import Tokenizer
 from flame.engine.task import BatchStream
 from flame.families.family import Family
@@ -138,7 +139,12 @@ class VisionLanguage(CausalLM):
         )
 
     def open_stream(
-        self, global_rows: int, replica: int, replicas: int, state: dict[str, Any] | None
+        self,
+        global_rows: int,
+        replica: int,
+        replicas: int,
+        state: dict[str, Any] | None,
+        known: Known,
     ) -> BatchStream:
         return open_image_stream(
             self._training,
@@ -148,10 +154,11 @@ class VisionLanguage(CausalLM):
             replica=replica,
             replicas=replicas,
             state=state,
+            known=known,
         )
 
-    def held_out(self, source: DataConfig, most_rows: int | None) -> HeldOut:
-        return read_held_out_images(source, self._vision, self.encoder, most_rows)
+    def held_out(self, source: DataConfig, most_rows: int | None, known: Known) -> HeldOut:
+        return read_held_out_images(source, self._vision, self.encoder, most_rows, known)
 
     def weightless_rows(self, count: int) -> dict[str, np.ndarray]:
         return weightless_image_rows(self._training, self.encoder, count)

@@ -7,10 +7,12 @@ from flame.data.tokenizers.files import tiktoken_name
 from flame.data.tokenizers.tiktokens import LLAMA_BY_SIZE, PLAIN, read_ranks
 
 
-def as_first_read(name: str, position: dict[str, Any]) -> str:
+def as_first_read(name: str, position: dict[str, Any] | None, order: int | None = None) -> str:
     """The name that gives a run's own ids. Before position 3, Llama's files were not told apart."""
     path = Path(tiktoken_name(name)).expanduser()
-    was_plain = position["version"] < 3 or position["tokenizer"]["name"].startswith(PLAIN)
+    was_plain = order is not None and order < 3
+    if position:
+        was_plain = position["version"] < 3 or position["tokenizer"]["name"].startswith(PLAIN)
     is_ranks_file = name.startswith("tiktoken:") and path.is_file()
     if was_plain and is_ranks_file and len(read_ranks(path)) in LLAMA_BY_SIZE:
         return f"{PLAIN}{tiktoken_name(name)}"

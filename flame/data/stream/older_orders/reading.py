@@ -26,8 +26,8 @@ def _ignore_masks(names: Iterable[str]) -> list[str]:
 @cache
 def _warn_once(names: tuple[str, ...]) -> None:
     logger.warning(
-        "This run began before flame read the fields %s, and goes on with the same rows, so they "
-        "have no effect. To apply them, start the data afresh with "
-        "--checkpoint.exclude_from_loading dataloader.",
+        "The fields %s have no effect, since this run's order of the data is from before flame "
+        "read them. To apply them, leave training.data_order unset, and in a resumed run start the "
+        "data afresh with --checkpoint.exclude_from_loading dataloader.",
         ", ".join(names),
     )

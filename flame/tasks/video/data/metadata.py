@@ -98,7 +98,7 @@ class _TableDecoder(RecordDecoder):
 def _rows(path: Path) -> Iterator[tuple[str, Fields]]:
     limits = (_LARGEST_RECORD,) * 3
     context = ReadContext(Storage(Retrier(0, 0)), Cache(64 << 20), _TableDecoder(), *limits, 0)
-    for record in scan_file(context, data_file(str(path), path.name, None)):
+    for _, record in scan_file(context, data_file(str(path), path.name, None)):
         if isinstance(record, BadRecord):
             raise UserError(f"{record.describe()}.")
         assert isinstance(record, _TableRow)

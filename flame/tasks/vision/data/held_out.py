@@ -11,6 +11,7 @@ from flame.data.stream.batch import IGNORED_LABEL
 from flame.data.stream.held_out import HeldOut
 from flame.data.stream.opening import naming_source
 from flame.data.stream.packer import pack_once
+from flame.data.stream.resolving import Known
 from flame.data.stream.source import Source, skip_bad_record
 from flame.tasks.vision.data.encoder import ImageEncoder
 from flame.tasks.vision.data.samples import Sample, SampleEncoder
@@ -20,12 +21,16 @@ from flame.tasks.vision.data_config import ImageDataConfig
 
 
 def read_held_out_images(
-    config: DataConfig, images: ImageDataConfig, encoder: ImageEncoder, most_rows: int | None
+    config: DataConfig,
+    images: ImageDataConfig,
+    encoder: ImageEncoder,
+    most_rows: int | None,
+    known: Known | None = None,
 ) -> HeldOut:
     """`config` names one source. If that ends within a row, the rest of the row is padding."""
     (spec,) = source_specs(config)
     packing = ImagePacking(config, images, encoder)
-    with closing(packing.opener(lanes=1)) as opener, naming_source(spec.name):
+    with closing(packing.opener(1, known)) as opener, naming_source(spec.name):
         samples = _samples(opener.open(spec), spec.name, packing.samples)
         rows = pack_once(samples, packing.place, config)
         batch = packing.collate(dict(enumerate(islice(rows, most_rows))), [], 0)

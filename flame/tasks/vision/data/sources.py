@@ -22,7 +22,7 @@ _MOCK_WORDS = "the a of and in on with photo view small large old new city tree 
 
 
 class ImageSourceOpener(SourceOpener):
-    def open(self, spec: SourceSpec, commit: str | None = None) -> Source:
+    def open(self, spec: SourceSpec) -> Source:
         origin = BadRecord(DataFile(spec.name, spec.name, spec.kind), "a generated sample", "")
         if spec.kind in ("builtin", "mock") and self._config.transforms:
             raise UserError(f"training.transforms take records, and {spec.name} has none.")
@@ -31,7 +31,7 @@ class ImageSourceOpener(SourceOpener):
             return GeneratedSource(identity, partial(_shape, spec.split, origin))
         if spec.kind == "mock":
             return GeneratedSource(Identity("mock-images-1", MOCK_COUNT), partial(_mock, origin))
-        return super().open(spec, commit)
+        return super().open(spec)
 
 
 class GeneratedSource(IndexedSource):

@@ -12,7 +12,8 @@ from flame.data.stream.lanes import MixedSource
 from flame.data.stream.opening import SourceOpener
 from flame.data.stream.packed import PackedStream, open_packed_stream
 from flame.data.stream.packing import Packing
-from flame.data.stream.source import POSITION_VERSION, Position, Source, Survey
+from flame.data.stream.resolving import Known
+from flame.data.stream.source import Position, Source
 from flame.tasks.vision.data.encoder import ImageEncoder
 from flame.tasks.vision.data.records import ImageTextDecoder
 from flame.tasks.vision.data.rows import collate_images, padding_id, place
@@ -31,9 +32,10 @@ def open_image_stream(
     replica: int = 0,
     replicas: int = 1,
     state: dict[str, Any] | None = None,
+    known: Known | None = None,
 ) -> PackedStream:
     packing = ImagePacking(config, images, encoder)
-    return open_packed_stream(packing, global_rows, replica, replicas, state)
+    return open_packed_stream(packing, global_rows, replica, replicas, state, known)
 
 
 def weightless_image_rows(
@@ -58,11 +60,9 @@ class ImagePacking(Packing):
     def describe(self) -> dict[str, str]:
         return super().describe() | {"images": self._encoder.fingerprint}
 
-    def opener(
-        self, lanes: int, version: int = POSITION_VERSION, surveys: Sequence[Survey] = ()
-    ) -> SourceOpener:
+    def opener(self, lanes: int, known: Known | None = None) -> SourceOpener:
         decoder = partial(ImageTextDecoder, asked=self._images.image_field)
-        return ImageSourceOpener(self.config, self.tokenizer, lanes, decoder, version, surveys)
+        return ImageSourceOpener(self.config, self.tokenizer, lanes, known, decoder)
 
     def is_ready(self, source: Source) -> bool:
         return False

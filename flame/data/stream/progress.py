@@ -1,0 +1,37 @@
+"""How much of each source a run has read."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from flame.data.stream.lanes import LaneState
+from flame.data.stream.position import StreamPosition
+from flame.data.stream.source import WHOLE_UNIT, Identity
+
+
+def passes_read(states: Iterable[LaneState], number: int, identity: Identity) -> float:
+    """A position counts the document that it is in as read, so what is left of it is taken off."""
+    units = tokens = left = 0
+    for state in states:
+        if cursor := state.cursors.get(number):
+            units += cursor.position.units_read
+            tokens, left = tokens + cursor.tokens, left + cursor.left
+    return units / (WHOLE_UNIT * identity.units) * tokens / max(tokens + left, 1)
+
+
+def describe_progress(state: dict[str, Any]) -> list[str]:
+    """A line for each source, from a merged position."""
+    position = StreamPosition.from_json(state)
+    states = position.lane_states.values()
+    total = sum(cursor.tokens for lane in states for cursor in lane.cursors.values())
+    lines = []
+    for number, source in enumerate(position.sources):
+        cursors = [lane.cursors[number] for lane in states if number in lane.cursors]
+        tokens = sum(cursor.tokens for cursor in cursors)
+        empty = source.identity.empty + sum(cursor.position.empty for cursor in cursors)
+        bad = source.identity.bad + sum(cursor.position.bad for cursor in cursors)
+        skipped = f"; skipped {empty:,} empty and {bad:,} malformed records" if empty or bad else ""
+        lines.append(
+            f"{source.name}: {tokens:,} tokens ({tokens / max(total, 1):.1%}), "
+            f"{passes_read(states, number, source.identity):.3g} passes{skipped}"
+        )
+    return lines
