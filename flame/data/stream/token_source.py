@@ -77,7 +77,7 @@ class TokenFileSource(Source):
                     read += 0 if is_counted else int(len(ids) * worth)
                     progress, is_counted = read - unit * WHOLE_UNIT, False
                     position = Position(unit, 0, 0, record, progress, 0, 0, (), found_at)
-                    yield position, self._tokenizer.frame_ids(ids)
+                    yield position, self._framed(ids)
                 unit, first = unit + 1, 0
 
     def origin(self, found_at: tuple[int, int]) -> Origin:
@@ -94,6 +94,13 @@ class TokenFileSource(Source):
 
     def share_read(self) -> float:
         return self._done / self.identity.units
+
+    def _framed(self, ids: np.ndarray) -> np.ndarray:
+        """Most have their BOS and EOS already, and looking is much quicker than copying."""
+        tokenizer = self._tokenizer
+        has_end = len(ids) > 2 and ids.item(-1) == tokenizer.eos_id != ids.item(-2)
+        has_start = not tokenizer.adds_bos or ids.item(0) == tokenizer.bos_id
+        return ids if has_start and has_end else tokenizer.frame_ids(ids)
 
     def _documents(self, unit: int) -> list[tuple[tuple[int, int], np.ndarray]]:
         place = bisect_right(self._firsts, unit) - 1
