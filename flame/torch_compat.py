@@ -1,7 +1,9 @@
 """Every private torch API that the training path uses."""
 
+import inspect
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +14,18 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.nn.attention.varlen import varlen_attn
 
 aten = torch.ops.aten
 
 # Unlike scaled_dot_product_attention, these expose the log-sum-exp that the backward pass needs.
 cpu_attention = aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_attention_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+# After torch 2.11, keys that heads share have to be allowed.
+_SHARED_KEYS = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
+varlen_attention: Callable[..., Any] = partial(varlen_attn, **_SHARED_KEYS)  # type: ignore[arg-type]
 
 # Compiled with these options, a function is one operator to per-op recomputation.
 AS_ONE_OPERATOR: dict[str, Any] = {"wrap_inductor_compiled_regions": True}
@@ -30,6 +38,7 @@ def attention_and_scatter_ops() -> set[Any]:
         aten._scaled_dot_product_flash_attention.default,
         aten._scaled_dot_product_efficient_attention.default,
         aten._scaled_dot_product_cudnn_attention.default,
+        torch.ops.torch_attn._varlen_attn.default,
         torch.ops.higher_order.flex_attention,
         # Flex attention that is compiled on its own, within a block that is not.
         torch.ops.higher_order.inductor_compiled_code,
@@ -42,6 +51,10 @@ def set_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     (public or dist.distributed_c10d._set_pg_timeout)(timeout, group)
 
 
+def cpu_has_bfloat16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
 def set_gpu_allocator(settings: str) -> None:
     """PYTORCH_ALLOC_CONF is read when CUDA starts, which importing a transformers model does."""
     torch._C._accelerator_setAllocatorSettings(settings)
@@ -49,6 +62,10 @@ def set_gpu_allocator(settings: str) -> None:
 
 def foreach_norm(tensors: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors))
+
+
+def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
 
 
 def foreach_divide(tensors: list[Tensor], divisor: Tensor) -> None:
@@ -77,6 +94,13 @@ def recompute_pointwise_results() -> None:
     partitioner.ban_recompute_used_far_apart = False
     partitioner.ban_recompute_long_fusible_chains = False
     partitioner.ban_recompute_materialized_backward = False
+
+
+def tune_flex_attention() -> None:
+    """Have inductor time flex's tilings on the device, and leave matmuls to cuBLAS."""
+    import torch._inductor.config as inductor
+
+    inductor.max_autotune, inductor.max_autotune_gemm_backends = True, "ATEN"
 
 
 def compile_every_cast() -> None:

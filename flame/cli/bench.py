@@ -19,6 +19,7 @@ from flame.config.schema import JobConfig
 from flame.errors import FlameError, UserError
 from flame.launch.cluster import MOST_RANKS_ON_A_NODE, visible_gpus, whole_number
 from flame.tools.bench.case import BASELINES
+from flame.tools.bench.choice import fastest_recipes
 from flame.tools.bench.measure import Method, measure
 from flame.tools.bench.output import render, write_json
 from flame.tools.bench.presets import CPU_TIMING, GPU_TIMING, PRESETS, preset_flags
@@ -28,7 +29,7 @@ from flame.tools.bench.sweep import CHOICES, KEYS, Group, make_groups, read_axes
 logger = logging.getLogger(__name__)
 
 DESCRIPTION = """Measure tokens/s and peak memory of a job or of named shapes, on this node, beside
-baselines from transformers. Job flags apply on top of a shape."""
+transformers and TorchTitan. Job flags apply on top of a shape."""
 MOST_STEPS = 10_000
 
 
@@ -55,6 +56,8 @@ def main(argv: list[str], context: Any = None) -> int:
         print(f"\n{render(results[-1], method)}\n", flush=True)
         write_json(path, command, method, results)
     logger.info("The results are in %s.", path)
+    for recipe in fastest_recipes(results):
+        print(recipe)
     return _verdict(results)
 
 

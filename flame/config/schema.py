@@ -48,7 +48,7 @@ class ModelConfig:
     library: Literal["auto", "transformers", "fla"] = option(
         "auto", "Who builds the model.", needs="model_library"
     )
-    attention: Literal["auto", "sdpa", "flash", "cudnn", "flex", "eager"] = option(
+    attention: Literal["auto", "sdpa", "flash", "cudnn", "flex", "flex-tuned", "eager"] = option(
         "auto", "The attention kernel.", needs="attention_kernels"
     )
     trust_remote_code: bool = option(

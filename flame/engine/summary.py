@@ -8,6 +8,7 @@ from flame.config.layout import BatchPlan
 from flame.config.schema import JobConfig
 from flame.parallel.fsdp import Precision
 from flame.parallel.mesh import Mesh
+from flame.torch_compat import cpu_has_bfloat16
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,12 @@ def log_summary(
     features = {"float8": config.uses_float8, "compiled": training.compile}
     traits = ", ".join([precision, *(name for name, is_on in features.items() if is_on)])
     logger.info("Model: %s parameters, %s.", f"{parameters:,}", traits)
+    is_unset = training.mixed_precision_param == "auto"
+    if device.type == "cpu" and is_unset and cpu_has_bfloat16():
+        logger.info(
+            "This CPU has bfloat16 units: training.mixed_precision_param bfloat16 trains a larger "
+            "model about 1.5 times as fast, with coarser rounding."
+        )
     if kernels:
         logger.info("Kernels: %s.", kernels)
 

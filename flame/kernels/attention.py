@@ -16,10 +16,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from flame.kernels.cpu.by_document import document_attention
 from flame.kernels.cpu.strips import CausalInStrips, key_strips
 from flame.kernels.flex import block_mask, flex_attention
+from flame.torch_compat import varlen_attention
 
 # The first three are for plain causal rows, which need no mask; sdpa lets torch choose. For the
-# rest, by-document is a CPU's kernel and flex a GPU's. Eager is the reference, with a dense mask.
-Kernel = Literal["sdpa", "flash", "cudnn", "by-document", "flex", "eager"]
+# rest, by-document is a CPU's kernel, and flex and varlen (flash) are a GPU's. Eager is the
+# reference, with a dense mask.
+Kernel = Literal["sdpa", "flash", "cudnn", "by-document", "flex", "varlen", "eager"]
 BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
 # Called with query, key and value, and the keywords scale and dropout.
 Attend = Callable[..., Tensor]
@@ -33,6 +35,8 @@ class Visibility:
     places: Tensor  # [queries]: each query's own key
     keys: int
     window: int | None
+    # For varlen: where each document starts in the rows laid end to end, and where the last stops.
+    bounds: Tensor | None = None
 
     def first_keys(self) -> Tensor:
         if self.window is None:
@@ -48,6 +52,8 @@ def prepare_attention(kernel: Kernel, visible: Visibility) -> Attend:
         return partial(_causal_through, BACKENDS[kernel])
     if kernel == "by-document":
         return partial(_by_document, visible.document_starts, visible.places, visible.window or 0)
+    if kernel == "varlen":
+        return partial(_varlen, visible.bounds, visible.window)
     if kernel == "flex":
         return partial(
             flex_attention, block_mask(visible.first_keys(), visible.places, visible.keys)
@@ -92,6 +98,16 @@ def _by_document(
     dropout: float,
 ) -> Tensor:
     return document_attention(query, key, value, document_starts, places, window, scale)[0]
+
+
+def _varlen(
+    bounds: Tensor | None, window: int | None, *tensors: Tensor, scale: float, dropout: float
+) -> Tensor:
+    rows, _, length, _ = tensors[0].shape
+    flat = [tensor.transpose(1, 2).flatten(0, 1) for tensor in tensors]
+    seen = (window - 1 if window else -1, 0)
+    output = varlen_attention(*flat, bounds, bounds, length, length, scale=scale, window_size=seen)
+    return output.unflatten(0, (rows, length)).transpose(1, 2)
 
 
 def _eager(

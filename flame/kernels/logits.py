@@ -36,15 +36,19 @@ def log_sum_exp(logits: Tensor, softcap: float | None) -> Tensor:
     return _capped(logits, softcap).logsumexp(-1)
 
 
-def logit_gradient(logits: Tensor, softcap: float | None, *slopes: Tensor) -> Tensor:
+def into_gradient(logits: Tensor, ids: int, softcap: float | None, *slopes: Tensor) -> None:
+    """Overwrites the logits with their gradient. Columns from `ids` on are padding."""
     normaliser, by_probability, column, by_label = (value[:, None] for value in slopes)
-    capped = _capped(logits, softcap)
+    capped, columns = _capped(logits, softcap), torch.arange(logits.shape[1], device=logits.device)
     gradient = (capped - normaliser).exp_().mul_(by_probability)
-    is_label = torch.arange(logits.shape[1], device=logits.device) == column
-    gradient.sub_(is_label * by_label)
+    # Where all real logits are far below 0, as GPT-2's are, the padding's gradient overflows.
+    if torch.compiler.is_compiling():  # These fuse, while eagerly each is a pass over memory.
+        gradient = torch.where(columns < ids, gradient - (columns == column) * by_label, 0)
+    else:
+        gradient.scatter_add_(1, column, -by_label)[:, ids:] = 0
     if softcap:
         gradient.mul_(1 - (capped / softcap).square())
-    return gradient.to(logits.dtype)
+    logits.copy_(gradient)
 
 
 class WholeLogits:
@@ -67,15 +71,19 @@ class WholeLogits:
     def add_gradients(
         self, rows: Tensor, slopes: Slopes, grad_rows: Tensor | None, grad_weight: Tensor | None
     ) -> None:
-        """Sets `grad_rows`, and adds to `grad_weight`."""
-        gradient = self._differentiate(self._logits, self._softcap, *slopes)
+        """Sets `grad_rows`, and adds to `grad_weight`, which has the rows of the aligned head."""
+        gradient = self._logits
         del self._logits
-        # Where all real logits are far below 0, as GPT-2's are, the padding's gradient overflows.
-        gradient[:, self._ids :] = 0
+        self._differentiate(gradient, self._ids, self._softcap, *slopes)
         if grad_rows is not None:
             torch.mm(gradient, self._weight, out=grad_rows)
-        if grad_weight is not None:
-            grad_weight += (gradient.T @ rows)[: self._ids]
+        if grad_weight is None:
+            return
+        if gradient.is_cuda and gradient.dtype != torch.float32:
+            # cuBLAS adds into float32 itself, with no temporary and no rounding in between.
+            torch.addmm(grad_weight, gradient.T, rows, out_dtype=torch.float32, out=grad_weight)
+        else:
+            grad_weight += gradient.T @ rows
 
 
 class BlockedLogits:

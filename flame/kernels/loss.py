@@ -13,7 +13,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from flame.kernels.logits import BlockedLogits, Slopes, WholeLogits, log_sum_exp, logit_gradient
+from flame.kernels.logits import (
+    ALIGNED_IDS,
+    BlockedLogits,
+    Slopes,
+    WholeLogits,
+    into_gradient,
+    log_sum_exp,
+)
 
 IGNORED_LABEL = -100
 # Logits in a chunk. A GPU wants large matmuls; a CPU is as fast on small ones.
@@ -42,6 +49,7 @@ class VocabularyShard:
 class FusedLoss:
     """`plain_loss` of the logits `softcap(scale * hidden @ weight.T)`.
 
+    The weight may be in float32 beside narrower hidden states, and gets its gradient so.
     On a vocabulary shard, it returns this rank's part of the loss and of hidden's gradient.
     """
 
@@ -51,9 +59,11 @@ class FusedLoss:
         z_loss: float = 0.0,
         scale: float = 1.0,
         softcap: float | None = None,
+        chunk_logits: int | None = None,
     ) -> None:
+        self._chunk_logits = chunk_logits
         self.z_loss, self.scale, self.softcap = z_loss, scale, softcap
-        self._functions = [compiler(f) if compiler else f for f in (log_sum_exp, logit_gradient)]
+        self._functions = [compiler(f) if compiler else f for f in (log_sum_exp, into_gradient)]
 
     def __call__(
         self, hidden: Tensor, weight: Tensor, labels: Tensor, shard: VocabularyShard | None = None
@@ -77,20 +87,21 @@ class FusedLoss:
         first_id, parts = (shard.first_id, shard.group.size()) if shard else (0, 1)
         # Ranks must cut the same chunks, and the last shard may be smaller than the others.
         widest = first_id // shard.group.rank() if shard and first_id else ids
-        budget = CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cuda"])
+        budget = self._chunk_logits or CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cuda"])
         chunk = min(tokens, max(FEWEST_CHUNK_TOKENS, budget // widest // 64 * 64))
         logits: BlockedLogits | WholeLogits
         if hidden.device.type == "cpu" and hidden.dtype == torch.float32 and not self.softcap:
             logits = BlockedLogits(weight, chunk)
         else:
-            logits = WholeLogits(weight, self.softcap, *self._functions)
+            logits = WholeLogits(weight.to(hidden.dtype), self.softcap, *self._functions)
 
         counted = labels != IGNORED_LABEL
         is_here = counted & (labels >= first_id) & (labels < first_id + ids)
         columns = (labels - first_id).clamp(0, ids - 1)
         losses = hidden.new_empty(tokens, dtype=torch.float32)
         grad_hidden = torch.empty_like(hidden) if wants_hidden else None
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if wants_weight else None
+        padded = (ids + -ids % ALIGNED_IDS, weight.shape[1])
+        grad_weight = weight.new_zeros(padded, dtype=torch.float32) if wants_weight else None
         for start in range(0, tokens, chunk):
             span = slice(start, start + chunk)
             own, picked = logits.project(hidden[span], columns[span])
@@ -102,7 +113,7 @@ class FusedLoss:
                 into = None if grad_hidden is None else grad_hidden[span]
                 logits.add_gradients(hidden[span], slopes, into, grad_weight)
         if grad_weight is not None:
-            grad_weight = grad_weight.to(weight.dtype)
+            grad_weight = grad_weight[:ids].to(weight.dtype)
         return (losses * counted).sum(), grad_hidden, grad_weight
 
 

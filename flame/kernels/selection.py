@@ -9,7 +9,8 @@ from torch import Tensor
 
 from flame.errors import FlameError, UserError
 from flame.kernels.attention import Kernel, Visibility, prepare_attention
-from flame.kernels.loss import IGNORED_LABEL, FusedLoss, plain_loss
+from flame.kernels.loss import FEWEST_CHUNK_TOKENS, IGNORED_LABEL, FusedLoss, plain_loss
+from flame.torch_compat import tune_flex_attention
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ def select_attention(
     *,
     is_masked: bool,
     has_dropout: bool,
+    splits_queries: bool = False,
     head_dim: int,
     dtype: torch.dtype,
     device: torch.device,
@@ -37,6 +39,13 @@ def select_attention(
         )
         for window in windows
     }
+    if splits_queries and "varlen" in chosen.values():
+        raise UserError(
+            "model.attention flash takes whole documents, and all-gather context parallelism "
+            "splits them. Use auto, or Ulysses."
+        )
+    if asked == "flex-tuned":
+        tune_flex_attention()
     for kernel in sorted(set(chosen.values()) - {"eager"}):
         fault = _fault(partial(_attention_results, kernel, head_dim, device), dtype)
         if fault and asked != "auto":
@@ -73,7 +82,9 @@ def choose_attention(asked: str, needs_mask: bool, has_dropout: bool, device_typ
         )
     if device_type == "cpu" and asked in ("auto", "sdpa", "flash"):
         return "by-document"
-    if asked not in ("auto", "flex"):
+    if asked == "flash":
+        return "varlen"
+    if asked not in ("auto", "flex", "flex-tuned"):
         raise UserError(
             f"model.attention {asked} would need a length-by-length mask for packed documents, "
             "windows or context parallelism. Use auto."
@@ -90,11 +101,11 @@ def select_loss(
     """`options` are those of FusedLoss."""
     make: Callable[..., FusedLoss] = partial(FusedLoss, **options)  # type: ignore[arg-type]
     if compiler is not None:
-        fault = _fault(partial(_loss_results, make(compiler), device), dtype)
+        fault = _fault(partial(_loss_results, make(compiler, chunk_logits=1), device), dtype)
         if fault is None:
             return make(compiler)
         logger.warning("The compiled loss fails its check: %s. Using it uncompiled.", fault)
-    if fault := _fault(partial(_loss_results, make(), device), dtype):
+    if fault := _fault(partial(_loss_results, make(chunk_logits=1), device), dtype):
         raise FlameError(f"The loss computes wrongly on {device}: {fault}. Check the device.")
     return make()
 
@@ -129,8 +140,9 @@ def _attention_results(
 ) -> list[Tensor]:
     places = torch.arange(SAMPLE_TOKENS, device=device)
     visible = Visibility(places[None] * 0, places, SAMPLE_TOKENS, None)
-    if kernel in ("by-document", "flex"):
-        visible = Visibility((places[None] >= 30) * 30, places, SAMPLE_TOKENS, window=100)
+    if kernel in ("by-document", "flex", "varlen"):
+        bounds = torch.tensor([0, 30, SAMPLE_TOKENS], dtype=torch.int32, device=device)
+        visible = Visibility((places[None] >= 30) * 30, places, SAMPLE_TOKENS, 100, bounds)
     inputs = _samples([(1, heads, SAMPLE_TOKENS, head_dim) for heads in (4, 2, 2)], dtype, device)
     attend = prepare_attention(kernel if dtype else "eager", visible)
     output = attend(*inputs, scale=head_dim**-0.5, dropout=0.0)
@@ -140,8 +152,9 @@ def _attention_results(
 def _loss_results(
     fused: FusedLoss, device: torch.device, dtype: torch.dtype | None
 ) -> list[Tensor]:
-    hidden, weight = inputs = _samples([(SAMPLE_TOKENS, 16), (48, 16)], dtype, device)
-    labels = torch.arange(SAMPLE_TOKENS, device=device) % 48
+    tokens = 2 * FEWEST_CHUNK_TOKENS  # The second chunk's gradient has to be added to the first's.
+    hidden, weight = inputs = _samples([(tokens, 16), (48, 16)], dtype, device)
+    labels = torch.arange(tokens, device=device) % 48
     labels[::5] = IGNORED_LABEL
     hidden = hidden / (4 * fused.scale)
     if dtype:

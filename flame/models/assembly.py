@@ -24,8 +24,10 @@ class Stage:
     module: nn.Module
     # The repeated layers, by their index in the whole model.
     blocks: dict[int, nn.Module]
-    # Other parts that `module` calls, and that are large enough to be gathered on their own.
+    # Parts that `module` calls before them, and that are large enough to be gathered on their own.
     units: list[nn.Module] = field(default_factory=list)
+    # Likewise, but it runs after the blocks.
+    head: nn.Module | None = None
     encoder: InputEncoder | None = None
 
 

@@ -88,6 +88,18 @@ AttentionInterface.register(ATTENTION_NAME, _attention)
 AttentionMaskInterface.register(ATTENTION_NAME, sdpa_mask)
 
 
+class HeadLoss(nn.Module):
+    """The fused loss never calls the head, so this is what FSDP gathers the head for."""
+
+    def __init__(self, head: nn.Module, fused: FusedLoss) -> None:
+        super().__init__()
+        self.head: Any = head
+        self.fused = fused
+
+    def forward(self, hidden: Tensor, labels: Tensor, split: TensorSplit) -> Tensor:
+        return split.loss(self.fused, hidden, self.head.weight, labels)
+
+
 class DecoderStage(nn.Module):
     """Returns hidden states, or on the last stage this rank's part of the summed loss."""
 
@@ -106,12 +118,15 @@ class DecoderStage(nn.Module):
         self.rotary = model.get_submodule(family.rotary) if family.rotary else None
         self.blocks = nn.ModuleList(every_block[index] for index in blocks)
         self.norm = model.get_submodule(family.norm) if is_last else None
-        self.head: Any = model.get_submodule(family.head) if is_last else None
+        self.head_loss = HeadLoss(model.get_submodule(family.head), fused_loss) if is_last else None
         self.own_kernels = family.own_kernels
         self.kernels_by_window = kernels_by_window
-        self.fused_loss = fused_loss
         self.context_split = ContextSplit()
         self.tensor_split = TensorSplit()
+
+    @property
+    def head(self) -> Any:
+        return self.head_loss and self.head_loss.head
 
     def forward(
         self,
@@ -125,13 +140,13 @@ class DecoderStage(nn.Module):
     ) -> Tensor:
         """The keyword tensors hold whole rows, on every rank and stage."""
         hidden = self.hidden_states(hidden, input_ids, position_ids, inserted, document_starts)
-        if self.norm is None:
+        if self.head_loss is None:
             hidden = self.tensor_split.leave(hidden)
             return (
                 hidden.reshape(len(input_ids), -1, hidden.shape[-1]) if self.own_kernels else hidden
             )
         labels = self.context_split.own(labels).reshape(len(hidden), -1)
-        return self.tensor_split.loss(self.fused_loss, hidden, self.head.weight, labels)
+        return self.head_loss(hidden, labels, self.tensor_split)
 
     def hidden_states(
         self,
@@ -153,7 +168,7 @@ class DecoderStage(nn.Module):
             hidden = self._with_inserted(hidden, inserted)
         inputs: dict[str, Any] = {}
         if not self.own_kernels:
-            inputs = self._block_inputs(hidden, input_ids, position_ids)
+            inputs = self._block_inputs(hidden, input_ids, position_ids, document_starts)
         elif position_ids is not None:
             inputs["cu_seqlens"] = cu_seqlens(position_ids, document_starts)
         hidden = self.tensor_split.enter(hidden)
@@ -169,11 +184,20 @@ class DecoderStage(nn.Module):
         return torch.where(numbers[..., None] > 0, found, hidden)
 
     def _block_inputs(
-        self, hidden: Tensor, input_ids: Tensor, position_ids: Tensor | None
+        self,
+        hidden: Tensor,
+        input_ids: Tensor,
+        position_ids: Tensor | None,
+        document_starts: np.ndarray | None,
     ) -> dict[str, Any]:
         places = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
         positions = places if position_ids is None else position_ids
-        kernels = self._prepare_kernels((places - positions).expand_as(input_ids), places)
+        bounds = None
+        if "varlen" in self.kernels_by_window.values():
+            if position_ids is None:
+                document_starts = np.broadcast_to(np.arange(places.shape[1]) == 0, input_ids.shape)
+            bounds = cu_seqlens(positions, document_starts)
+        kernels = self._prepare_kernels((places - positions).expand_as(input_ids), places, bounds)
         inputs: dict[str, Any] = {"kernels_by_window": kernels, "context_split": self.context_split}
         if self.rotary is not None:
             # From whole rows, because some kinds of RoPE scale by the largest position.
@@ -181,10 +205,12 @@ class DecoderStage(nn.Module):
             inputs["position_embeddings"] = tuple(part.contiguous() for part in angles)
         return inputs
 
-    def _prepare_kernels(self, document_starts: Tensor, places: Tensor) -> dict[int | None, Attend]:
+    def _prepare_kernels(
+        self, document_starts: Tensor, places: Tensor, bounds: Tensor | None
+    ) -> dict[int | None, Attend]:
         queries = self.context_split.queries
         layout = (queries(document_starts).contiguous(), queries(places)[0], places.shape[1])
         return {
-            window: prepare_attention(kernel, Visibility(*layout, window))
+            window: prepare_attention(kernel, Visibility(*layout, window, bounds))
             for window, kernel in self.kernels_by_window.items()
         }

@@ -1,7 +1,9 @@
 """The transforms, in their one order."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -21,6 +23,7 @@ from flame.models.libraries import package_of
 from flame.models.staged import DecoderStage
 from flame.models.torch_private import compile_recomputed_side_effects
 from flame.parallel import float8
+from flame.parallel.casts import compute_in
 from flame.parallel.compile import for_any_row_count, make_compiler
 from flame.parallel.context import CONTEXT_SPLITS
 from flame.parallel.fsdp import Precision, shard_stage
@@ -34,6 +37,8 @@ from flame.parallel.tensor import split_tensors
 from flame.torch_compat import overlap_tensor_collectives
 
 logger = logging.getLogger(__name__)
+
+Cast = Callable[[nn.Module], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,13 +58,16 @@ def parallelize(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -
     gathers_float8 = how.float8 is not None and float8.convert_model(model, how.float8, mesh)
     for stage in model.stages.values():
         _split_decoders(stage, model, mesh, how.parallelism)
+        cast = _direct_cast(stage, mesh, how)
         for index, block in stage.blocks.items():
-            _wrap_block(block, index, mesh, how)
-        units = [*stage.units, *stage.blocks.values()]
+            _wrap_block(block, index, mesh, how, cast)
         for index, block in enumerate(stage.encoder.blocks if stage.encoder else ()):
             _wrap_block(block, index, mesh, how, rows_vary=True)
-        first = [stage.encoder.module, *stage.encoder.blocks] if stage.encoder else []
-        shard_stage(stage.module, units, mesh, how.training, how.parallelism, first)
+        if cast:  # The fused loss casts the head itself.
+            for end in ("embedding", "norm"):
+                cast(stage.module.get_submodule(end))
+        else:
+            shard_stage(stage, mesh, how.training, how.parallelism)
     _overlap_collectives(mesh, how.parallelism)
 
     modules = {index: stage.module for index, stage in model.stages.items()}
@@ -78,10 +86,21 @@ def parallelize(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -
     )
 
 
+def _direct_cast(stage: Stage, mesh: Mesh, how: Transforms) -> Cast | None:
+    """Other models rely on FSDP to cast their inputs, and offloading on it to hold the weights."""
+    dtype, decoder = Precision.of(how.training, mesh.device).compute, stage.module
+    offloads = how.training.enable_cpu_offload or how.offload.mode == "full"
+    if mesh.layout.world_size > 1 or dtype == torch.float32 or offloads or how.float8 is not None:
+        return None
+    is_plain = isinstance(decoder, DecoderStage) and not decoder.own_kernels
+    return partial(compute_in, dtype) if is_plain else None
+
+
 def _slicer(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -> Slicer | None:
     stage = next(iter(model.stages.values())).module
-    # Under FSDP or float8, each slice would gather or convert the weights again.
-    if mesh.device.type != "cpu" or isinstance(stage, FSDPModule) or how.float8 is not None:
+    # Otherwise each slice would gather or convert the weights again.
+    is_float32 = Precision.of(how.training, mesh.device).compute == torch.float32 and not how.float8
+    if mesh.device.type != "cpu" or isinstance(stage, FSDPModule) or not is_float32:
         return None
     # Only of a stock family is it known that every parameter gets a gradient from every slice.
     if not isinstance(stage, DecoderStage) or package_of(type(model.root)) != "transformers":
@@ -103,9 +122,17 @@ def _split_decoders(stage: Stage, model: Assembly, mesh: Mesh, config: Paralleli
 
 
 def _wrap_block(
-    block: nn.Module, index: int, mesh: Mesh, how: Transforms, rows_vary: bool = False
+    block: nn.Module,
+    index: int,
+    mesh: Mesh,
+    how: Transforms,
+    cast: Cast | None = None,
+    rows_vary: bool = False,
 ) -> None:
     compiler = make_compiler(how.training)
+    # A cast lies outside of compiled code, and inside of whatever else runs the block again.
+    if cast and not compiler:
+        cast(block)
     # Choosing among operators has to happen where the compiler sees them; a whole block is
     # recomputed from outside, so that plain and recomputed blocks share one compiled graph.
     if is_per_op(how.recompute):
@@ -115,6 +142,8 @@ def _wrap_block(
     if compiler:
         compiled = compiler(block.forward)
         block.forward = for_any_row_count(compiled) if rows_vary else compiled
+        if cast:
+            cast(block)
     if not is_per_op(how.recompute):
         recompute_block(block, index, how.recompute)
     if how.offload.mode == "full":

@@ -16,9 +16,8 @@ Compiler = Callable[[Callable], Callable]
 def make_compiler(training: TrainingConfig) -> Compiler | None:
     if not training.compile:
         return None
-    if not torch.cuda.is_available():
-        # Beside a CPU's matmuls, pointwise work costs next to nothing.
-        recompute_pointwise_results()
+    # The backward pass reads their inputs anyway, so this costs one write of each.
+    recompute_pointwise_results()
     return partial(torch.compile, backend=training.compile_backend, dynamic=False)
 
 

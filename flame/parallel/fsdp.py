@@ -16,6 +16,7 @@ from torch.distributed.fsdp import (
 )
 
 from flame.config.schema import ParallelismConfig, TrainingConfig
+from flame.models.assembly import Stage
 from flame.parallel.mesh import Mesh
 
 
@@ -33,17 +34,9 @@ class Precision:
 
 
 def shard_stage(
-    stage: nn.Module,
-    units: Sequence[nn.Module],
-    mesh: Mesh,
-    training: TrainingConfig,
-    parallelism: ParallelismConfig,
-    encoder_units: Sequence[nn.Module] = (),
+    stage: Stage, mesh: Mesh, training: TrainingConfig, parallelism: ParallelismConfig
 ) -> None:
-    """Each unit is gathered on its own. What is left of the stage stays gathered for a step.
-
-    `encoder_units` run first: an InputEncoder's module, and then the blocks within it.
-    """
+    """Each unit is gathered on its own. What is left of the stage stays gathered for a step."""
     precision = Precision.of(training, mesh.device)
     is_plain = precision.compute == torch.float32 and not training.enable_cpu_offload
     if mesh.layout.world_size == 1 and is_plain:
@@ -55,14 +48,19 @@ def shard_stage(
     reshard = {"always": True, "never": False, "default": mesh.layout.pipeline == 1}[
         parallelism.fsdp_reshard_after_forward
     ]
+    encoder_units = [stage.encoder.module, *stage.encoder.blocks] if stage.encoder else []
+    blocks, head = list(stage.blocks.values()), [stage.head] if stage.head else []
+    units = [*stage.units, *blocks, *head]
+    # The backward pass begins with these, and would have to wait for them to be gathered again.
+    kept = [stage.module, *head, *(blocks[-1:] if mesh.layout.pipeline == 1 else [])]
     meshes = dict.fromkeys(reversed(encoder_units), mesh.encoder_weights()) if encoder_units else {}
-    for module, weights in (meshes | dict.fromkeys([*units, stage], mesh.weights)).items():
+    for module, weights in (meshes | dict.fromkeys([*units, stage.module], mesh.weights)).items():
         sharded: FSDPModule = fully_shard(
             module,
             mesh=weights,
             mp_policy=_policy(module, precision),
             offload_policy=offload,
-            reshard_after_forward=reshard and module is not stage,
+            reshard_after_forward=reshard and module not in kept,
         )
         # The loss is already divided by the step's weight, so gradients are summed.
         sharded.set_gradient_divide_factor(1.0)

@@ -72,8 +72,8 @@ def test_topics_in_one_parquet_file_count_by_their_bytes_and_not_their_rows(tmp_
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "rows"),
-    [([12] * 4 + [0.1] * 124, 32), ([0.4] * 40, 32), ([0.1, 3, 0.5, 9, 0.2], 6)],
-    ids=["uneven", "a few more files than lanes", "few"],
+    [([12] * 4 + [0.1] * 124, 32), ([0.4] * 40, 32), ([0.3] * 31, 32), ([0.1, 3, 0.5, 9, 0.2], 6)],
+    ids=["uneven", "a few more files than lanes", "one fewer", "few"],
 )
 def test_lanes_share_compressed_files_by_their_size(tmp_path, sizes, rows):
     chance, count, tokens = random.Random(0), 0, 0
@@ -86,9 +86,13 @@ def test_lanes_share_compressed_files_by_their_size(tmp_path, sizes, rows):
     with closing(
         open_stream(config_for(tmp_path, seq_len=8192), BYTES, global_rows=rows)
     ) as stream:
-        for passes, most_unseen in [(0.25, 1), (1, 0.15), (1.5, 0.02)]:
+        for passes, most_unseen in [(0.6, 1), (1, 0.15), (1.5, 0.02)]:
             while steps * rows * 8192 < passes * tokens:
-                seen |= {origin for row in stream.peek_origins() for _, origin in row}
+                # A row's first document may have begun in an earlier row.
+                rows_origins = [[origin for _, origin in row] for row in stream.peek_origins()]
+                begun = {origin for row in rows_origins for origin in row[1:]}
+                assert passes > 0.7 or not begun & seen
+                seen.update(*rows_origins)
                 steps += bool(next(stream))
             assert 1 - len(seen) / count <= most_unseen
             assert passes_of(stream.state()) == pytest.approx(passes, rel=0.1)

@@ -250,3 +250,20 @@ def test_an_object_stores_reason_is_shown(bucket):
     for url in ("s3://corpus/a.jsonl", f"{client.meta.endpoint_url}/corpus/a.jsonl"):
         with pytest.raises(UserError, match=r"denied \(HTTP 403: Injected on purpose\)"):
             run(config_for(url), 1)
+
+
+def test_a_url_that_leads_to_a_failing_mirror_is_asked_again(tmp_path, streamed):
+    class Redirecting(FileHandler):
+        def route(self, path):
+            if path == "/a.jsonl":
+                return self.answer(302, b"", {"Location": f"/{mirrors[0]}/a.jsonl"})
+            return super().route(path) if mirrors[0] in path else self.answer(503, b"")
+
+    mirrors = ["first", "second"]
+    paths = [write(tmp_path / mirror / "a.jsonl", TEXTS) for mirror in mirrors]
+    with serve(tmp_path, Redirecting) as server:
+        config = config_for(f"{server.url}/a.jsonl", data_retries=0)
+        with closing(open_stream(config, BYTES, global_rows=4)) as stream:
+            mirrors.pop(0)
+            rows = [row for _ in range(40) for row in next(stream).arrays["input_ids"].tolist()]
+    assert rows == rows_of(config_for(paths[0]), 40)

@@ -100,14 +100,13 @@ class Cache:
 
     def _spill(self, key: Hashable, value: Entry) -> None:
         self.used -= value.nbytes
-        fits = value.nbytes <= min(self.scratch.capacity, _LARGEST_SPILL)
-        if fits and (spilled := value.spilled(self._keep)) is not None:
-            self._spilled[key] = spilled
-        else:
+        if value.nbytes > min(self.scratch.capacity, _LARGEST_SPILL):
             self.is_full = True
+        elif (spilled := value.spilled(self._keep)) is not None:
+            self._spilled[key] = spilled
 
     def _keep(self, content: bytes) -> OnDisk | None:
+        self.is_full |= self.scratch.room < len(content)
         while self._spilled and self.scratch.room < len(content):
             self._spilled.popitem(last=False)
-            self.is_full = True
         return self.scratch.keep(content)

@@ -95,6 +95,6 @@ def file_blocks(context: ReadContext, file: DataFile, decoder: Decoder) -> Itera
             places += place
             content_bytes += size
             if content_bytes + RECORD_OVERHEAD_BYTES * len(items) >= BLOCK_BYTES:
-                can_tell = stored_size and not stored.closed and stored.seekable()
+                can_tell = stored_size and not stored.closed
                 yield cut(stored.tell() / stored_size if can_tell else before, number + 1)
     yield cut(1, END)

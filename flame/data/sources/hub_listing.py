@@ -77,8 +77,14 @@ def file_sizes(repo: str, commit: str, folder: str, deep: bool, storage: Storage
         return known["files"]
     if is_offline():
         place, sizes = _snapshot(repo, commit)
-        logger.warning("Offline: the files of %s are taken from %s.", repo, place)
-        return sizes
+        if all((place / name).exists() for name in sizes):
+            logger.warning(
+                "Offline: %s is taken to be the %d files in %s. If only some were downloaded, the "
+                "run trains on only those.",
+                *(repo, len(sizes), place),
+            )
+        shallow = _read(repo, commit, f"{folder}/*")
+        return sizes | (shallow["files"] if shallow else {})
 
     def ask() -> dict[str, int]:
         where: dict[str, Any] = {"revision": commit, "repo_type": "dataset", "recursive": deep}

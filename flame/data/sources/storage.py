@@ -75,7 +75,7 @@ class DataFile:
         return is_metadata_name(self.name)
 
     def __str__(self) -> str:
-        return without_secrets(self.location)
+        return without_secrets(self.url or self.location)
 
 
 class Storage:

@@ -6,6 +6,7 @@ fsspec's reader is not used here: when a server ignores Range, it downloads the 
 import io
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import requests
@@ -89,11 +90,12 @@ class WebClient:
     def request(self, url: str, start: int | None = None, end: int = 0) -> Any:
         headers = {} if start is None else {"Range": f"bytes={start}-{end - 1}"}
         response = None
-        if url in self._targets:
-            response = self._get(self._targets[url], headers)
-            if response.status_code in (400, 401, 403, 404, 410):  # Its signature has expired.
-                response.close()
-                response = None
+        if target := self._targets.get(url):
+            with suppress(requests.ConnectionError, requests.Timeout):
+                response = self._get(target, headers)
+        if response is not None and response.status_code >= 400 and response.status_code != 416:
+            response.close()  # Its signature has expired, or the URL now leads to another mirror.
+            response = None
         if response is None:
             response = self._get(signed_url(url) if hub_file(url) else url, headers)
         if response.status_code >= 400 and response.status_code != 416:
@@ -133,6 +135,9 @@ class _WholeFile(io.RawIOBase):
 
     def readable(self) -> bool:
         return True
+
+    def tell(self) -> int:
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
         content = self._retrier.call(without_secrets(self._url), lambda: self._read(len(buffer)))

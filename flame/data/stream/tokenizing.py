@@ -85,7 +85,7 @@ def tokenize_sources(
                 index = {"version": 1, "parts": parts}
                 write_text_atomically(draft / SHARDS_MANIFEST, json.dumps(index, indent=1) + "\n")
             draft.replace(output)
-        for path in (output / _LOCK, output / _PROGRESS, *output.rglob(f"*{UNFINISHED_OFFSETS}")):
+        for path in [*output.rglob(".*"), *output.rglob(f"*{UNFINISHED_OFFSETS}")]:
             path.unlink(missing_ok=True)
         sync_path(output.parent)
     except Timeout:

@@ -25,8 +25,8 @@ UNIT_BYTES_A_STRAND = 32 << 10
 UNITS_A_STRATUM = 16
 # With this many row groups or whole files in a unit, an end can move to an edge within the slack.
 GROUPS_A_UNIT = 5
-# How much of a pass may go to the wrong lanes, so that no lanes have to share a file.
-_MOST_MISPLACED = 0.05
+# How far a stratum's size may be from the mean, so that no lanes have to share a file.
+_MOST_UNEVEN = 0.25
 _USUAL_COMPRESSION = 3
 
 
@@ -63,18 +63,18 @@ class Units:
         total = self._edges[-1]
         # The size of the whole file that a byte lies in, on average.
         file_bytes = sum(weights[file] ** 2 for file in self._whole) // total
-        smallest = max(SMALLEST_UNIT, GROUPS_A_UNIT * group_bytes)
+        grain = max(group_bytes, file_bytes)
         # More strands than there is data for would only read the same files and row groups.
-        enough = round(total / (lanes * max(smallest, file_bytes)))
+        enough = round(total / (lanes * max(SMALLEST_UNIT, grain)))
         self.strands = max(min(-(-FEWEST_STRANDS // lanes), enough), 1)
         self._strata = strata = lanes * self.strands
         size = min(total // (strata * UNITS_A_STRATUM), strata * UNIT_BYTES_A_STRAND, LARGEST_UNIT)
-        self._turns = max(total // (strata * max(size, smallest, GROUPS_A_UNIT * file_bytes)), 1)
+        self._turns = max(total // (strata * max(size, SMALLEST_UNIT, GROUPS_A_UNIT * grain)), 1)
         self.count = lanes * self._turns
         self.layout: tuple[int, ...] = (strata, self._turns)
         self._slack = total // (strata * self._turns * 2 * GROUPS_A_UNIT)
         self._file_slack = total
-        if self._turns > 1 or self._misplaced() > _MOST_MISPLACED * total:
+        if self._turns > 1 or not self._is_even():
             self._file_slack = self._slack
 
     def of_strand(self, strand: int, seed: int, start: int) -> Iterator[list[Piece]]:
@@ -100,6 +100,6 @@ class Units:
         moves = self._files[index] in self._whole and abs(edge - at) <= self._file_slack
         return edge if moves else at
 
-    def _misplaced(self) -> int:
-        starts, mean = map(self._start, range(self._strata + 1)), self._edges[-1] // self._strata
-        return sum(max(high - low - mean, 0) for low, high in pairwise(starts))
+    def _is_even(self) -> bool:
+        starts, mean = map(self._start, range(self._strata + 1)), self._edges[-1] / self._strata
+        return all(abs(high - low - mean) <= _MOST_UNEVEN * mean for low, high in pairwise(starts))

@@ -76,8 +76,13 @@ class Assembler:
         # flame's forward would be causal all the same, but the export's would not.
         if getattr(self._blueprint.config.get_text_config(), "is_causal", True) is False:
             raise not_causal(self._blueprint.config)
-        if attention == "flex" and self._device.type == "cpu":
-            raise UserError("model.attention flex has no backward pass on a CPU. Use auto.")
+        if attention.startswith("flex") and self._device.type == "cpu":
+            raise UserError(f"model.attention {attention} has no backward pass on a CPU. Use auto.")
+        if attention == "flex-tuned" and self._training.deterministic:
+            raise UserError(
+                "model.attention flex-tuned chooses kernels by timing them, so it may round "
+                "otherwise at each start. With training.deterministic, use flex."
+            )
         has_own_kernels = self._package == "fla" or (family is not None and family.own_kernels)
         offered = ["auto"] if has_own_kernels else None if family else list(STOCK_ATTENTION)
         if offered and attention not in offered:
@@ -134,7 +139,9 @@ class Assembler:
         )
 
     def _fused_loss(self, traits: Traits) -> FusedLoss:
-        compiler = make_compiler(self._training) if self._device.type != "cpu" else None
+        # In float32, a CPU has a way of its own.
+        is_blocked = (self._device.type, self._dtype) == ("cpu", torch.float32)
+        compiler = None if is_blocked else make_compiler(self._training)
         options = {
             "z_loss": self._training.z_loss,
             "scale": traits.scale,
@@ -157,6 +164,7 @@ class Assembler:
                 set(shape.windows),
                 seq_len,
                 is_masked=self._training.varlen or splits_queries,
+                splits_queries=splits_queries,
                 has_dropout=getattr(root.config.get_text_config(), "attention_dropout", 0) > 0,
                 head_dim=shape.head_dim,
                 dtype=self._dtype,

@@ -136,4 +136,5 @@ def as_stage(decoder: DecoderStage, blocks: range, is_tied: bool) -> Stage:
         module=decoder,
         blocks=dict(zip(blocks, decoder.blocks, strict=True)),
         units=[decoder.embedding] if decoder.embedding and is_alone else [],
+        head=None if is_tied and decoder.embedding else decoder.head_loss,
     )

@@ -208,7 +208,8 @@ class CausalLM(Task):
         is_stock_family = (
             self._shape is not None and package_of(type(self.config)) == "transformers"
         )
-        if is_stock_family or "position_ids" not in arrays:
+        needs_none = is_stock_family and self._model.attention != "flash"
+        if needs_none or "position_ids" not in arrays:
             return {}
         return {"document_starts": arrays["position_ids"] == 0}
 

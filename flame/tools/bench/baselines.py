@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import json
-import os
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -14,12 +13,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from flame.config.layout import divisors
 from flame.engine.allocators import tune_allocators
 from flame.tools.bench.case import Case, CaseError, Timing, Workload
 from flame.tools.bench.pacer import Pacer
+from flame.tools.bench.rows import own_device, own_microsteps
 
-IGNORED_LABEL = -100
 UNMASKED_ATTENTION = "causal_only"
 
 
@@ -39,10 +37,7 @@ def train(channel: Connection, case: Case, workload: Workload, timing: Timing) -
 class Baseline:
     def __init__(self, case: Case, workload: Workload, pacer: Pacer) -> None:
         self.case, self.workload, self.pacer = case, workload, pacer
-        self.device = torch.device("cpu")
-        if workload.device_type == "cuda":
-            self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-            torch.cuda.set_device(self.device)
+        self.device = own_device(workload)
         self.is_compiled = str(case.baseline).endswith("-compiled")
         facts = json.loads((workload.folder / "facts.json").read_text())
         self.model = self._model(facts)
@@ -51,7 +46,7 @@ class Baseline:
         self.schedule = torch.optim.lr_scheduler.LambdaLR(
             self.optimizer, lambda step: rates[min(step, len(rates) - 1)]
         )
-        self.steps, self.weights = self._rows()
+        self.steps, self.weights = own_microsteps(case, workload, self.device, shifts_labels=True)
 
     def run_plain_loop(self) -> None:
         case, model, is_gpu = self.case, self.model, self.device.type == "cuda"
@@ -178,23 +173,3 @@ class Baseline:
         kind = torch.optim.Adam if config.name == "Adam" else torch.optim.AdamW
         # The schedule multiplies this rate by the step's own.
         return kind(groups, lr=1.0, betas=(config.beta1, config.beta2), eps=config.eps, fused=True)
-
-    def _rows(self) -> tuple[list[list[dict[str, Tensor]]], list[Tensor]]:
-        """This rank's microsteps of each step, ready in memory, and each step's label count."""
-        rows = load_file(self.workload.folder / "rows.safetensors")
-        weights = (rows["labels"] != IGNORED_LABEL).sum(dim=(1, 2)).to(self.device)
-        # flame's labels are shifted already, and transformers shifts them itself.
-        rows["labels"] = rows["labels"].roll(1, dims=-1)
-        if self.device.type == "cuda":
-            rows = {name: tensor.pin_memory() for name, tensor in rows.items()}
-        share = self.workload.rows // self.case.ranks
-        size = max(n for n in divisors(share) if n <= self.workload.microstep_rows)
-        first = share * int(os.environ.get("RANK", 0))
-        steps = [
-            [
-                {name: tensor[step, row : row + size] for name, tensor in rows.items()}
-                for row in range(first, first + share, size)
-            ]
-            for step in range(len(weights))
-        ]
-        return steps, list(weights)

@@ -6,7 +6,10 @@ from typing import Literal
 
 from flame.config.schema import JobConfig
 
-BASELINES = ("trainer", "trainer-compiled", "plain", "plain-compiled")
+BASELINES = (
+    *("trainer", "trainer-compiled", "plain", "plain-compiled"),
+    *("torchtitan", "torchtitan-compiled", "torchtitan-compiled-unchunked"),
+)
 
 Status = Literal["out of memory", "refused", "failed"]
 

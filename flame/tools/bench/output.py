@@ -30,12 +30,13 @@ def _ratio(comparison: Comparison) -> str:
 
 
 def _reference(row: CaseResult) -> Comparison | None:
-    return row.against_trainer or row.against_plain
+    return row.against_torchtitan or row.against_trainer or row.against_plain
 
 
 # A column's value for a row, or None, and how it is written. An empty column is left out.
 COLUMNS: dict[str, tuple[Callable[[CaseResult], Any], Callable[[Any], str]]] = {
     "tokens/s": (lambda row: row.tokens_per_s, _speed),
+    "vs TorchTitan": (lambda row: row.against_torchtitan, _ratio),
     "vs Trainer": (lambda row: row.against_trainer, _ratio),
     "vs plain": (lambda row: row.against_plain, _ratio),
     "GiB": (lambda row: row.memory_gib, "{:.2f}".format),

@@ -45,6 +45,7 @@ class CaseResult:
     ceiling_share: float | None = None
     mfu: float | None = None
     outside_share: float | None = None
+    against_torchtitan: Comparison | None = None
     against_trainer: Comparison | None = None
     against_plain: Comparison | None = None
     round_seconds: list[float] = field(default_factory=list)
@@ -73,10 +74,10 @@ def summarise(
     for row, record, settings in zip(rows, records, group.settings, strict=False):
         row.settings, row.config = settings, to_dict(record.case.config)
     measured = [row for row in rows if row.tokens_per_s]
-    trainer, plain = _fastest(measured, "trainer"), _fastest(measured, "plain")
-    for row in measured:
-        row.against_trainer = _compare(row, trainer) if trainer else None
-        row.against_plain = _compare(row, plain) if plain else None
+    for kind in ("torchtitan", "trainer", "plain"):
+        fastest = _fastest(measured, kind)
+        for row in measured:
+            setattr(row, f"against_{kind}", fastest and _compare(row, fastest))
     return GroupResult(group.shape, records[0].case.ranks, order, workload, rows)
 
 

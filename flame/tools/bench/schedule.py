@@ -79,7 +79,8 @@ def _ran_out_of_memory(record: Record) -> bool:
 
 def _start(record: Record, workload: Workload, timing: Timing, spawner: Spawner) -> Processes:
     case = record.case
-    work = "flame.tools.bench.baselines:train" if case.baseline else "flame.tools.bench.own:train"
+    module = "titan" if str(case.baseline).startswith("torchtitan") else "baselines"
+    work = f"flame.tools.bench.{module if case.baseline else 'own'}:train"
     is_tuned = case.is_tuned or not case.baseline
     return spawner.start(case.ranks, work, case, workload, timing, is_tuned=is_tuned)
 

@@ -102,7 +102,8 @@ def make_groups(
         settings = dict(zip(axes, values, strict=True))
         name = " ".join(["flame", *(f"{axis}={value}" for axis, value in settings.items())])
         own_ranks = 1 if settings.get("parallel") == "single" else ranks
-        record = Record(Case(name=name, config=load(_flags(settings, ranks)), ranks=own_ranks))
+        flags = [f"--{key}={value}" for key, value in swept_keys(settings, ranks).items()]
+        record = Record(Case(name=name, config=load(flags), ranks=own_ranks))
         try:
             _check(record.case)
             key = _workload_key(record.case)
@@ -116,7 +117,7 @@ def make_groups(
     return list(groups.values())
 
 
-def _flags(settings: dict[str, str], ranks: int) -> list[str]:
+def swept_keys(settings: dict[str, str], ranks: int) -> dict[str, str]:
     keys: dict[str, str] = {}
     for axis, value in settings.items():
         if axis in CHOICES:
@@ -125,7 +126,7 @@ def _flags(settings: dict[str, str], ranks: int) -> list[str]:
             keys[KEYS.get(axis, axis)] = value
     if "accumulation" in settings:
         keys["training.global_batch_size"] = ""  # It would decide the accumulation.
-    return [f"--{key}={value}" for key, value in keys.items()]
+    return keys
 
 
 def _check(case: Case) -> None:

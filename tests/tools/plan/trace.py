@@ -108,7 +108,7 @@ def _all_to_all(tensor, gather_dim, shard_dim, mesh, mesh_dim):
 
 
 def _whole_logits(weight, tokens):
-    return logits.WholeLogits(weight, None, logits.log_sum_exp, logits.logit_gradient)
+    return logits.WholeLogits(weight, None, logits.log_sum_exp, logits.into_gradient)
 
 
 @contextmanager
