@@ -18,6 +18,9 @@ DEGREE_KEYS = {
 MOST_ROWS = 2**17
 MOST_TOKENS = 2**29
 
+# One device casts a model up to this size without FSDP, and keeps 2 bytes a weight more for it.
+MOST_CAST_PARAMETERS = 1_500_000_000
+
 
 @dataclass(frozen=True)
 class Layout:

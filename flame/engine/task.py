@@ -103,11 +103,13 @@ class Task(Protocol):
         replica: int,
         replicas: int,
         state: dict[str, Any] | None,
-        known: Known,
+        known: Known | None = None,
     ) -> BatchStream:
         """`known` is what the first rank's call has found out about the sources."""
 
-    def held_out(self, source: DataConfig, most_rows: int | None, known: Known) -> HeldOut:
+    def held_out(
+        self, source: DataConfig, most_rows: int | None, known: Known | None = None
+    ) -> HeldOut:
         """The first rows of one source, to validate on: each once, and the same at every call."""
 
     def weightless_rows(self, count: int) -> dict[str, np.ndarray]:

@@ -51,22 +51,31 @@ def into_gradient(logits: Tensor, ids: int, softcap: float | None, *slopes: Tens
     logits.copy_(gradient)
 
 
+def add_to(total: Tensor, part: Tensor) -> None:
+    """Compiled, it makes no wider copy of the part."""
+    total.add_(part)
+
+
+class Pointwise(NamedTuple):
+    """The work between the matmuls, compiled or not."""
+
+    log_sum_exp: Callable = log_sum_exp
+    into_gradient: Callable = into_gradient
+    add_to: Callable = add_to
+
+
 class WholeLogits:
     """One matmul each way, and pointwise work that a compiler fuses. For GPUs and any dtype."""
 
-    def __init__(
-        self, weight: Tensor, softcap: float | None, normalise: Callable, differentiate: Callable
-    ) -> None:
+    def __init__(self, weight: Tensor, softcap: float | None, pointwise: Pointwise) -> None:
         self._weight, self._ids = aligned(weight), len(weight)
-        self._softcap = softcap
-        self._normalise = normalise
-        self._differentiate = differentiate
+        self._softcap, self._pointwise = softcap, pointwise
 
     def project(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's log-sum-exp, and its logit at `columns`."""
         self._logits = rows @ self._weight.T
         picked = _capped(self._logits.gather(1, columns[:, None])[:, 0], self._softcap)
-        return self._normalise(self._logits[:, : self._ids], self._softcap), picked
+        return self._pointwise.log_sum_exp(self._logits[:, : self._ids], self._softcap), picked
 
     def add_gradients(
         self, rows: Tensor, slopes: Slopes, grad_rows: Tensor | None, grad_weight: Tensor | None
@@ -74,7 +83,7 @@ class WholeLogits:
         """Sets `grad_rows`, and adds to `grad_weight`, which has the rows of the aligned head."""
         gradient = self._logits
         del self._logits
-        self._differentiate(gradient, self._ids, self._softcap, *slopes)
+        self._pointwise.into_gradient(gradient, self._ids, self._softcap, *slopes)
         if grad_rows is not None:
             torch.mm(gradient, self._weight, out=grad_rows)
         if grad_weight is None:
@@ -83,7 +92,7 @@ class WholeLogits:
             # cuBLAS adds into float32 itself, with no temporary and no rounding in between.
             torch.addmm(grad_weight, gradient.T, rows, out_dtype=torch.float32, out=grad_weight)
         else:
-            grad_weight += gradient.T @ rows
+            self._pointwise.add_to(grad_weight, gradient.T @ rows)
 
 
 class BlockedLogits:

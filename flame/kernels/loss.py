@@ -13,14 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from flame.kernels.logits import (
-    ALIGNED_IDS,
-    BlockedLogits,
-    Slopes,
-    WholeLogits,
-    into_gradient,
-    log_sum_exp,
-)
+from flame.kernels.logits import ALIGNED_IDS, BlockedLogits, Pointwise, Slopes, WholeLogits
 
 IGNORED_LABEL = -100
 # Logits in a chunk. A GPU wants large matmuls; a CPU is as fast on small ones.
@@ -63,7 +56,7 @@ class FusedLoss:
     ) -> None:
         self._chunk_logits = chunk_logits
         self.z_loss, self.scale, self.softcap = z_loss, scale, softcap
-        self._functions = [compiler(f) if compiler else f for f in (log_sum_exp, into_gradient)]
+        self._pointwise = Pointwise(*map(compiler, Pointwise())) if compiler else Pointwise()
 
     def __call__(
         self, hidden: Tensor, weight: Tensor, labels: Tensor, shard: VocabularyShard | None = None
@@ -93,7 +86,7 @@ class FusedLoss:
         if hidden.device.type == "cpu" and hidden.dtype == torch.float32 and not self.softcap:
             logits = BlockedLogits(weight, chunk)
         else:
-            logits = WholeLogits(weight.to(hidden.dtype), self.softcap, *self._functions)
+            logits = WholeLogits(weight.to(hidden.dtype), self.softcap, self._pointwise)
 
         counted = labels != IGNORED_LABEL
         is_here = counted & (labels >= first_id) & (labels < first_id + ids)

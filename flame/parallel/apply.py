@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from flame.config.layout import BatchPlan
+from flame.config.layout import MOST_CAST_PARAMETERS, BatchPlan
 from flame.config.schema import (
     Float8Config,
     OffloadConfig,
@@ -93,7 +93,8 @@ def _direct_cast(stage: Stage, mesh: Mesh, how: Transforms) -> Cast | None:
     if mesh.layout.world_size > 1 or dtype == torch.float32 or offloads or how.float8 is not None:
         return None
     is_plain = isinstance(decoder, DecoderStage) and not decoder.own_kernels
-    return partial(compute_in, dtype) if is_plain else None
+    is_small = sum(weight.numel() for weight in decoder.parameters()) <= MOST_CAST_PARAMETERS
+    return partial(compute_in, dtype) if is_plain and is_small else None
 
 
 def _slicer(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -> Slicer | None:

@@ -73,7 +73,7 @@ class CustomTask(Task):
         check_overrides(job.model.overrides, type(self._config))
         vocabulary.fit_to_tokenizer(self._config, self._tokenizer)
         self._task = users_class(job, self._tokenizer)
-        self._known = Known()
+        self._known: Known | None = None
 
     def _build(self) -> PreTrainedModel:
         with matrices_on_meta(), torch.random.fork_rng(devices=[]):
@@ -144,13 +144,15 @@ class CustomTask(Task):
         replica: int,
         replicas: int,
         state: dict[str, Any] | None,
-        known: Known,
+        known: Known | None = None,
     ) -> BatchStream:
         packing = ExamplePacking(self._training, self._tokenizer, self._task.encode)
         self._known = known
         return open_packed_stream(packing, global_rows, replica, replicas, state, known)
 
-    def held_out(self, source: DataConfig, most_rows: int | None, known: Known) -> HeldOut:
+    def held_out(
+        self, source: DataConfig, most_rows: int | None, known: Known | None = None
+    ) -> HeldOut:
         spec, packing = (
             source_specs(source)[0],
             ExamplePacking(source, self._tokenizer, self._task.encode),

@@ -181,7 +181,7 @@ class CausalLM(Task):
         replica: int,
         replicas: int,
         state: dict[str, Any] | None,
-        known: Known,
+        known: Known | None = None,
     ) -> BatchStream:
         return open_stream(
             self._training,
@@ -193,7 +193,9 @@ class CausalLM(Task):
             known=known,
         )
 
-    def held_out(self, source: DataConfig, most_rows: int | None, known: Known) -> HeldOut:
+    def held_out(
+        self, source: DataConfig, most_rows: int | None, known: Known | None = None
+    ) -> HeldOut:
         return read_held_out(source, self.tokenizer, most_rows, known)
 
     def weightless_rows(self, count: int) -> dict[str, np.ndarray]:

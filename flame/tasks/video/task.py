@@ -176,7 +176,7 @@ class FlowMatching(Task):
         replica: int,
         replicas: int,
         state: dict[str, Any] | None,
-        known: Known,
+        known: Known | None = None,
     ) -> ClipStream:
         return ClipStream(
             self._training,
@@ -189,7 +189,9 @@ class FlowMatching(Task):
             state=state,
         )
 
-    def held_out(self, source: DataConfig, most_rows: int | None, known: Known) -> HeldOut:
+    def held_out(
+        self, source: DataConfig, most_rows: int | None, known: Known | None = None
+    ) -> HeldOut:
         sources = [self._encoded["validation", each] for each in self._held_out[source]]
         return self._maker.held_out(sources, most_rows)
 

@@ -144,7 +144,7 @@ class VisionLanguage(CausalLM):
         replica: int,
         replicas: int,
         state: dict[str, Any] | None,
-        known: Known,
+        known: Known | None = None,
     ) -> BatchStream:
         return open_image_stream(
             self._training,
@@ -157,7 +157,9 @@ class VisionLanguage(CausalLM):
             known=known,
         )
 
-    def held_out(self, source: DataConfig, most_rows: int | None, known: Known) -> HeldOut:
+    def held_out(
+        self, source: DataConfig, most_rows: int | None, known: Known | None = None
+    ) -> HeldOut:
         return read_held_out_images(source, self._vision, self.encoder, most_rows, known)
 
     def weightless_rows(self, count: int) -> dict[str, np.ndarray]:

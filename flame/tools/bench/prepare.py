@@ -18,7 +18,6 @@ from safetensors.torch import save_file
 
 from flame.config.layout import plan_batch, resolve_layout
 from flame.config.schema import JobConfig
-from flame.data.stream.resolving import Known
 from flame.engine.build import build_task
 from flame.engine.task import Task
 from flame.families.model_config import read_model_fields
@@ -41,7 +40,7 @@ def prepare(
     dtype = Precision.of(training, device).compute
     plan = plan_batch(training, config.parallelism, resolve_layout(config.parallelism, case.ranks))
     task = build_task(config)
-    with closing(task.open_stream(plan.global_rows, 0, 1, None, Known())) as stream:
+    with closing(task.open_stream(plan.global_rows, 0, 1, None)) as stream:
         steps = [next(stream).arrays for _ in range(timing.total_steps)]
     rows = {name: np.stack([arrays[name] for arrays in steps]) for name in steps[0]}
     model = task.reference().root

@@ -14,12 +14,16 @@ def saved_by_block(job: PlacedJob) -> float:
     norm = size if is_compiled else FLOAT32 + size
     keys = 2 * shape.kv_width * (job.layout.context if job.gathers_keys else 1)
     queries = shape.query_width * (3 if job.trades_heads else 2)
-    # The gate, the up projection and their product, and in eager mode the gate's activation.
-    mlp = shape.mlp * (3 if is_compiled else 4)
+    # The gate and the up projection, and in eager mode the gate's activation and the product.
+    # Float8 keeps its casts of the linears' inputs.
+    remakes_inputs = is_compiled and not job.config.uses_float8
+    mlp = shape.mlp * (4 - is_compiled - remakes_inputs)
     normed = 2 * shape.hidden + shape.qk_norm * (shape.query_width + shape.kv_width)
     split = (size * (queries + keys + mlp) + norm * normed) * job.tokens / job.layout.tensor
-    # The inputs of attention and of the MLP are gathered from all tensor-parallel ranks.
-    return split + 2 * job.hidden_bytes
+    # The inputs of attention and of the MLP are gathered from all tensor-parallel ranks. If they
+    # need not be, compiled code makes them again.
+    inputs = 2 * job.hidden_bytes * (job.layout.tensor > 1 or not remakes_inputs)
+    return split + inputs + job.casts_directly * job.block_parameters * size
 
 
 def saved_by_recomputed_block(job: PlacedJob) -> float:
@@ -30,7 +34,10 @@ def saved_by_recomputed_block(job: PlacedJob) -> float:
     shape = job.shape
     widths = shape.hidden + 2 * shape.query_width + shape.kv_width + shape.mlp
     scattered = 2 * job.hidden_bytes / tensor if tensor > 1 else 0
-    return widths * job.tokens * job.compute_bytes / tensor + job.hidden_bytes + scattered
+    copies = job.casts_directly * job.config.training.compile * job.block_parameters
+    return (
+        (widths * job.tokens / tensor + copies) * job.compute_bytes + job.hidden_bytes + scattered
+    )
 
 
 def saved_by_blocks(job: PlacedJob, blocks: range) -> float:
@@ -65,13 +72,13 @@ def loss_scratch(job: PlacedJob) -> float:
     tokens, ids = _loss_sizes(job)
     logits, head = min(tokens * ids, CHUNK_LOGITS), ids * job.shape.hidden
     size = job.compute_bytes
-    # Compiled, a logit lives beside its gradient. In eager mode there are also a float32 copy,
-    # its probability, and the label's mask as a bool and as a float.
-    eager = size + FLOAT32 * (size < FLOAT32) + 2 * FLOAT32 + 1
-    per_logit = 2 * size if job.config.training.compile else eager
+    # Compiled, a logit's gradient takes its place. Eagerly there are two float32 values beside it.
+    per_logit = size if job.config.training.compile else size + FLOAT32 * (1 + (size < FLOAT32))
     # The head's gradient is summed in float32, in place of the copy that is counted as saved.
     scratch = head * (FLOAT32 - size) + max(logits * per_logit, (logits + head) * size)
-    if job.layout.tensor > 1 and job.config.parallelism.disable_loss_parallel:
+    if job.casts_directly or (
+        job.layout.tensor > 1 and job.config.parallelism.disable_loss_parallel
+    ):
         scratch += head * size
     return scratch + job.hidden_bytes
 

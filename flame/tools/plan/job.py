@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from flame.config.layout import BatchPlan, Layout, plan_batch, resolve_layout
+from flame.config.layout import MOST_CAST_PARAMETERS, BatchPlan, Layout, plan_batch, resolve_layout
 from flame.config.schema import JobConfig
 from flame.families.checks import context_method
 from flame.families.shape import Shape
@@ -51,9 +51,16 @@ class PlacedJob:
         return 0 if self.config.training.enable_cpu_offload else FLOAT32 / self.weight_ranks
 
     @property
+    def casts_directly(self) -> bool:
+        config = self.config
+        offloads = config.training.enable_cpu_offload or config.activation_offload.mode == "full"
+        is_small = self.layout.world_size == 1 and self.shape.parameters <= MOST_CAST_PARAMETERS
+        return is_small and self.compute_bytes < FLOAT32 and not (offloads or config.uses_float8)
+
+    @property
     def uses_fsdp(self) -> bool:
         is_plain = self.compute_bytes == FLOAT32 and not self.config.training.enable_cpu_offload
-        return self.layout.world_size > 1 or not is_plain
+        return self.layout.world_size > 1 or not (is_plain or self.casts_directly)
 
     @property
     def reshards(self) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from flame.tools.plan import activations
-from flame.tools.plan.job import PipelineRank
+from flame.tools.plan.job import FLOAT32, PipelineRank, PlacedJob
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,17 @@ def _gathered(rank: PipelineRank, blocks_at_work: int) -> float:
     return rank.blocks * block + rank.end_parameters * job.compute_bytes
 
 
+def _reduces_head_first(job: PlacedJob) -> bool:
+    return job.uses_fsdp and job.layout.pipeline == 1 and not job.shape.tied
+
+
 def _in_one_backward(rank: PipelineRank) -> Iterator[_Moment]:
     """For one microbatch in the rank's last stage, with the gradients that it adds."""
     job, blocks = rank.job, rank.stages[-1]
-    head_gradient = rank.is_last * job.head_parameters * job.compute_bytes
+    head, is_reduced_first = rank.is_last * job.head_parameters, _reduces_head_first(job)
+    head_gradient = head * (job.compute_bytes if job.uses_fsdp else FLOAT32)
+    if is_reduced_first:
+        head_gradient = head * job.shard_bytes * (job.batch.accumulation == 1)
     if rank.is_last:
         saved = activations.saved_by_blocks(job, blocks) + activations.saved_by_loss(job)
         yield _Moment(_gathered(rank, 1), 0, saved + activations.loss_scratch(job))
@@ -70,8 +77,10 @@ def _in_one_backward(rank: PipelineRank) -> Iterator[_Moment]:
         gradients = head_gradient + is_first_gradient * done * block * job.shard_bytes
         earlier = activations.saved_by_blocks(job, range(blocks.start, index))
         weights = _gathered(rank, 1 if index == 0 else 2)
+        weights -= is_reduced_first * head * job.compute_bytes
         at_work = activations.in_backward_of_block(job)
-        yield _Moment(weights, gradients + bool(done) * buffer, earlier + at_work)
+        held = buffer if done else is_reduced_first * head * job.reduce_bytes
+        yield _Moment(weights, gradients + held, earlier + at_work)
         yield _Moment(weights, gradients + buffer + block * job.compute_bytes, earlier)
 
 
@@ -115,14 +124,15 @@ def _while_reducing(rank: PipelineRank) -> Iterator[_Moment]:
     shards = job.shard_bytes * rank.parameters
     head = job.head_parameters * job.compute_bytes
     if not job.uses_fsdp:
-        yield _Moment(0, shards + 2 * head * job.shape.tied, 0)
+        yield _Moment(0, shards + 2 * job.head_parameters * FLOAT32 * job.shape.tied, 0)
+    elif _reduces_head_first(job):
+        # The embedding, its whole gradient, and the buffer that reduces it.
+        yield _Moment(head, shards + head + job.head_parameters * job.reduce_bytes, 0)
     elif job.layout.pipeline == 1:
-        # The head stays gathered, and its gradient whole, until the embedding's is done. A tied
-        # weight's two gradients are added up into a third.
+        # A tied head stays gathered, and its gradient whole, until the embedding's is done. The
+        # two are added up into a third.
         buffer = max(job.head_parameters, job.block_parameters) * job.reduce_bytes
-        whole = 2 * head + buffer
-        if job.shape.tied:
-            whole = max(3 * head + job.block_parameters * job.reduce_bytes, head + buffer)
+        whole = max(3 * head + job.block_parameters * job.reduce_bytes, head + buffer)
         waiting = job.shard_bytes * job.head_parameters * (job.batch.accumulation == 1)
         yield _Moment(head, shards - waiting + whole, 0)
     else:

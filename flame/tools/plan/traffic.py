@@ -42,7 +42,8 @@ def _shard(rank: PipelineRank) -> float:
     units += rank.has_own_embedding * job.head_parameters * job.compute_bytes
     # Resharded weights are gathered again for each backward pass that follows a forward pass.
     gathers = 1 + job.reshards * job.batch.pipeline_microbatches
-    microstep = gathers * units + head + rank.parameters * job.reduce_bytes
+    kept = (job.reshards and job.layout.pipeline == 1) * job.block_parameters  # The last block.
+    microstep = gathers * units - kept * job.gathered_block_bytes + head + rank.parameters * job.reduce_bytes
     return job.batch.accumulation * _ring(job.weight_ranks) * microstep
 
 

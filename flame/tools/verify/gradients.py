@@ -13,7 +13,6 @@ from torch import Tensor
 from flame.config.layout import plan_batch, resolve_layout
 from flame.config.schema import JobConfig
 from flame.data.stream.ragged import is_ragged
-from flame.data.stream.resolving import Known
 from flame.dtensors import gather
 from flame.engine.build import build_trainer
 from flame.engine.task import Task
@@ -79,7 +78,7 @@ def in_one_process(config: JobConfig, world: World, task: Task, nudged: bool = F
 
     layout = resolve_layout(config.parallelism, world.size)
     plan = plan_batch(config.training, config.parallelism, layout)
-    with closing(task.open_stream(plan.global_rows, 0, 1, None, Known())) as stream:
+    with closing(task.open_stream(plan.global_rows, 0, 1, None)) as stream:
         batch = next(stream)
     loss = 0.0
     gradients: dict[str, Tensor] = {}

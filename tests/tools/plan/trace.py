@@ -108,7 +108,7 @@ def _all_to_all(tensor, gather_dim, shard_dim, mesh, mesh_dim):
 
 
 def _whole_logits(weight, tokens):
-    return logits.WholeLogits(weight, None, logits.log_sum_exp, logits.into_gradient)
+    return logits.WholeLogits(weight, None, logits.Pointwise())
 
 
 @contextmanager
@@ -119,7 +119,6 @@ def _like_a_gpu(recorder):
         mock.patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", propagate),
         mock.patch("torch.distributed.tensor.placement_types.shard_dim_alltoall", _all_to_all),
         mock.patch.object(loss, "BlockedLogits", _whole_logits),
-        mock.patch("flame.parallel.compile.recompute_pointwise_results"),
         mock.patch.dict(loss.CHUNK_LOGITS, cpu=loss.CHUNK_LOGITS["cuda"]),
     ):
         yield
