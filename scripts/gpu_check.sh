@@ -56,7 +56,7 @@ part() {
 }
 
 flame=("$python" -m flame)
-verify=("${flame[@]}" verify --model.config flame/bench/shapes/h100.json --training.compile
+verify=("${flame[@]}" verify --model.config flame/tools/bench/shapes/h100.json --training.compile
     --model.tokenizer_path bytes --job.dump_folder "$scratch/verify")
 bench=("${flame[@]}" bench h100 --rounds 3)
 # Other test files import what only `bash test.sh` installs.

@@ -219,10 +219,7 @@ def isolation_fault(model: PreTrainedModel, forward: Forward, seq_len: int) -> s
 
     Its gradient by the first's embeddings is exactly zero otherwise, at any precision.
     """
-    ids = _sample_ids(model, min(seq_len, PACKED_TOKENS))
-    places = torch.arange(ids.shape[1], device=ids.device)[None]
-    cut = max(1, ids.shape[1] * 3 // 8)
-    positions = torch.where(places < cut, places, places - cut)
+    ids, positions, cut = _two_documents(model, seq_len)
     # As it will be run: fla's mom keeps documents apart only when it is not training.
     model.train()
     try:
@@ -325,6 +322,25 @@ def forward_fault(model: PreTrainedModel, other: Forward, seq_len: int) -> str |
     except Exception as error:
         return f"it fails with {describe(error)}"
     return None
+
+
+def packs_alike(model: PreTrainedModel, other: PreTrainedModel, seq_len: int) -> bool:
+    """Whether `other`, with the same weights, trains on packed rows as the model does."""
+    ids, positions, _ = _two_documents(model, seq_len)
+    own, others = (own_forward(each, "position_ids") for each in (model, other))
+    if isolation_fault(other, others, seq_len):
+        return False
+    model.eval()
+    other.eval()
+    return not differs(others(ids, positions), own(ids, positions))
+
+
+def _two_documents(model: PreTrainedModel, seq_len: int) -> tuple[Tensor, Tensor, int]:
+    """Their ids and positions in one row, and where the second begins."""
+    ids = _sample_ids(model, min(seq_len, PACKED_TOKENS))
+    places = torch.arange(ids.shape[1], device=ids.device)[None]
+    cut = max(1, ids.shape[1] * 3 // 8)
+    return ids, torch.where(places < cut, places, places - cut), cut
 
 
 def differs(found: Tensor, expected: Tensor) -> bool:

@@ -26,6 +26,8 @@ def checks_of(argv):
         (1, {"training__varlen": True, "activation_checkpoint__mode": "full"}),
         (1, {"training__enable_cpu_offload": True, "activation_offload__mode": "full"}),
         (1, {"model__converters": "float8", "float8__recipe_name": "rowwise"}),
+        (1, {"training__varlen": True, "model__attention": "flash"}),
+        (1, {"training__varlen": True, "model__attention": "flex-tuned"}),
         (2, {}),
         (2, {"parallelism__tensor_parallel_degree": 2}),
         (2, {"parallelism__context_parallel_degree": 2, "training__varlen": True}),

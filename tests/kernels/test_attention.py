@@ -135,3 +135,27 @@ def test_causal_attention_in_strips_equals_torchs_own(length, is_compiled):
     causal = masked(torch.ones(length, length).tril().bool())
     found, expected = (with_gradients(f, [t.detach() for t in inputs]) for f in (attend, causal))
     torch.testing.assert_close(found, expected, atol=3e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("window", [None, 7])
+def test_varlen_is_given_what_its_documentation_asks_for(monkeypatch, window):
+    def documented(query, key, value, starts, key_starts, longest, longest_key, scale, window_size):
+        """Tokens come first, and a window of (left, right) keys counts neither end as itself."""
+        places = torch.arange(len(query))
+        documents, behind = torch.bucketize(places, starts, right=True), places[:, None] - places
+        left, right = (len(query) if side < 0 else side for side in window_size)
+        seen = (documents[:, None] == documents) & (behind <= left) & (-behind <= right)
+        assert starts.diff().max() <= min(longest, longest_key) and starts.equal(key_starts)
+        heads_first = (tensor.transpose(0, 1) for tensor in (query, key, value))
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(*heads_first, seen, scale=scale, enable_gqa=True).transpose(0, 1)
+
+    monkeypatch.setattr("flame.kernels.attention.varlen_attention", documented)
+    places, tensors = torch.arange(40), [torch.randn(2, heads, 40, 8) for heads in (4, 2, 2)]
+    starts = torch.stack([(places >= 13) * 13, places * 0])
+    visible = Visibility(starts, places, 40, window, torch.tensor([0, 13, 40, 80]))
+    found, expected = (
+        prepare_attention(kernel, visible)(*tensors, scale=0.3, dropout=0.0)
+        for kernel in ("varlen", "eager")
+    )
+    torch.testing.assert_close(found, expected)

@@ -1,6 +1,7 @@
 from contextlib import closing
 
 import torch
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
 from tests.models.architectures import STOCK
 from tests.support.jobs import make_trainer, tiny_job
@@ -21,3 +22,33 @@ def test_mambas_float32_residual_survives_mixed_precision(tmp_path):
     argv = tiny_job(tmp_path, STOCK["mamba2"], training__mixed_precision_param="bfloat16", **sizes)
     first, *later = run_ranks(1, dtypes_entering_blocks, argv, init_group=False)[0]
     assert (first, set(later)) == (torch.bfloat16, {torch.float32})
+
+
+def collectives_of_a_step(argv):
+    """Each all-gather and reduce-scatter, by its number of values."""
+    trainer, seen = make_trainer(argv), []
+    group = _fsdp_param_group.FSDPParamGroup
+    unshard, reduce = group.unshard, group.post_backward
+
+    def size(self):
+        return sum(each.sharded_param.numel() for each in self.fsdp_params)
+
+    def noting_unshard(self, *args):
+        if not self.is_unsharded and self._all_gather_result is None:
+            seen.append(("gather", size(self)))
+        return unshard(self, *args)
+
+    group.unshard = noting_unshard
+    group.post_backward = lambda self, *args: (seen.append(("reduce", size(self))), reduce(self))
+    with closing(trainer.dataloader):
+        list(trainer.steps(1))
+    return seen
+
+
+def test_the_head_is_gathered_last_and_reduced_first_and_the_last_block_stays(tmp_path):
+    argv = tiny_job(tmp_path, training__batch_size=6)
+    seen = run_ranks(2, collectives_of_a_step, argv, init_group=False)[0]
+    gathered, reduced = ([size for kind, size in seen if kind == k] for k in ("gather", "reduce"))
+    norm, end, block = 64, 257 * 64, gathered[2]
+    assert gathered == [norm, end, *[block] * 4, end, *[block] * 3, end]
+    assert reduced[:2] == [end, block]

@@ -39,6 +39,7 @@ IN_CI = {
     "alone": (1, {}),
     "float32": (1, {"training__mixed_precision_param": "float32"}),
     "flash": (1, {"model__attention": "flash"}),
+    "flash, packed, compiled": (1, {"model__attention": "flash"} | PACKED | TRACED),
     "muon, spikes": (2, {"optimizer__name": "Muon", "training__skip_spike_factor": 3}),
     "deterministic": (1, {"training__deterministic": True}),
     "lora": (2, {"lora__rank": 8}),
@@ -62,6 +63,9 @@ IN_CI = {
     "float8, rowwise_with_gw_hp": (1, recipe("rowwise_with_gw_hp")),
 }
 EXHAUSTIVE = {
+    "tuned flex": (1, COMPILED | PACKED | {"model__attention": "flex-tuned"}),
+    "flash, packed, per-op": (1, {"model__attention": "flash"} | PACKED | COMPILED | PER_OP),
+    "flash, packed x pipeline": (2, {"model__attention": "flash"} | PACKED | PIPELINE),
     "compiled, packed, per-op": (1, COMPILED | PACKED | PER_OP),
     "compiled, activation offload": (1, COMPILED | {"activation_offload__mode": "full"}),
     "compiled x tensor, packed": (2, COMPILED | TENSOR | PACKED),

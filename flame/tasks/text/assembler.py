@@ -28,11 +28,13 @@ from flame.models.probe import (
     check_fla_backward,
     fill_for_probing,
     not_causal,
+    packs_alike,
     probe_loss,
     probe_packing,
 )
 from flame.models.reports import Reporting
 from flame.models.staged import ATTENTION_NAME, DecoderStage
+from flame.models.unmasked import attention_name
 from flame.parallel.compile import make_compiler
 from flame.parallel.fsdp import Precision
 from flame.parallel.mesh import Mesh
@@ -106,7 +108,7 @@ class Assembler:
         return model
 
     def _whole(self, attention: str | None, may_fuse: bool) -> Assembly:
-        root, training, traits = self._build(attention), self._training, Traits()
+        training, traits, kernel = self._training, Traits(), None
         if self._stock_shape is None:
             probed = self._probed(attention)
             check_fla_backward(probed, training.seq_len)
@@ -114,6 +116,9 @@ class Assembler:
             check_causal(probed, training.seq_len)
             if training.varlen:
                 traits = replace(traits, packing=probe_packing(probed, training.seq_len))
+                if may_fuse and attention is None and traits.packing == "position_ids":
+                    kernel = self._kernel_for_documents(probed)
+        root = self._build(attention_name(kernel) if kernel else attention)
         if traits.loss == "own" and training.z_loss:
             raise UserError(
                 f"This {root.config.model_type} model computes a loss of its own, which "
@@ -131,12 +136,33 @@ class Assembler:
         fused = self._fused_loss(traits) if may_fuse and traits.loss == "fused" else None
         whole = WholeModel(root, traits, fused, training.z_loss)
         blocks = dict(enumerate(root.get_submodule(name) for name in block_names(root)))
+        names = ("the model's own layers", kernel and f"{kernel} attention")
         return Assembly(
             root=root,
             stages={0: Stage(module=_reporting(whole, traits, whole.scalars), blocks=blocks)},
-            kernels=f"the model's own layers, {LOSS_NAMES[traits.loss]}",
+            kernels=", ".join(filter(None, [*names, LOSS_NAMES[traits.loss]])),
             scalars=whole.scalars,
         )
+
+    def _kernel_for_documents(self, own: PreTrainedModel) -> Kernel | None:
+        """None if the model has to keep its own attention."""
+        config, seq_len = own.config.get_text_config(), self._training.seq_len
+        try:
+            is_alike = packs_alike(own, self._probed(attention_name("eager")), seq_len)
+            width = (
+                getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads
+            )
+            where: dict[str, Any] = {
+                "head_dim": width,
+                "dtype": self._dtype,
+                "device": self._device,
+            }
+            kernels = is_alike and select_attention(
+                "auto", [None], seq_len, is_masked=True, has_dropout=False, **where
+            )
+        except Exception:  # Any model may refuse, in a way of its own.
+            return None
+        return kernels[None] if kernels and kernels[None] != "eager" else None
 
     def _fused_loss(self, traits: Traits) -> FusedLoss:
         # In float32, a CPU has a way of its own.

@@ -43,7 +43,12 @@ def _shard(rank: PipelineRank) -> float:
     # Resharded weights are gathered again for each backward pass that follows a forward pass.
     gathers = 1 + job.reshards * job.batch.pipeline_microbatches
     kept = (job.reshards and job.layout.pipeline == 1) * job.block_parameters  # The last block.
-    microstep = gathers * units - kept * job.gathered_block_bytes + head + rank.parameters * job.reduce_bytes
+    microstep = (
+        gathers * units
+        - kept * job.gathered_block_bytes
+        + head
+        + rank.parameters * job.reduce_bytes
+    )
     return job.batch.accumulation * _ring(job.weight_ranks) * microstep
 
 

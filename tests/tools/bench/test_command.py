@@ -3,6 +3,7 @@ import multiprocessing
 import resource
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -140,3 +141,35 @@ def test_the_gpu_preset_trains_as_its_baseline_does(tmp_path):
     own, _ = json.loads((tmp_path / "bench.json").read_text())["groups"][0]["rows"]
     assert own["against_plain"]["loss_gap"] < 5e-2
     assert 0 < own["outside_share"] < 1
+
+
+@pytest.fixture(scope="module")
+def torchtitan(tmp_path_factory):
+    """In a folder of its own, since nothing else may come to depend on it."""
+    folder = tmp_path_factory.mktemp("torchtitan")
+    pins = Path(__file__).parents[3] / "3rdparty/torchtitan.txt"
+    install = ["install", "--quiet", "--no-deps", "--target", folder, "-r", pins]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_torchtitan_trains_as_the_job_does(tmp_path, torchtitan, monkeypatch, ranks):
+    monkeypatch.syspath_prepend(torchtitan)
+    settings = {"training__batch_size": 3, "optimizer__lr": 1e-2, "optimizer__weight_decay": 0.5}
+    (group,) = bench(tmp_path, "--baselines=torchtitan", f"--ranks={ranks}", **settings)
+    assert_all_train_alike(group["rows"], steps=3)
+    assert group["rows"]["flame"]["against_torchtitan"]["baseline"] == "torchtitan"
+
+
+def test_the_fastest_case_ends_the_output_as_a_recipe(tmp_path, capsys):
+    sweeps = ["--sweep=recompute=none,op", "--sweep=optimizer.implementation=fused,foreach"]
+    (group,) = bench(tmp_path, *sweeps, "--baselines=none")
+    best = max(group["rows"].values(), key=lambda row: row["tokens_per_s"]["median"])
+    recipe = tomllib.loads(
+        capsys.readouterr().out.partition("# job: the fastest")[2].split("\n", 1)[1]
+    )
+    assert recipe["optimizer"] == {"implementation": best["settings"]["optimizer.implementation"]}
+    modes = {"none": "none", "op": "selective"}
+    assert recipe["activation_checkpoint"]["mode"] == modes[best["settings"]["recompute"]]
