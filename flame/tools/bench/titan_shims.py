@@ -27,6 +27,8 @@ def install(device: torch.device, ranks: int) -> None:
     if found[:1] != [VERSION]:
         cure = "pip install --no-deps -r 3rdparty/torchtitan.txt"
         raise CaseError("refused", f"This baseline needs TorchTitan {VERSION}: {cure}")
+    if torch.__version__ < "2.13":
+        raise CaseError("refused", f"TorchTitan {VERSION} needs torch 2.13 or later.")
     for name in _UNUSED:
         sys.modules[name] = MagicMock(__spec__=ModuleSpec(name, None))
     from torchtitan.tools import utils
