@@ -104,7 +104,7 @@ def train(job: JobConfig) -> Run:
 def steps(job: JobConfig) -> Iterator[Report]:
     """Train in this process, a step at a time. Nothing in job.dump_folder is read or written."""
     from flame.checkpoint.checkpointer import Checkpointer
-    from flame.engine.build import build_task, build_trainer
+    from flame.engine.build import build_task, build_trainer, share_tokenizer
     from flame.engine.world import World
 
     settings = dataclasses.replace(job.checkpoint, enable_checkpoint=False, load_step=-1)
@@ -116,6 +116,7 @@ def steps(job: JobConfig) -> Iterator[Report]:
     preflight(job, world.size)
     checkpointer = Checkpointer(settings, Path(os.devnull), world.host, world.host_timeout)
     start = checkpointer.find_start()
+    share_tokenizer(job, world)
     trainer = build_trainer(job, world, build_task(job), (checkpointer, start) if start else None)
     with closing(trainer.dataloader), closing(trainer.steps(last)) as reports:
         for each in reports:

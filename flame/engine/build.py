@@ -44,7 +44,8 @@ def share_tokenizer(config: JobConfig, world: World) -> None:
         load_tokenizer(path, config.model.trust_remote_code)
         return hub_copies.cached_files(path)
 
-    if world.size > 1 and (files := world.from_first(fetch)):
+    tokenises = "record_stream" in definition_of(config.job.task).features
+    if world.size > 1 and tokenises and (files := world.from_first(fetch)):
         hub_copies.keep_copy(path, files)
 
 

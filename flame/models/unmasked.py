@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from flame.kernels.attention import Attend, Kernel, Visibility, prepare_attention
 
@@ -37,7 +39,17 @@ def attention_name(kernel: Kernel) -> str:
     return name
 
 
-def _mask(
+def _mask(kernel: Kernel, **given: Any) -> _Mask | Tensor | None:
+    # A cache, padding or a mask of the model's own making: a user may call the model so.
+    is_plain = given["q_length"] == given["kv_length"] and given.get("attention_mask") is None
+    return (
+        _without_mask(kernel, **given)
+        if is_plain and not given.get("use_vmap")
+        else sdpa_mask(**given)
+    )
+
+
+def _without_mask(
     kernel: Kernel,
     *,
     batch_size: int,
@@ -63,7 +75,7 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: _Mask,
+    attention_mask: _Mask | Tensor | None,
     scaling: float | None = None,
     dropout: float = 0.0,
     **others: Any,
@@ -73,6 +85,8 @@ def _attention(
     ]
     if extras or dropout or value.shape[-1] != query.shape[-1]:
         raise NotImplementedError("This attention is more than flame's kernels do.")
+    if not isinstance(attention_mask, _Mask):
+        return sdpa_attention_forward(module, query, key, value, attention_mask, 0.0, scaling)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     output = attention_mask.attend(query, key, value, scale=scale, dropout=0.0)
     return output.transpose(1, 2).contiguous(), None

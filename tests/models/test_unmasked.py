@@ -48,6 +48,21 @@ def test_only_attention_that_the_kernels_lack_gets_a_dense_mask(tmp_path, name):
     assert_same_training(found, stock_trace(stock_model(MODELS[name], found.weights), argv))
 
 
+def test_the_model_still_generates_with_a_cache_and_padding():
+    fields = MODELS["windows"]
+    own, other = (
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields), attn_implementation=name)
+        for name in ("eager", attention_name("by-document"))
+    )
+    other.load_state_dict(own.state_dict())
+    ids = torch.arange(24).view(2, 12)
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    expected, found = (
+        each.generate(ids, attention_mask=ids > 2, **options) for each in (own, other)
+    )
+    torch.testing.assert_close(found.logits, expected.logits)
+
+
 SHRUNK = {
     **dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size"], 64),
     **dict.fromkeys(["num_attention_heads", "num_key_value_heads", "num_hidden_layers"], 4),

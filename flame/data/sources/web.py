@@ -5,6 +5,7 @@ fsspec's reader is not used here: when a server ignores Range, it downloads the 
 
 import io
 import re
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -37,6 +38,7 @@ class WebClient:
         self._validators: dict[str, dict[str, str]] = {}
         # Where URLs have led. The Hub counts redirects against a quota, and not what follows them.
         self._targets: dict[str, str] = {}
+        self._signing: dict[str, threading.Lock] = {}
         self._session = requests.Session()
         self._session.headers["Accept-Encoding"] = "identity"
         for prefix in ("http://", "https://"):
@@ -97,15 +99,22 @@ class WebClient:
             response.close()  # Its signature has expired, or the URL now leads to another mirror.
             response = None
         if response is None:
-            response = self._get(signed_url(url) if hub_file(url) else url, headers)
+            response = self._get(self._signed(url, target) if hub_file(url) else url, headers)
         if response.status_code >= 400 and response.status_code != 416:
             raise Refused(response)
-        if response.history or hub_file(url):
+        if response.history:
             self._targets[url] = response.url
         if response.ok and self._has_changed(url, response.headers):
             response.close()
             raise changed_error(without_secrets(url))
         return response
+
+    def _signed(self, url: str, expired: str | None) -> str:
+        """Of the threads that find a signature expired, one asks for the next."""
+        with self._signing.setdefault(url, threading.Lock()):
+            if self._targets.get(url) == expired:
+                self._targets[url] = signed_url(url)
+            return self._targets[url]
 
     def _get(self, url: str, headers: dict[str, str]) -> requests.Response:
         """requests drops the token when a redirect leads to another host."""

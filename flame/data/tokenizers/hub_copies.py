@@ -4,7 +4,8 @@ import os
 import tempfile
 from pathlib import Path
 
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".ot")
+# The largest tokenizers have half of this. Weights may lie beside them.
+_LARGEST_FILE = 64 << 20
 _folders: dict[str, tempfile.TemporaryDirectory[str]] = {}
 
 Files = dict[str, bytes]
@@ -23,7 +24,7 @@ def cached_files(repo: str) -> Files:
     found = (try_to_load_from_cache(repo, name) for name in names)
     folder = Path(next(path for path in found if isinstance(path, str))).parent
     paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
-    wanted = (path for path in paths if path.is_file() and path.suffix not in _WEIGHTS)
+    wanted = (path for path in paths if path.is_file() and path.stat().st_size <= _LARGEST_FILE)
     return {str(path.relative_to(folder)): path.read_bytes() for path in wanted}
 
 

@@ -13,13 +13,6 @@ from tests.tasks.video.support import LORA, home, in_ranks, train, video_job  # 
 COMMIT = "a" * 40
 
 
-class ModelHandler(HubHandler):
-    def route(self, path):
-        if path.startswith("/someone/"):
-            path = f"/datasets{path}"
-        super().route(path.replace("/api/models/", "/api/datasets/"))
-
-
 def use_hub(url, cache, is_offline=False):
     """The library has read its environment by the time that a rank is forked."""
     from huggingface_hub import constants, hf_api
@@ -37,7 +30,7 @@ def merge(run):
 def test_a_hub_pipeline_trains_and_exports_at_one_commit(home, tmp_path):
     shutil.copytree(home / "wan", tmp_path / "hub/someone/wan" / COMMIT)
     run = tmp_path / "run"
-    with serve(tmp_path / "hub", ModelHandler) as server:
+    with serve(tmp_path / "hub", HubHandler) as server:
         server.main = COMMIT
         hub = (use_hub, server.url, tmp_path / "cache")
         job = video_job(home, run, **LORA, model__pretrained="someone/wan")
