@@ -1,6 +1,6 @@
 """The data stream's speed, memory and reads. Needs Linux, the GPT-2 tokenizer and 5 GB of disk.
 
-python benchmarks/data.py [tokenizer] [shards] [token_files] [ranks] [parquet] [scale]
+python benchmarks/data.py [tokenizer] [shards] [token_files] [ranks] [scale]
                           [mixing] [many_lanes] [one_huge_file] [tokenize]
 
 Large corpora are hard links to a few files, so every read comes from the page cache.
@@ -159,34 +159,6 @@ def ranks(scratch):
     print(f"8 ranks tokenise {tokenised(8) / tokenised(1):.3f}x what one does")
 
 
-def one_of_64(sources, steps):
-    config = DataConfig(dataset=sources, seq_len=8192)
-    before, figures, tokens = process_figure("io", "rchar"), [], 0
-    with closing(open_stream(config, BYTES, global_rows=1024, replica=17, replicas=64)) as stream:
-        for _ in range(steps):
-            tokens += next(stream).arrays["input_ids"].size
-            figures.append((tokens, process_figure("io", "rchar") - before))
-    return figures, process_figure("status", "VmHWM") / MIB
-
-
-def parquet(scratch):
-    documents, file = texts(90), scratch / "a.parquet"
-    pq.write_table(pa.table({"text": documents}), file, row_group_size=1000)
-    stored_a_token = file.stat().st_size / sum(len(text.encode()) + 1 for text in documents)
-    steps = 10_000  # The default length of a run.
-    for copies in (1000, 20):
-        sources = tuple(linked(file, scratch / f"{copies}-{n}", copies) for n in range(6))
-        figures, peak = in_new_process(one_of_64, sources, steps)
-        size = copies * file.stat().st_size / 2**30
-        print(f"One rank of 64, 1,024 lanes, six Parquet sources of {size:.1f} GiB:")
-        print(f"  peak memory {peak:.2f} GiB")
-        ratios = [read / (tokens * stored_a_token) for tokens, read in figures]
-        ahead = max(read - tokens * stored_a_token for tokens, read in figures) / MIB
-        last = max(step for step, ratio in enumerate(ratios, 1) if ratio > 1.5)
-        print(f"  in {steps} steps it has read {ratios[-1]:.2f}x the bytes it used")
-        print(f"  at most {ahead:.0f} MiB were read and not used, above 1.5x until step {last}")
-
-
 def resume(config, state):
     def once():
         began = time.process_time()
@@ -331,9 +303,7 @@ def tokenize(scratch):
 
 
 SPEEDS = (tokenizer, shards, token_files, ranks, tokenize)
-CASES = {
-    case.__name__: case for case in (*SPEEDS, parquet, scale, mixing, many_lanes, one_huge_file)
-}
+CASES = {case.__name__: case for case in (*SPEEDS, scale, mixing, many_lanes, one_huge_file)}
 
 logging.disable(logging.WARNING)
 

@@ -259,7 +259,7 @@ def test_a_signed_url_serves_until_it_expires(hub, streamed):
             for _ in range(150):
                 next(stream)
             assert len([path for path in asked(hub, "/resolve/") if "part-" in path]) == most
-    assert len(asked(hub, "/blobs/")) > 100
+    assert len(asked(hub, "/blobs/")) > 10 * most
 
 
 def test_a_refusal_gives_the_hubs_reason_and_a_new_token_is_taken_up(hub, streamed, monkeypatch):
