@@ -30,6 +30,7 @@ Feature = Literal[
     "logits",
     "split_layers",  # Tensor and context parallelism.
     "pipeline",
+    "experts",
     "float8",
     "lora",
     "language_model",  # Text in, text out: what generate, eval, bench and plan take.

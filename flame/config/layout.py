@@ -29,6 +29,13 @@ class Layout:
     context: int = 1
     tensor: int = 1
     pipeline: int = 1
+    # It divides `expert_ranks`, and adds no ranks.
+    expert: int = 1
+
+    @property
+    def expert_ranks(self) -> int:
+        """The ranks that hold one copy of a layer's experts between them."""
+        return self.shard * self.context * self.tensor
 
     @property
     def replicas(self) -> int:
@@ -78,10 +85,18 @@ def resolve_layout(parallelism: ParallelismConfig, world_size: int) -> Layout:
     fixed = {axis: degree for axis, degree in degrees.items() if degree != -1}
     product = math.prod(fixed.values())
     if "shard" not in fixed and world_size % product == 0:
-        return Layout(**fixed, shard=world_size // product)
-    if product != world_size:
+        fixed["shard"] = world_size // product
+    elif product != world_size:
         raise _mesh_error(fixed, world_size)
-    return Layout(**fixed)
+    layout = Layout(**fixed, expert=parallelism.expert_parallel_degree)
+    if layout.expert_ranks % layout.expert:
+        raise UserError(
+            f"parallelism.expert_parallel_degree {layout.expert} does not divide the "
+            f"{layout.expert_ranks} ranks that shard the weights (shard {layout.shard} x context "
+            f"{layout.context} x tensor {layout.tensor}). "
+            f"Use {nearest_values(layout.expert, divisors(layout.expert_ranks))}."
+        )
+    return layout
 
 
 def _mesh_error(fixed: dict[str, int], world_size: int) -> UserError:

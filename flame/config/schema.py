@@ -10,6 +10,7 @@ from flame.config.data import DataConfig
 from flame.config.launch import CommConfig, JobSection, SlurmConfig
 from flame.config.lora import LoraConfig
 from flame.config.metrics import MetricsConfig
+from flame.config.moe import MoeConfig
 from flame.config.option import option
 from flame.config.profiling import ProfilingConfig
 from flame.config.validation import ValidationConfig
@@ -199,6 +200,12 @@ class ParallelismConfig:
     context_parallel_rotate_method: Literal["allgather", "ulysses", "alltoall"] = option(
         "allgather", "How attention spans ranks. Alltoall: ulysses if the heads divide."
     )
+    expert_parallel_degree: int = option(
+        1,
+        "Ranks that share out a layer's experts. They are among those that shard the weights.",
+        at_least=1,
+        needs="experts",
+    )
     pipeline_parallel_degree: int = option(
         1, "Ranks that split the layers.", at_least=1, needs="pipeline"
     )
@@ -276,6 +283,7 @@ class JobConfig:
     activation_offload: OffloadConfig = field(default_factory=OffloadConfig)
     float8: Float8Config = field(default_factory=Float8Config)
     lora: LoraConfig = field(default_factory=LoraConfig)
+    moe: MoeConfig = field(default_factory=MoeConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
     profiling: ProfilingConfig = field(default_factory=ProfilingConfig)
     comm: CommConfig = field(default_factory=CommConfig)

@@ -6,8 +6,8 @@ from flame.errors import UserError
 from flame.plugins import TASKS
 from flame.task_definition import definition_of
 
-# The sections whose keys only tune one feature.
-_FEATURE_SECTIONS = ("float8", "lora")
+# The sections whose keys only tune one feature, and that feature.
+_FEATURE_SECTIONS = {"float8": "float8", "lora": "lora", "moe": "experts"}
 
 
 def _changed_without_feature(config: JobConfig) -> list[Key]:
@@ -34,6 +34,8 @@ def unused_key_notices(config: JobConfig) -> list[str]:
 
 def sections_of_other_tasks(task: str) -> set[str]:
     """Those that --help and a dry run leave out."""
-    features = definition_of(task).features if task in TASKS.names() else _FEATURE_SECTIONS
     others = {section for section, owner in TASK_OF_SECTION.items() if owner != task}
-    return others | set(_FEATURE_SECTIONS).difference(features)
+    if task not in TASKS.names():
+        return others
+    features = definition_of(task).features
+    return others | {name for name, needed in _FEATURE_SECTIONS.items() if needed not in features}

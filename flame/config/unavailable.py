@@ -32,7 +32,6 @@ def _keys(names: str, cure: str, harmless: tuple[str, ...] | None = OFF) -> dict
 
 
 _SAVE_MEMORY = "save memory with activation_checkpoint.mode"
-_NO_EXPERTS = "expert parallelism is not offered; remove it"
 _SPLIT = "set parallelism.pipeline_parallel_split_points, or let the stages be balanced"
 _RESTARTS = "TorchFT is not offered; job.max_restarts restarts from the latest checkpoint"
 _ESTIMATE = "it is not offered; use `flame plan`"
@@ -91,14 +90,14 @@ UNAVAILABLE: dict[str, Unavailable] = {
         (),
     ),
     **_keys(
-        "parallelism.expert_parallel_degree parallelism.expert_tensor_parallel_degree",
-        _NO_EXPERTS,
+        "parallelism.expert_tensor_parallel_degree",
+        "an expert is never split; remove it, and raise parallelism.expert_parallel_degree",
         ("1",),
     ),
     **_keys(
         "parallelism.expert_parallel_comm_backend "
         "parallelism.pipeline_parallel_expert_parallel_overlap",
-        _NO_EXPERTS,
+        "tokens reach their experts by a plain all-to-all; remove it",
         ANY,
     ),
     **_keys(

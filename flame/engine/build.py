@@ -95,10 +95,13 @@ def build_trainer(
     world.together(lambda: check_capacity(task, config, layout, world.device))
     mesh = Mesh(layout, world.device)
     world.watch(mesh.groups)
+    if resumed.task is not None:
+        task.restore(resumed.task)
     task.prepare(world)
     # First, so that data loads while the model is built, and a fault in it shows early.
     dataloader = DataLoader(task, plan, world, mesh, resumed.data, config.training)
     try:
+        task.prove(world, mesh)
         model = world.together(lambda: build_model(config, task, mesh, plan))
         world.watch(mesh.groups)  # A model may have added some.
         kinds = (task.hidden_matrices(), task.lr_scales())

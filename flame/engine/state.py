@@ -27,6 +27,7 @@ def capture_state(trainer: Trainer, task: Task) -> dict[str, Any]:
         "guard": trainer.guard.state(),
         "data": trainer.dataloader.state(),
         "config": shareable_recipe(trainer.config),
+        "task": task.state(),
         "shape": task.shape(),
         "model": task.model_fields(),
     }
@@ -45,6 +46,7 @@ class Resumed:
     global_rows: int | None = None
     guard: dict[str, Any] | None = None
     data: dict[str, Any] | None = None
+    task: dict[str, Any] | None = None
     has_optimizer: bool = False
 
     @classmethod
@@ -73,6 +75,7 @@ class Resumed:
             global_rows=state["global_rows"],
             guard=None if restarts_count else state["guard"],
             data=None if "dataloader" in excluded else state["data"],
+            task=state.get("task", {}),
             has_optimizer="optimizer" not in excluded,
         )
 

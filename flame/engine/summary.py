@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from flame.config.layout import BatchPlan
+from flame.config.layout import DEGREE_KEYS, BatchPlan
 from flame.config.schema import JobConfig
 from flame.parallel.fsdp import Precision
 from flame.parallel.mesh import Mesh
@@ -36,7 +36,10 @@ def log_summary(
         logger.info("Kernels: %s.", kernels)
 
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    axes = " x ".join(f"{axis} {size}" for axis, size in vars(layout).items() if size > 1)
+    axes = " x ".join(
+        f"{axis} {size}" for axis in DEGREE_KEYS if (size := getattr(layout, axis)) > 1
+    )
+    axes += f", with the experts shared out among {layout.expert}" * (layout.expert > 1)
     logger.info("Ranks: %d on %s%s.", layout.world_size, hardware, axes and f", as {axes}")
 
     if row_tokens is None:

@@ -58,6 +58,18 @@ class Task(Protocol):
         """Collective: work that the ranks share before data is read and the model is built."""
         return
 
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint keeps for the task, in JSON's types."""
+        return {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """On a resume, before the model is built. An older checkpoint's is empty."""
+        return
+
+    def prove(self, world: World, mesh: Mesh) -> None:
+        """Collective: refuse a mesh on which the model would not get its own gradients."""
+        return
+
     def parameter_count(self) -> int:
         """At least this many. It is asked before anything large is built."""
 

@@ -1,31 +1,48 @@
 """Whether a model can be split as the job asks."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
-from flame.config.layout import DEGREE_KEYS, divisors, nearest_multiples, nearest_values
+from flame.config.layout import divisors, nearest_multiples, nearest_values
 from flame.config.schema import JobConfig, ParallelismConfig
 from flame.errors import UserError
-from flame.families.family import FAMILIES, FLA_FAMILIES, Family
+from flame.families.derived import AXES, Axis
+from flame.families.family import FLA_CONTEXT_TYPES, FLA_FAMILIES
 from flame.families.library import library_of, require_fla
-from flame.families.shape import Shape, is_described
-from flame.families.stages import split_stages
+from flame.families.shape import Shape, is_described, size_of
+from flame.families.stages import Counted, split_stages
 from flame.task_definition import definitions
 
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
-def context_method(shape: Shape, parallelism: ParallelismConfig) -> Literal["allgather", "ulysses"]:
+
+def degree_key(axis: str) -> str:
+    return f"{axis}_parallel_degree"
+
+
+def split_axes(parallelism: ParallelismConfig) -> dict[Axis, int]:
+    """The axes that depend on the model, where their degree is above 1."""
+    return {axis: n for axis in AXES if (n := getattr(parallelism, degree_key(axis))) > 1}
+
+
+def context_method(
+    kv_heads: int, parallelism: ParallelismConfig
+) -> Literal["allgather", "ulysses"]:
     method = parallelism.context_parallel_rotate_method
     if method != "alltoall":
         return method
     ways = parallelism.tensor_parallel_degree * parallelism.context_parallel_degree
-    return "ulysses" if shape.kv_heads % ways == 0 else "allgather"
+    return "ulysses" if kv_heads % ways == 0 else "allgather"
 
 
 def rotation_notice(shape: Shape | None, parallelism: ParallelismConfig) -> list[str]:
     is_split = parallelism.context_parallel_degree > 1
     if not is_split or parallelism.context_parallel_rotate_method != "alltoall":
         return []
-    method = context_method(shape, parallelism) if shape else "decided by the custom model's heads"
+    method = (
+        context_method(shape.kv_heads, parallelism) if shape else "decided by the model's heads"
+    )
     return [
         "Unlike in fla-org/flame, the rotate method alltoall means ulysses where the heads "
         f"divide, and allgather otherwise. Here it is {method}."
@@ -49,10 +66,28 @@ def check_model(fields: dict[str, Any], config: JobConfig) -> None:
     elif has_own_code or (model.trust_remote_code and "auto_map" in fields):
         return
     elif library_of(fields, model.library) == "fla":
-        check_axes(model_type, FLA_FAMILIES.get(model_type), config.parallelism)
+        check_fla_axes(fields, config.parallelism)
         require_fla(model_type)
     else:
-        check_axes(model_type, None, config.parallelism)
+        _check_given_sizes(fields, config.training.seq_len, config.parallelism)
+
+
+def _check_given_sizes(
+    fields: dict[str, Any], seq_len: int, parallelism: ParallelismConfig
+) -> None:
+    """By the fields that most types share."""
+    given = {name: value for name, value in fields.items() if type(value) is int and value > 0}
+    experts = next((given[name] for name in EXPERT_COUNTS if name in given), None)
+    names = {"attention heads": "num_attention_heads", "key-value heads": "num_key_value_heads"}
+    if not any("expert" in name for name in fields):
+        names["MLP columns"] = "intermediate_size"
+    sizes = {name: given[field] for name, field in names.items() if field in given}
+    check_tensor(sizes, parallelism.tensor_parallel_degree)
+    check_rows(sizes.get("key-value heads"), seq_len, parallelism)
+    if "num_hidden_layers" in given:
+        split_stages(Counted(size_of(given, "num_hidden_layers")), parallelism)
+    if experts:
+        check_experts(experts, parallelism.expert_parallel_degree)
 
 
 def check_heads(shape: Shape) -> None:
@@ -70,25 +105,29 @@ def check_heads(shape: Shape) -> None:
 
 
 def check_split(shape: Shape, seq_len: int, parallelism: ParallelismConfig) -> None:
-    tensor, context = parallelism.tensor_parallel_degree, parallelism.context_parallel_degree
-    sizes = {
-        "attention heads": shape.heads,
-        "key-value heads": shape.kv_heads,
-        "MLP columns": shape.mlp,
-    }
-    if uneven := [f"{size} {name}" for name, size in sizes.items() if size % tensor]:
+    check_tensor(dict(shape.split_sizes), parallelism.tensor_parallel_degree)
+    check_rows(shape.kv_heads if shape.windows else None, seq_len, parallelism)
+    split_stages(shape, parallelism)
+    check_experts(shape.experts, parallelism.expert_parallel_degree)
+
+
+def check_tensor(sizes: Mapping[str, int], degree: int) -> None:
+    if uneven := [f"{size} {name}" for name, size in sizes.items() if size % degree]:
         raise UserError(
-            f"parallelism.tensor_parallel_degree {tensor} does not divide the model's "
-            f"{', '.join(uneven)}. "
-            f"Use {nearest_values(tensor, divisors(math.gcd(*sizes.values())))}."
+            f"parallelism.tensor_parallel_degree {degree} does not divide the model's "
+            f"{', '.join(uneven[:3])}. "
+            f"Use {nearest_values(degree, divisors(math.gcd(*sizes.values())))}."
         )
 
-    method = context_method(shape, parallelism)
-    local_kv_heads = shape.kv_heads // tensor
+
+def check_rows(kv_heads: int | None, seq_len: int, parallelism: ParallelismConfig) -> None:
+    tensor, context = parallelism.tensor_parallel_degree, parallelism.context_parallel_degree
+    method = context_method(kv_heads or 0, parallelism)
+    local_kv_heads = (kv_heads or 0) // tensor
     if method == "ulysses" and local_kv_heads % context:
         raise UserError(
             f"With ulysses, parallelism.context_parallel_degree {context} must divide the "
-            f"{local_kv_heads} key-value heads of a rank ({shape.kv_heads} over "
+            f"{local_kv_heads} key-value heads of a rank ({kv_heads} over "
             f"tensor_parallel_degree {tensor}). "
             f"Use {nearest_values(context, divisors(local_kv_heads))}, "
             "or set parallelism.context_parallel_rotate_method to allgather."
@@ -105,17 +144,32 @@ def check_split(shape: Shape, seq_len: int, parallelism: ParallelismConfig) -> N
             f"training.seq_len {seq_len} must be a multiple of {parts} ({' x '.join(reasons)}). "
             f"Use {nearest_multiples(seq_len, parts)}."
         )
-    split_stages(shape, parallelism)
 
 
-def check_axes(model_type: str, family: Family | None, parallelism: ParallelismConfig) -> None:
-    for axis in ("tensor", "context", "pipeline"):
-        key, is_context = DEGREE_KEYS[axis], axis == "context"
-        has_axis = family is not None and not (is_context and family.own_kernels)
-        if (degree := getattr(parallelism, key)) > 1 and not has_axis:
-            supported = [*FAMILIES, "fla's transformer", *(() if is_context else FLA_FAMILIES)]
+def check_experts(experts: int, degree: int) -> None:
+    start = f"parallelism.expert_parallel_degree is {degree}"
+    if degree > 1 and not experts:
+        raise UserError(f"{start}, but the model has no experts to share out. Set it to 1.")
+    if experts % degree:
+        raise UserError(
+            f"{start}, which does not divide the model's {experts} experts. "
+            f"Use {nearest_values(degree, divisors(experts))}."
+        )
+
+
+def check_fla_axes(fields: Mapping[str, Any], parallelism: ParallelismConfig) -> None:
+    model_type = fields["model_type"]
+    able = {"tensor": FLA_FAMILIES, "pipeline": FLA_FAMILIES, "context": FLA_CONTEXT_TYPES}
+    for axis, degree in split_axes(parallelism).items():
+        start, types = f"parallelism.{degree_key(axis)} is {degree}, but", able.get(axis, ())
+        if model_type not in types:
+            others = f" Of fla's models, only transformer, {', '.join(types)} do." * bool(types)
             raise UserError(
-                f"parallelism.{key} is {degree}, but a {model_type} model has no {axis} "
-                f"parallelism; only {', '.join(supported)} and custom models with a Family do. "
+                f"{start} a {model_type} model has no {axis} parallelism.{others} "
                 "Set it to 1, and the ranks share the data."
+            )
+        if axis == "context" and fields.get("attn"):
+            raise UserError(
+                f"{start} the attention layers of fla's hybrids have no context parallelism. "
+                "Set it to 1, or train a qwen3_next or qwen3_5_text model."
             )

@@ -28,7 +28,7 @@ class Family:
     )
     row_split: tuple[str, ...] = ("self_attn.o_proj", "mlp.down_proj")
     # True for blocks that mix tokens with kernels of their own, as fla's do. They are given
-    # cu_seqlens in place of flame's attention, and so have no context parallelism.
+    # cu_seqlens in place of flame's attention.
     own_kernels: bool = False
     # Attributes of such mixers that tensor parallelism divides, as it does the projections.
     split_widths: tuple[str, ...] = ()
@@ -51,15 +51,25 @@ FAMILIES: dict[str, Family] = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3
 _BY_HEAD = (
     "q_proj k_proj v_proj g_proj a_proj b_proj gk_proj.1 q_conv1d k_conv1d v_conv1d A_log dt_bias"
 )
-FLA_FAMILIES: dict[str, Family] = dict.fromkeys(
-    ("gla", "delta_net", "gated_deltanet"),
-    Family(
+
+
+def _linear_attention(by_head: str) -> Family:
+    return Family(
         embedding="model.embeddings",
         rotary=None,
         mixers=("attn", "mlp"),
-        column_split=(*(f"attn.{n}" for n in _BY_HEAD.split()), "mlp.gate_proj", "mlp.up_proj"),
+        column_split=(*(f"attn.{n}" for n in by_head.split()), "mlp.gate_proj", "mlp.up_proj"),
         row_split=("attn.o_proj", "mlp.down_proj"),
         own_kernels=True,
         split_widths=("key_dim", "value_dim"),
-    ),
-)
+    )
+
+
+FLA_FAMILIES = dict.fromkeys(
+    ("gla", "delta_net", "gated_deltanet"), _linear_attention(_BY_HEAD)
+) | {
+    # Its gates pass through a bottleneck that all heads share.
+    "kda": _linear_attention(_BY_HEAD.replace(" g_proj", " g_proj.1 f_proj.1"))
+}
+# Those whose recurrence fla has a context-parallel kernel for.
+FLA_CONTEXT_TYPES = ("gated_deltanet", "kda")

@@ -19,21 +19,8 @@ from flame.families.family import FAMILIES
 
 BUILTIN_FILE = Path(__file__).parents[1] / "config" / "quickstart.json"
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-# The fields that all the described families have, beside those that decide their shape.
-OTHER_FIELDS = (
-    "hidden_act",
-    "max_position_embeddings",
-    "initializer_range",
-    "rms_norm_eps",
-    "use_cache",
-    "attention_dropout",
-    "pad_token_id",
-    "bos_token_id",
-    "eos_token_id",
-    "rope_parameters",
-    "rope_scaling",
-    "rope_theta",
-)
+# What the described families take beside the fields that their config classes declare.
+OTHER_FIELDS = ("head_dim", "rope_scaling", "rope_theta")
 INTEGER_FIELD = re.compile(r"(num|n|max)_\w+|\w+_(size|dim|id|window|embeddings)")
 FLOAT_FIELDS = ("initializer_range", "rms_norm_eps")
 
@@ -58,7 +45,7 @@ def with_overrides(
 ) -> dict[str, Any]:
     fields, overrides = _with_plain_numbers(fields), _with_plain_numbers(decoded(overrides))
     if shape.is_described(fields):
-        known = [*OTHER_FIELDS, *also_known, *shape.DEFAULTS[fields["model_type"]]]
+        known = [*OTHER_FIELDS, *also_known, *shape.defaults_of(fields["model_type"])]
         for name in overrides.keys() - {*known, "model_type"}:
             raise UserError(
                 f"{setting}.{name}: a {fields['model_type']} config has no such field. "

@@ -1,48 +1,15 @@
-"""The sizes of a described family's model, read without importing transformers."""
+"""A decoder's sizes. Those of a described family are read without importing transformers."""
 
+import ast
 from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from flame.errors import UserError
 from flame.families.family import FAMILIES
 
-_COMMON = {
-    "hidden_size": 4096,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "tie_word_embeddings": False,
-}
-_QWEN = {
-    "vocab_size": 151936,
-    "intermediate_size": 22016,
-    "num_key_value_heads": 32,
-    "use_sliding_window": False,
-    "sliding_window": 4096,
-    "max_window_layers": 28,
-    "layer_types": None,
-}
-# What transformers assumes for a field that the JSON leaves out. A test keeps these equal.
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": _COMMON
-    | {
-        "vocab_size": 32000,
-        "intermediate_size": 11008,
-        "num_key_value_heads": None,
-        "head_dim": None,
-        "attention_bias": False,
-        "mlp_bias": False,
-    },
-    "mistral": _COMMON
-    | {
-        "vocab_size": 32000,
-        "intermediate_size": 14336,
-        "num_key_value_heads": 8,
-        "head_dim": None,
-        "sliding_window": 4096,
-    },
-    "qwen2": _COMMON | _QWEN | {"head_dim": None},
-    "qwen3": _COMMON | _QWEN | {"head_dim": 128, "attention_bias": False},
-}
 # Far above any real model, so that a slip of the keyboard is refused before it fills the memory.
 MAX_LAYERS = 10_000
 MAX_SIZE = 2**31
@@ -50,6 +17,22 @@ MAX_SIZE = 2**31
 
 def is_described(fields: dict[str, Any]) -> bool:
     return fields.get("model_type") in FAMILIES
+
+
+@cache
+def defaults_of(model_type: str) -> dict[str, Any]:
+    """A described family's fields, from the source of its config class: importing takes seconds."""
+    package: Any = find_spec("transformers")
+    source = Path(package.origin).parent / "models" / model_type / f"configuration_{model_type}.py"
+    classes = [node for node in ast.parse(source.read_bytes()).body if type(node) is ast.ClassDef]
+    fields: list[Any] = [node for node in classes[0].body if type(node) is ast.AnnAssign]
+    return {field.target.id: _default(field.value) for field in fields}
+
+
+def _default(value: Any) -> Any:
+    if isinstance(value, ast.Call):  # A field with a validator.
+        value = next(keyword.value for keyword in value.keywords if keyword.arg == "default")
+    return ast.literal_eval(value)
 
 
 def size_of(fields: dict[str, Any], name: str, unset: int | None = None, least: int = 1) -> int:
@@ -79,38 +62,63 @@ class Shape:
     heads: int
     kv_heads: int
     head_dim: int
+    value_dim: int
+    # The columns of a gated MLP, or of one that is as much work as a block's experts are.
     mlp: int
     vocab: int
     tied: bool
-    # For each layer, how many positions a token sees, itself included. None: all before it.
+    # For each layer with attention, how many positions a token sees, itself included. None: all.
     windows: tuple[int | None, ...]
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
+    parameters: int
+    # Means over the blocks: all their parameters, and those that each token is multiplied by.
+    block_parameters: int
+    block_matrix_parameters: int
+    qk_norm: bool
+    # What the tensor-parallel degree must divide, by its name.
+    split_sizes: tuple[tuple[str, int], ...]
+    experts: int = 0
+    experts_per_token: int = 0
+    # The share of block_parameters that is theirs.
+    expert_parameters: int = 0
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "Shape":
         model_type = fields["model_type"]
         # A field that this family does not have, such as a Llama's window, changes nothing.
-        known = {name: fields.get(name, value) for name, value in DEFAULTS[model_type].items()}
-        layers = size_of(known, "num_hidden_layers")
-        hidden = size_of(known, "hidden_size")
+        known = {name: fields.get(name, value) for name, value in defaults_of(model_type).items()}
+        known.setdefault("head_dim", fields.get("head_dim"))  # Read, though not always declared.
+        layers, hidden = size_of(known, "num_hidden_layers"), size_of(known, "hidden_size")
         heads = size_of(known, "num_attention_heads")
+        kv_heads = size_of(known, "num_key_value_heads", unset=heads)
+        head_dim = size_of(known, "head_dim", unset=hidden // heads)
+        mlp, vocab = size_of(known, "intermediate_size"), size_of(known, "vocab_size")
+        tied, has_biases = (switch_of(known, n) for n in ("tie_word_embeddings", "attention_bias"))
+        qkv, qk_norm = (heads + 2 * kv_heads) * head_dim, model_type == "qwen3"
+        matrices = hidden * (qkv + heads * head_dim + 3 * mlp)
+        vectors = (
+            2 * hidden
+            + qk_norm * 2 * head_dim
+            + (has_biases or model_type == "qwen2") * qkv
+            + has_biases * hidden
+            + switch_of(known, "mlp_bias") * (2 * mlp + hidden)
+        )
+        sizes = {"attention heads": heads, "key-value heads": kv_heads, "MLP columns": mlp}
         return cls(
             layers=layers,
             hidden=hidden,
             heads=heads,
-            kv_heads=size_of(known, "num_key_value_heads", unset=heads),
-            head_dim=size_of(known, "head_dim", unset=hidden // heads),
-            mlp=size_of(known, "intermediate_size"),
-            vocab=size_of(known, "vocab_size"),
-            tied=switch_of(known, "tie_word_embeddings"),
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            value_dim=head_dim,
+            mlp=mlp,
+            vocab=vocab,
+            tied=tied,
             windows=_windows(known, layers),
-            qkv_bias=model_type == "qwen2" or switch_of(known, "attention_bias"),
-            output_bias=switch_of(known, "attention_bias"),
-            mlp_bias=switch_of(known, "mlp_bias"),
-            qk_norm=model_type == "qwen3",
+            parameters=layers * (matrices + vectors) + (2 - tied) * vocab * hidden + hidden,
+            block_parameters=matrices + vectors,
+            block_matrix_parameters=matrices,
+            qk_norm=qk_norm,
+            split_sizes=tuple(sizes.items()),
         )
 
     @property
@@ -122,21 +130,6 @@ class Shape:
         return self.kv_heads * self.head_dim
 
     @property
-    def block_matrix_parameters(self) -> int:
-        return self.hidden * (2 * self.query_width + 2 * self.kv_width + 3 * self.mlp)
-
-    @property
-    def block_parameters(self) -> int:
-        return (
-            self.block_matrix_parameters
-            + 2 * self.hidden
-            + self.qk_norm * 2 * self.head_dim
-            + self.qkv_bias * (self.query_width + 2 * self.kv_width)
-            + self.output_bias * self.hidden
-            + self.mlp_bias * (2 * self.mlp + self.hidden)
-        )
-
-    @property
     def head_parameters(self) -> int:
         """Of the output head, and equally of the embedding."""
         return self.vocab * self.hidden
@@ -146,15 +139,11 @@ class Shape:
         """Those that each token is multiplied by."""
         return self.layers * self.block_matrix_parameters + self.head_parameters
 
-    @property
-    def parameters(self) -> int:
-        ends = self.head_parameters * (1 if self.tied else 2) + self.hidden
-        return self.layers * self.block_parameters + ends
-
     def flops_per_token(self, seq_len: int) -> float:
         """Of the forward and backward matmuls. Attention counts only the pairs that are seen."""
         pairs = sum(visible_pairs(seq_len, window) for window in self.windows)
-        return 6 * self.matrix_parameters + 12 * self.query_width * pairs / seq_len
+        widths = self.heads * (self.head_dim + self.value_dim)
+        return 6 * (self.matrix_parameters + widths * pairs / seq_len)
 
 
 def visible_pairs(length: int, window: int | None) -> int:

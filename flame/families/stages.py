@@ -2,7 +2,7 @@
 
 import re
 from itertools import accumulate, pairwise
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from flame.config.layout import nearest_multiples
 from flame.config.schema import ParallelismConfig
@@ -19,6 +19,14 @@ class Sizes(Protocol):
     def block_matrix_parameters(self) -> int: ...
     @property
     def head_parameters(self) -> int: ...
+
+
+class Counted(NamedTuple):
+    """For a model without a Shape."""
+
+    layers: int
+    block_matrix_parameters: int = 1
+    head_parameters: int = 0
 
 
 def split_stages(shape: Sizes, parallelism: ParallelismConfig) -> list[range]:

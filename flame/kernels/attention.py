@@ -23,7 +23,8 @@ from flame.torch_compat import varlen_attention
 # reference, with a dense mask.
 Kernel = Literal["sdpa", "flash", "cudnn", "by-document", "flex", "varlen", "eager"]
 BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
-# Called with query, key and value, and the keywords scale and dropout.
+# Called with query, key and value, and the keywords scale and dropout. By-document, flex and eager
+# also take `softcap`, and `sinks`: for each head, the score of a key that has no value.
 Attend = Callable[..., Tensor]
 
 
@@ -60,7 +61,7 @@ def prepare_attention(kernel: Kernel, visible: Visibility) -> Attend:
         )
     keys = torch.arange(visible.keys, device=visible.places.device)
     seen = (keys >= visible.first_keys()[..., None]) & (keys <= visible.places[:, None])
-    return partial(_eager, seen[:, None])
+    return partial(dense_attention, seen[:, None])
 
 
 def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
@@ -96,8 +97,11 @@ def _by_document(
     value: Tensor,
     scale: float,
     dropout: float,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    return document_attention(query, key, value, document_starts, places, window, scale)[0]
+    where = (document_starts, places, window)
+    return document_attention(query, key, value, sinks, *where, scale, softcap or 0.0)[0]
 
 
 def _varlen(
@@ -110,11 +114,23 @@ def _varlen(
     return output.unflatten(0, (rows, length)).transpose(1, 2)
 
 
-def _eager(
-    seen: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float
+def dense_attention(
+    seen: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    dropout: float,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     groups = query.shape[1] // key.shape[1]
     key, value = (tensor.repeat_interleave(groups, 1) for tensor in (key, value))
-    scores = (query @ key.mT * scale).masked_fill(~seen, -torch.inf)
-    weights = scores.softmax(-1, dtype=torch.float32).to(query.dtype)
-    return F.dropout(weights, dropout) @ value
+    scores = query @ key.mT * scale
+    if softcap:
+        scores = (scores / softcap).tanh() * softcap
+    scores = scores.masked_fill(~seen, torch.finfo(scores.dtype).min)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., : key.shape[2]]
+    return F.dropout(weights.to(query.dtype), dropout) @ value

@@ -59,8 +59,20 @@ def _compiled() -> Callable[..., Tensor]:
 
 
 def flex_attention(
-    mask: flex.BlockMask, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float
+    mask: flex.BlockMask,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    dropout: float,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     kernel: Any = flex.flex_attention if torch.compiler.is_compiling() else _compiled()
-    shares_keys = query.shape[1] != key.shape[1]
-    return kernel(query, key, value, block_mask=mask, scale=scale, enable_gqa=shares_keys)
+    options = {"block_mask": mask, "scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
+    if softcap:
+        options["score_mod"] = lambda score, *_: (score / softcap).tanh() * softcap
+    if sinks is None:
+        return kernel(query, key, value, **options)
+    output, beside = kernel(query, key, value, **options, return_aux=flex.AuxRequest(lse=True))
+    return output * (beside.lse - sinks[:, None]).sigmoid()[..., None].to(output.dtype)

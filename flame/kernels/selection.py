@@ -28,17 +28,27 @@ def select_attention(
     is_masked: bool,
     has_dropout: bool,
     splits_queries: bool = False,
+    bends_scores: bool = False,
     head_dim: int,
     dtype: torch.dtype,
     device: torch.device,
 ) -> dict[int | None, Kernel]:
-    """The kernel for each window. `is_masked`: rows are packed, or their queries are split."""
+    """The kernel for each window.
+
+    `is_masked`: rows are packed, or their queries are split.
+    `bends_scores`: attention has a soft cap or sinks.
+    """
     chosen = {
         window: choose_attention(
-            asked, is_masked or (window or length) < length, has_dropout, device.type
+            asked,
+            is_masked or bends_scores or (window or length) < length,
+            has_dropout,
+            device.type,
         )
         for window in windows
     }
+    if bends_scores and "varlen" in chosen.values():
+        raise UserError("model.attention flash has no soft cap and no sinks. Use auto.")
     if splits_queries and "varlen" in chosen.values():
         raise UserError(
             "model.attention flash takes whole documents, and all-gather context parallelism "
@@ -47,7 +57,7 @@ def select_attention(
     if asked == "flex-tuned":
         tune_flex_attention()
     for kernel in sorted(set(chosen.values()) - {"eager"}):
-        fault = _fault(partial(_attention_results, kernel, head_dim, device), dtype)
+        fault = _fault(partial(_attention_results, kernel, head_dim, bends_scores, device), dtype)
         if fault and asked != "auto":
             raise UserError(f"model.attention {asked} fails its check here: {fault}. Use auto.")
         if fault and length > LONGEST_EAGER_ROW:
@@ -136,7 +146,11 @@ def _samples(
 
 
 def _attention_results(
-    kernel: Kernel, head_dim: int, device: torch.device, dtype: torch.dtype | None
+    kernel: Kernel,
+    head_dim: int,
+    bends_scores: bool,
+    device: torch.device,
+    dtype: torch.dtype | None,
 ) -> list[Tensor]:
     places = torch.arange(SAMPLE_TOKENS, device=device)
     visible = Visibility(places[None] * 0, places, SAMPLE_TOKENS, None)
@@ -145,7 +159,8 @@ def _attention_results(
         visible = Visibility((places[None] >= 30) * 30, places, SAMPLE_TOKENS, 100, bounds)
     inputs = _samples([(1, heads, SAMPLE_TOKENS, head_dim) for heads in (4, 2, 2)], dtype, device)
     attend = prepare_attention(kernel if dtype else "eager", visible)
-    output = attend(*inputs, scale=head_dim**-0.5, dropout=0.0)
+    bends = {"softcap": 2.0, "sinks": _samples([(4,)], dtype, device)[0]} if bends_scores else {}
+    output = attend(*inputs, scale=head_dim**-0.5, dropout=0.0, **bends)
     return [output, *torch.autograd.grad(output.float().square().sum(), inputs)]
 
 

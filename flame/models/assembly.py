@@ -6,6 +6,7 @@ from typing import Any, Literal
 from torch import nn
 
 from flame.families.family import Family
+from flame.models.balance import Balancer
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,10 @@ class Assembly:
     scalars: dict[str, Any] = field(default_factory=dict)
     # Parts that are new in a pretrained model. LoRA trains them in full.
     new_parts: list[nn.Module] = field(default_factory=list)
-    # For a described family, whose stages hold a DecoderStage:
+    balancer: Balancer | None = None
+    # Of a model whose stages hold a DecoderStage.
     family: Family | None = None
+    # For those, and for a DerivedStage:
     context_method: Literal["allgather", "ulysses"] = "allgather"
     # One row's hidden states, as (tokens, width).
     carried_shape: tuple[int, int] = (0, 0)

@@ -18,11 +18,25 @@ def cu_seqlens(position_ids: Tensor, document_starts: np.ndarray | None = None) 
     """
     if document_starts is None:
         document_starts = (position_ids == 0).cpu().numpy()
-    on_host = torch.from_numpy(np.flatnonzero(np.append(document_starts, True))).int()
-    bounds: Any = _copy_to(position_ids.device, on_host)
+    return with_host_copy(np.flatnonzero(np.append(document_starts, True)), position_ids.device)
+
+
+def row_bounds(
+    input_ids: Tensor, position_ids: Tensor | None, document_starts: np.ndarray | None
+) -> Tensor:
+    """As `cu_seqlens`. Rows that are not packed are one document each."""
+    if position_ids is not None:
+        return cu_seqlens(position_ids, document_starts)
+    rows, length = input_ids.shape
+    return with_host_copy(np.arange(rows + 1) * length, input_ids.device)
+
+
+def with_host_copy(places: np.ndarray, device: torch.device) -> Any:
+    on_host = torch.from_numpy(places).int()
+    bounds: Any = _copy_to(device, on_host)
+    bounds.on_host = on_host
     if "fla.ops.utils" in sys.modules:
         _index_chunks_on_host()
-        bounds.on_host = on_host
     return let_length_vary(bounds)
 
 

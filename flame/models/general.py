@@ -1,24 +1,27 @@
 """Any other causal language model, through its own forward."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from flame.kernels.loss import IGNORED_LABEL, FusedLoss, plain_loss
 from flame.models import l2warp
-from flame.models.bounds import cu_seqlens
+from flame.models.bounds import cu_seqlens, row_bounds
+from flame.models.recurrent import KEYWORD, Documents
+from flame.models.splits import ContextSplit, with_bias
+from flame.models.unmasked import Kernels, unmasked
 
 ROUTER_LOSS = "router_loss"
-# How a model is told where packed documents begin.
-Packing = Literal["position_ids", "cu_seqlens"]
+# How a model is told where packed documents begin. Documents go with position_ids.
+Packing = Literal["position_ids", "cu_seqlens", "documents"]
+WHOLE_ROWS = ContextSplit()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,17 +51,29 @@ def call_model(
     position_ids: Tensor | None = None,
     labels: Tensor | None = None,
     document_starts: np.ndarray | None = None,
+    *,
+    kernels: Kernels | None = None,
+    split: ContextSplit = WHOLE_ROWS,
+    router_loss: bool = False,
 ) -> Any:
-    """`labels` are in transformers' form: each token's own id, which the model shifts."""
+    """`labels` are in transformers' form: each token's own id, which the model shifts.
+
+    `kernels`, by window, are for a model that was built with flame's attention.
+    """
     given = {"input_ids": input_ids, "position_ids": position_ids, "labels": labels}
     inputs: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    is_packed = position_ids is not None
     if packing == "cu_seqlens" and position_ids is not None:
         inputs = {name: value.reshape(1, -1) for name, value in inputs.items()}
         inputs["cu_seqlens"] = cu_seqlens(position_ids, document_starts)
+    if packing == "documents" and (is_packed or split.group):
+        bounds = row_bounds(input_ids, position_ids, document_starts)
+        inputs[KEYWORD] = Documents(bounds, len(input_ids), split)
     if hasattr(model.config.get_text_config(), "output_router_logits"):
-        inputs["output_router_logits"] = True
+        inputs["output_router_logits"] = router_loss
+    attention = unmasked(kernels, split, is_packed) if kernels else nullcontext()
     # With a cache, transformers would let packed documents see each other.
-    with _handed_down(model, inputs.get("cu_seqlens")):
+    with attention, _handed_down(model, inputs.get("cu_seqlens")):
         return model(**inputs, use_cache=False, return_dict=True)
 
 
@@ -96,9 +111,15 @@ class WholeModel(nn.Module):
     """Returns the summed loss. `fused` is needed where the traits allow it."""
 
     def __init__(
-        self, model: PreTrainedModel, traits: Traits, fused: FusedLoss | None, z_loss: float
+        self,
+        model: PreTrainedModel,
+        traits: Traits,
+        fused: FusedLoss | None,
+        z_loss: float,
+        kernels: Kernels | None = None,
     ) -> None:
         super().__init__()
+        self.kernels = kernels
         self.model = model
         self.traits = traits
         self.fused = fused
@@ -115,7 +136,10 @@ class WholeModel(nn.Module):
         document_starts: np.ndarray | None = None,
     ) -> Tensor:
         inputs = (self.model, self.traits.packing, input_ids, position_ids)
-        run = partial(call_model, *inputs, document_starts=document_starts)
+        how: dict[str, Any] = {"kernels": self.kernels, "document_starts": document_starts}
+        run: Callable[..., Any] = partial(
+            call_model, *inputs, **how, router_loss=self.traits.router_weight is not None
+        )
         count = (labels != IGNORED_LABEL).sum()
         dummy_labels = torch.zeros_like(labels) if self.traits.router_needs_labels else None
         if self.traits.loss == "own":
@@ -129,7 +153,7 @@ class WholeModel(nn.Module):
             head: Any = self.model.get_output_embeddings()
             with bypassed(head) as seen:
                 output = run(dummy_labels)
-            hidden, weight = _with_bias(seen[0].to(head.weight.dtype), head)
+            hidden, weight = with_bias(seen[0].to(head.weight.dtype), head.weight, head.bias)
             loss = self.fused(hidden, weight, labels)
             if self.traits.l2warp:
                 peaks = l2warp.largest_logits(hidden, weight)
@@ -149,11 +173,3 @@ class WholeModel(nn.Module):
         # A mean over no labels is NaN, so rows that carry no weight get some, and count as none.
         output = run(torch.where(count > 0, labels.roll(1, 1), input_ids))
         return output.loss.float() * count, output
-
-
-def _with_bias(hidden: Tensor, head: Any) -> tuple[Tensor, Tensor]:
-    """A bias is the weight of an input that is always 1. Eight columns keep matmuls aligned."""
-    if head.bias is None:
-        return hidden, head.weight
-    columns = F.pad(head.bias[:, None], (0, 7))
-    return F.pad(hidden, (0, 8), value=1.0), torch.cat([head.weight, columns], 1)

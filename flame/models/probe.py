@@ -16,7 +16,9 @@ from flame.errors import UserError
 from flame.models import l2warp
 from flame.models.general import Packing, Traits, bypassed, call_model
 from flame.models.libraries import cure, package_of
+from flame.models.recurrent import takes_documents
 from flame.models.reports import collecting
+from flame.models.unmasked import Kernels, eager_kernels
 from flame.plugins import describe
 
 LOSS_TOKENS = 16
@@ -33,7 +35,9 @@ TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 Forward = Callable[[Tensor, Tensor | None], Tensor]
 
 
-def fill_for_probing(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
+def fill_for_probing(
+    model: nn.Module, device: torch.device, dtype: torch.dtype, spread: float = WEIGHT_SPREAD
+) -> None:
     """Give a model on meta frozen random weights, for the memory of its largest one.
 
     Small parameters get noise too, since a gate that starts shut would hide what is behind it.
@@ -43,7 +47,7 @@ def fill_for_probing(model: PreTrainedModel, device: torch.device, dtype: torch.
     stride = 64  # Keeps each weight aligned.
     noise = torch.empty(
         max(p.numel() for p in parameters) + stride * len(parameters), dtype=dtype, device=device
-    ).normal_(std=WEIGHT_SPREAD, generator=generator)
+    ).normal_(std=spread, generator=generator)
     filled = {}
     for index, old in enumerate(parameters):
         value = noise[stride * index :][: old.numel()].view(old.shape)
@@ -57,7 +61,7 @@ def fill_for_probing(model: PreTrainedModel, device: torch.device, dtype: torch.
 
 
 @contextmanager
-def _own_randomness(device: torch.device) -> Iterator[None]:
+def own_randomness(device: torch.device) -> Iterator[None]:
     with torch.enable_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         yield
 
@@ -82,7 +86,7 @@ def _loss_traits(model: PreTrainedModel, seq_len: int) -> Traits:
     known = torch.linspace(-40, 3, head.out_features if is_linear else 3, device=ids.device)
     known[:3] = known.new_tensor([8, TINY, -HUGE])
     known.requires_grad_()
-    with _own_randomness(ids.device):
+    with own_randomness(ids.device):
         if is_linear:
             with bypassed(head, lambda hidden: known.repeat(*hidden.shape[:-1], 1)) as seen:
                 output = _with_labels_if_taken(model, ids, labels)
@@ -103,7 +107,9 @@ def _loss_traits(model: PreTrainedModel, seq_len: int) -> Traits:
             traits = Traits(scale=fit[0], softcap=fit[1], router_weight=weight)
             for dummies in (None,) if weight is None else (None, labels):
                 with suppress(Exception), bypassed(head):
-                    output = call_model(model, "position_ids", ids, labels=dummies)
+                    output = call_model(
+                        model, "position_ids", ids, labels=dummies, router_loss=True
+                    )
                     if _router_weight(model, output) == weight:
                         return replace(traits, router_needs_labels=dummies is not None)
         keeps_router = _router_weight(model, _run(model, ids)) == weight
@@ -112,7 +118,7 @@ def _loss_traits(model: PreTrainedModel, seq_len: int) -> Traits:
 
 def _run(model: PreTrainedModel, ids: Tensor) -> Any:
     try:
-        return call_model(model, "position_ids", ids)
+        return call_model(model, "position_ids", ids, router_loss=True)
     except Exception as error:
         raise UserError(
             f"The {model.config.model_type} model fails on a row of {ids.shape[1]} tokens: "
@@ -122,7 +128,7 @@ def _run(model: PreTrainedModel, ids: Tensor) -> Any:
 
 def _with_labels_if_taken(model: PreTrainedModel, ids: Tensor, labels: Tensor) -> Any:
     try:
-        return call_model(model, "position_ids", ids, labels=labels)
+        return call_model(model, "position_ids", ids, labels=labels, router_loss=True)
     except (TypeError, NotImplementedError):
         return _run(model, ids)
     except Exception as error:
@@ -183,27 +189,33 @@ def _fit(logits: Tensor, known: Tensor) -> tuple[float, float | None] | None:
     return (scale, softcap) if fits else None
 
 
-def own_forward(model: PreTrainedModel, packing: Packing) -> Forward:
+def own_forward(
+    model: PreTrainedModel, packing: Packing, kernels: Kernels | None = None
+) -> Forward:
     """Up to the head, where the model has one to stop at."""
 
     def forward(ids: Tensor, positions: Tensor | None) -> Tensor:
         seen: list[Tensor] = []
         head = model.get_output_embeddings() or nn.Identity()
         with head.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
-            logits = call_model(model, packing, ids, positions).logits
+            logits = call_model(model, packing, ids, positions, kernels=kernels).logits
         return seen[0] if len(seen) == 1 else logits
 
     return forward
+
+
+def stock_packing(model: PreTrainedModel) -> Packing:
+    return "documents" if takes_documents(model) else "position_ids"
 
 
 def probe_packing(model: PreTrainedModel, seq_len: int) -> Packing:
     """The way to give the model packed documents that keeps them apart."""
     ways: dict[str, tuple[Packing, ...]] = {
         "fla": ("cu_seqlens",),
-        "transformers": ("position_ids",),
+        "transformers": (stock_packing(model),),
     }
     faults = []
-    for packing in ways.get(package_of(type(model)), ("position_ids", "cu_seqlens")):
+    for packing in ways.get(package_of(type(model)), (stock_packing(model), "cu_seqlens")):
         forward = own_forward(model, packing)
         if (fault := isolation_fault(model, forward, seq_len)) is None:
             return packing
@@ -223,7 +235,7 @@ def isolation_fault(model: PreTrainedModel, forward: Forward, seq_len: int) -> s
     # As it will be run: fla's mom keeps documents apart only when it is not training.
     model.train()
     try:
-        with _own_randomness(ids.device):
+        with own_randomness(ids.device):
             by_token = _gradient_by_token(model, lambda: forward(ids, positions)[:, cut:])
             by_token = by_token.reshape(ids.shape[1], -1)
             if by_token[:cut].any() or not by_token[cut:].any():
@@ -245,7 +257,7 @@ def check_causal(model: PreTrainedModel, seq_len: int) -> None:
     cut, forward = max(1, ids.shape[1] * 3 // 8), own_forward(model, "position_ids")
 
     def first_results(ids: Tensor) -> Tensor:
-        with _own_randomness(ids.device):  # The same dropout each time.
+        with own_randomness(ids.device):  # The same dropout each time.
             return forward(ids, None)[:, :cut]
 
     model.train()
@@ -253,7 +265,7 @@ def check_causal(model: PreTrainedModel, seq_len: int) -> None:
         if first_results(ids).equal(first_results(torch.cat([ids[:, :cut], ids[:, :-cut]], 1))):
             return
         # Rounding alone can differ, as when experts get other numbers of tokens. A gradient tells.
-        with _own_randomness(ids.device):
+        with own_randomness(ids.device):
             by_token = _gradient_by_token(model, lambda: first_results(ids))
             by_token = by_token.reshape(ids.shape[1], -1).float()
     except Exception:  # It is for the other probes or the first step to explain.
@@ -299,7 +311,7 @@ def check_fla_backward(model: PreTrainedModel, seq_len: int) -> None:
         own_forward(model, "position_ids"),
     )
     try:
-        with _own_randomness(ids.device):
+        with own_randomness(ids.device):
             _gradient_by_token(model.train(), lambda: forward(ids, None))
     except Exception as error:
         # Any other failure is for the probes or the first step to explain.
@@ -316,7 +328,7 @@ def forward_fault(model: PreTrainedModel, other: Forward, seq_len: int) -> str |
     ids = _sample_ids(model, min(seq_len, LOSS_TOKENS))
     model.eval()
     try:
-        with _own_randomness(ids.device):
+        with own_randomness(ids.device):
             if differs(other(ids, None), own_forward(model, "position_ids")(ids, None)):
                 return "the result differs from the model's own"
     except Exception as error:
@@ -324,15 +336,24 @@ def forward_fault(model: PreTrainedModel, other: Forward, seq_len: int) -> str |
     return None
 
 
-def packs_alike(model: PreTrainedModel, other: PreTrainedModel, seq_len: int) -> bool:
-    """Whether `other`, with the same weights, trains on packed rows as the model does."""
+def attention_fault(
+    model: PreTrainedModel, other: PreTrainedModel, seq_len: int, is_packed: bool
+) -> str | None:
+    """How `other`, with the same weights and flame's attention, differs from the model."""
     ids, positions, _ = _two_documents(model, seq_len)
-    own, others = (own_forward(each, "position_ids") for each in (model, other))
-    if isolation_fault(other, others, seq_len):
-        return False
+    own, others = (
+        own_forward(model, stock_packing(model)),
+        own_forward(other, stock_packing(model), eager_kernels),
+    )
+    if is_packed and (fault := isolation_fault(other, others, seq_len)):
+        return fault
     model.eval()
     other.eval()
-    return not differs(others(ids, positions), own(ids, positions))
+    given = (ids, positions if is_packed else None)
+    try:
+        return "the result differs from its own" if differs(others(*given), own(*given)) else None
+    except Exception as error:
+        return f"it fails with {describe(error)}"
 
 
 def _two_documents(model: PreTrainedModel, seq_len: int) -> tuple[Tensor, Tensor, int]:

@@ -16,7 +16,9 @@ from transformers.masking_utils import sdpa_mask
 from flame.families.family import Family
 from flame.kernels.attention import Attend, Kernel, Visibility, prepare_attention
 from flame.kernels.loss import FusedLoss
-from flame.models.bounds import cu_seqlens
+from flame.models.bounds import row_bounds
+from flame.models.recurrent import spanning_ranks
+from flame.models.splits import ContextSplit, HeadLoss, TensorSplit
 
 ATTENTION_NAME = "flame"
 
@@ -27,40 +29,6 @@ class Inserted(NamedTuple):
     vectors: Tensor
     # For each token of the whole rows, its vector's number counted from 1, or 0 if it has none.
     numbers: Tensor
-
-
-class ContextSplit:
-    """Which of a row's tokens this rank holds, and how its attention reaches the rest."""
-
-    def own(self, row_values: Tensor) -> Tensor:
-        """This rank's part of a [rows, tokens, ...] tensor."""
-        return row_values
-
-    def queries(self, row_values: Tensor) -> Tensor:
-        """The part whose queries the attention kernel gets."""
-        return row_values
-
-    def attend(
-        self, kernel: Attend, query: Tensor, key: Tensor, value: Tensor, **kw: Any
-    ) -> Tensor:
-        return kernel(query, key, value, **kw)
-
-
-class TensorSplit:
-    """How hidden states are held between blocks, and how they meet the head."""
-
-    def own(self, row_values: Tensor) -> Tensor:
-        """This rank's tokens of a [rows, tokens, ...] tensor."""
-        return row_values
-
-    def enter(self, hidden: Tensor) -> Tensor:
-        return hidden
-
-    def leave(self, hidden: Tensor) -> Tensor:
-        return hidden
-
-    def loss(self, fused: FusedLoss, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
-        return fused(hidden, head, labels)
 
 
 def _attention(
@@ -75,8 +43,10 @@ def _attention(
     sliding_window: int | None = None,
     kernels_by_window: dict[int | None, Attend] | None = None,
     context_split: ContextSplit | None = None,
-    **unused: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
+    if others.get("softcap") or others.get("s_aux") is not None:
+        raise NotImplementedError("A Family's attention has no soft cap and no sinks.")
     if kernels_by_window is None or context_split is None:  # A user has called the model itself.
         return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling)
     kernel = kernels_by_window[sliding_window]
@@ -86,18 +56,6 @@ def _attention(
 
 AttentionInterface.register(ATTENTION_NAME, _attention)
 AttentionMaskInterface.register(ATTENTION_NAME, sdpa_mask)
-
-
-class HeadLoss(nn.Module):
-    """The fused loss never calls the head, so this is what FSDP gathers the head for."""
-
-    def __init__(self, head: nn.Module, fused: FusedLoss) -> None:
-        super().__init__()
-        self.head: Any = head
-        self.fused = fused
-
-    def forward(self, hidden: Tensor, labels: Tensor, split: TensorSplit) -> Tensor:
-        return split.loss(self.fused, hidden, self.head.weight, labels)
 
 
 class DecoderStage(nn.Module):
@@ -145,7 +103,7 @@ class DecoderStage(nn.Module):
             return (
                 hidden.reshape(len(input_ids), -1, hidden.shape[-1]) if self.own_kernels else hidden
             )
-        labels = self.context_split.own(labels).reshape(len(hidden), -1)
+        labels = self.context_split.own(labels.reshape(len(hidden), -1))
         return self.head_loss(hidden, labels, self.tensor_split)
 
     def hidden_states(
@@ -157,7 +115,11 @@ class DecoderStage(nn.Module):
         document_starts: np.ndarray | None = None,
     ) -> Tensor:
         """Up to the head, or to the end of this stage."""
-        if self.own_kernels and position_ids is not None:
+        is_split = position_ids is not None or self.context_split.group is not None
+        inputs: dict[str, Any] = {}
+        if self.own_kernels and is_split:
+            bounds = row_bounds(input_ids, position_ids, document_starts)
+            inputs["cu_seqlens"] = spanning_ranks(bounds, self.context_split)
             # Such kernels take packed rows as a single one.
             input_ids = input_ids.reshape(1, -1)
             hidden = None if hidden is None else hidden.flatten(0, 1)[None]
@@ -166,11 +128,8 @@ class DecoderStage(nn.Module):
         assert hidden is not None
         if inserted is not None:
             hidden = self._with_inserted(hidden, inserted)
-        inputs: dict[str, Any] = {}
         if not self.own_kernels:
             inputs = self._block_inputs(hidden, input_ids, position_ids, document_starts)
-        elif position_ids is not None:
-            inputs["cu_seqlens"] = cu_seqlens(position_ids, document_starts)
         hidden = self.tensor_split.enter(hidden)
         for block in self.blocks:
             output = block(hidden, **inputs)
@@ -194,9 +153,7 @@ class DecoderStage(nn.Module):
         positions = places if position_ids is None else position_ids
         bounds = None
         if "varlen" in self.kernels_by_window.values():
-            if position_ids is None:
-                document_starts = np.broadcast_to(np.arange(places.shape[1]) == 0, input_ids.shape)
-            bounds = cu_seqlens(positions, document_starts)
+            bounds = row_bounds(input_ids, position_ids, document_starts)
         kernels = self._prepare_kernels((places - positions).expand_as(input_ids), places, bounds)
         inputs: dict[str, Any] = {"kernels_by_window": kernels, "context_split": self.context_split}
         if self.rotary is not None:

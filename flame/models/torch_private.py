@@ -1,11 +1,21 @@
 """The private torch APIs that model code uses."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+def leaves(value: Any, kind: type) -> list[Any]:
+    """Within any nest of tuples, lists and dicts."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, kind)]
+
+
+def map_tensors(function: Callable[[Any], Tensor], value: Any) -> Any:
+    return tree_map_only(Tensor, function, value)
 
 
 def let_length_vary(vector: Tensor, dimension: int = 0) -> Tensor:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import nn
@@ -19,6 +20,8 @@ from flame.config.schema import (
 )
 from flame.models.assembly import Assembly, Stage
 from flame.models.build import stored_names, tied_names, unfuse_linears
+from flame.models.derived_stage import DerivedStage
+from flame.models.experts import fused_experts
 from flame.models.libraries import package_of
 from flame.models.staged import DecoderStage
 from flame.models.torch_private import compile_recomputed_side_effects
@@ -26,6 +29,7 @@ from flame.parallel import float8
 from flame.parallel.casts import compute_in
 from flame.parallel.compile import for_any_row_count, make_compiler
 from flame.parallel.context import CONTEXT_SPLITS
+from flame.parallel.experts import share_out
 from flame.parallel.fsdp import Precision, shard_stage
 from flame.parallel.mesh import Mesh
 from flame.parallel.pipeline import Pipeline
@@ -33,7 +37,7 @@ from flame.parallel.recompute import is_per_op, offload_block, recompute_block
 from flame.parallel.sharded import ShardedModel
 from flame.parallel.slices import Slicer
 from flame.parallel.storage import allocate
-from flame.parallel.tensor import split_tensors
+from flame.parallel.tensor import split_derived, split_described
 from flame.torch_compat import overlap_tensor_collectives
 
 logger = logging.getLogger(__name__)
@@ -56,8 +60,18 @@ def parallelize(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -
     if how.float8 is not None:
         unfuse_linears(model.root)
     gathers_float8 = how.float8 is not None and float8.convert_model(model, how.float8, mesh)
+    if model.balancer:
+        held = {part for stage in model.stages.values() for part in stage.module.modules()}
+        model.balancer.attach(held, plan.global_rows * how.training.seq_len, mesh.device)
+    shards_experts = mesh.layout.expert * mesh.layout.tensor > 1 and model.family is None
+    if shards_experts and fused_experts(model.root):
+        mesh.experts()  # All ranks make its groups, though some stages have only dense blocks.
     for stage in model.stages.values():
         _split_decoders(stage, model, mesh, how.parallelism)
+        blocks = stage.blocks.values() if shards_experts else ()
+        experts = {block: list(fused_experts(block).values()) for block in blocks}
+        for part in chain(*experts.values()) if mesh.layout.expert > 1 else ():
+            share_out(part, mesh.experts())
         cast = _direct_cast(stage, mesh, how)
         for index, block in stage.blocks.items():
             _wrap_block(block, index, mesh, how, cast)
@@ -67,7 +81,7 @@ def parallelize(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -
             for end in ("embedding", "norm"):
                 cast(stage.module.get_submodule(end))
         else:
-            shard_stage(stage, mesh, how.training, how.parallelism)
+            shard_stage(stage, experts, mesh, how.training, how.parallelism)
     _overlap_collectives(mesh, how.parallelism)
 
     modules = {index: stage.module for index, stage in model.stages.items()}
@@ -82,7 +96,16 @@ def parallelize(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -
     stages, tied = list(modules.values()), tied_names(names)
     slicer = _slicer(model, mesh, plan, how)
     return ShardedModel(
-        model.root, stages, tensors, tied, mesh, pipeline, bool(precomputes), model.scalars, slicer
+        model.root,
+        stages,
+        tensors,
+        tied,
+        mesh,
+        pipeline,
+        bool(precomputes),
+        model.scalars,
+        slicer,
+        model.balancer,
     )
 
 
@@ -114,11 +137,13 @@ def _slicer(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -> Sl
 
 
 def _split_decoders(stage: Stage, model: Assembly, mesh: Mesh, config: ParallelismConfig) -> None:
-    for decoder in [part for part in stage.module.modules() if isinstance(part, DecoderStage)]:
-        assert model.family is not None
-        if mesh.layout.tensor > 1:
-            split_tensors(decoder, model.family, mesh.tensor, not config.disable_loss_parallel)
-        if mesh.context is not None:
+    splits_vocabulary = not config.disable_loss_parallel
+    for decoder in list(stage.module.modules()):
+        if isinstance(decoder, DecoderStage) and model.family and mesh.layout.tensor > 1:
+            split_described(decoder, model.family, mesh.tensor, splits_vocabulary)
+        elif isinstance(decoder, DerivedStage) and mesh.layout.tensor > 1:
+            split_derived(decoder, mesh.tensor, splits_vocabulary)
+        if isinstance(decoder, DecoderStage | DerivedStage) and mesh.context is not None:
             decoder.context_split = CONTEXT_SPLITS[model.context_method](mesh.context)
 
 

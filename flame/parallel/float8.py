@@ -25,6 +25,9 @@ def convert_model(model: Assembly, config: Float8Config, mesh: Mesh) -> bool:
     _check_hardware(config, mesh.device)
     blocks = [block for stage in model.stages.values() for block in stage.blocks.values()]
     gathers = config.enable_fsdp_float8_all_gather and _can_gather(blocks, mesh.layout)
+    if gathers and model.family is None and mesh.layout.tensor > 1:
+        logger.info("No effect under a derived family's tensor parallelism: float8 all-gather.")
+        gathers = False
     left_out = convert_blocks(blocks, config, mesh.layout.tensor, gathers)
     if config.recipe_name != "tensorwise":
         # Otherwise a compiled RMSNorm before row-wise scales leads to NaNs early in a run:

@@ -1,7 +1,8 @@
 """Data parallelism: sharded, replicated or both, with mixed precision and CPU offload."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,7 +15,9 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
+from torch.distributed.tensor import Shard
 
+from flame.config.layout import Layout
 from flame.config.schema import ParallelismConfig, TrainingConfig
 from flame.models.assembly import Stage
 from flame.parallel.mesh import Mesh
@@ -34,9 +37,16 @@ class Precision:
 
 
 def shard_stage(
-    stage: Stage, mesh: Mesh, training: TrainingConfig, parallelism: ParallelismConfig
+    stage: Stage,
+    experts: Mapping[nn.Module, Sequence[nn.Module]],
+    mesh: Mesh,
+    training: TrainingConfig,
+    parallelism: ParallelismConfig,
 ) -> None:
-    """Each unit is gathered on its own. What is left of the stage stays gathered for a step."""
+    """Each unit is gathered on its own. What is left of the stage stays gathered for a step.
+
+    `experts`, by block, are sharded over other ranks than the rest of it.
+    """
     precision = Precision.of(training, mesh.device)
     is_plain = precision.compute == torch.float32 and not training.enable_cpu_offload
     if mesh.layout.world_size == 1 and is_plain:
@@ -53,12 +63,15 @@ def shard_stage(
     units = [*stage.units, *blocks, *head]
     # The backward pass begins with these, and would have to wait for them to be gathered again.
     kept = [stage.module, *head, *(blocks[-1:] if mesh.layout.pipeline == 1 else [])]
-    meshes = dict.fromkeys(reversed(encoder_units), mesh.encoder_weights()) if encoder_units else {}
+    meshes = {unit: mesh.weights_of_own_inputs() for unit in reversed(encoder_units)}
+    routed = [part for parts in experts.values() for part in parts]
+    meshes |= {part: mesh.weights_of_own_inputs(mesh.layout.expert) for part in routed}
     for module, weights in (meshes | dict.fromkeys([*units, stage.module], mesh.weights)).items():
         sharded: FSDPModule = fully_shard(
             module,
             mesh=weights,
-            mp_policy=_policy(module, precision),
+            shard_placement_fn=partial(_across_experts, mesh.layout) if module in routed else None,
+            mp_policy=_policy(module, precision, module in routed),
             offload_policy=offload,
             reshard_after_forward=reshard and module not in kept,
         )
@@ -69,13 +82,24 @@ def shard_stage(
         # Starts each gather before the unit ahead of it computes, and not when the host gets there.
         in_order: Sequence[Any] = [*encoder_units, *units]
         for current, following in pairwise(in_order):
-            current.set_modules_to_forward_prefetch([following])
+            current.set_modules_to_forward_prefetch([following, *experts.get(following, ())])
 
 
-def _policy(module: nn.Module, precision: Precision) -> MixedPrecisionPolicy:
+def _across_experts(layout: Layout, weight: nn.Parameter) -> Shard:
+    """With more ranks than experts, most would hold nothing, so each expert's rows are cut."""
+    ranks = layout.expert_ranks // layout.expert
+    cuts_rows = (
+        len(weight) % layout.expert_ranks and weight.ndim > 1 and not weight.shape[1] % ranks
+    )
+    return Shard(int(bool(cuts_rows)))
+
+
+def _policy(module: nn.Module, precision: Precision, is_inner: bool) -> MixedPrecisionPolicy:
     """A module asks for an exception through an attribute."""
     if getattr(module, "stays_in_float32", False):
         return MixedPrecisionPolicy(torch.float32, precision.reduce, cast_forward_inputs=False)
     # Mamba's blocks hand on a float32 residual, and cast what they need themselves.
-    keeps = any(getattr(module, name, False) for name in ("residual_in_fp32", "keeps_input_dtypes"))
+    keeps = is_inner or any(
+        getattr(module, name, False) for name in ("residual_in_fp32", "keeps_input_dtypes")
+    )
     return MixedPrecisionPolicy(precision.compute, precision.reduce, cast_forward_inputs=not keeps)

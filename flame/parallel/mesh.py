@@ -1,5 +1,7 @@
 """The ranks as a mesh: pipeline, replicate, shard, context and tensor, from outermost in."""
 
+import copy
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
@@ -22,6 +24,7 @@ class Mesh:
         self.tensor = whole["tensor"]
         self.groups = whole.get_all_groups()
         self.context: DeviceMesh | None = None
+        self._made_later: dict[int, DeviceMesh] = {}
         if layout.context > 1:
             sizes = (layout.pipeline, layout.replicas, layout.context, layout.tensor)
             names = ("pipeline", "replica", "context", "tensor")
@@ -35,16 +38,32 @@ class Mesh:
         self.replica = next(i for i, peers in enumerate(self.replica_ranks) if rank in peers)
         self.loader_rank = self.replica_ranks[self.replica][0]
 
-    def encoder_weights(self) -> DeviceMesh:
-        """Collective. Tensor ranks give an InputEncoder different inputs, so they shard it too."""
-        layout = self.layout
-        if layout.tensor == 1:
+    def without_pipeline(self) -> "Mesh":
+        """The same ranks, with each place in the pipeline holding the whole model."""
+        alone = copy.copy(self)
+        alone.layout = replace(self.layout, pipeline=1)
+        return alone
+
+    def weights_of_own_inputs(self, expert: int = 1) -> DeviceMesh:
+        """Collective. For parts that tensor ranks give different inputs, and so shard too."""
+        if self.layout.tensor == 1 and expert == 1:
             return self.weights
-        sizes = (layout.pipeline, layout.replicate, layout.shard * layout.context * layout.tensor)
-        names = ("pipeline", "replicate", "shard")
-        whole = init_device_mesh(self.device.type, sizes, mesh_dim_names=names)
-        self.groups += whole.get_all_groups()
-        return whole["replicate", "shard"] if layout.replicate > 1 else whole["shard"]
+        whole = self._with_experts(expert)
+        return whole["replicate", "shard"] if self.layout.replicate > 1 else whole["shard"]
+
+    def experts(self) -> DeviceMesh:
+        """Collective. They are neighbours, since tokens travel between them in every layer."""
+        return self._with_experts(self.layout.expert)["expert"]
+
+    def _with_experts(self, degree: int) -> DeviceMesh:
+        if degree not in self._made_later:
+            layout, names = self.layout, ("pipeline", "replicate", "shard", "expert")
+            sizes = (self.pipeline.size(), layout.replicate, layout.expert_ranks // degree, degree)
+            self._made_later[degree] = init_device_mesh(
+                self.device.type, sizes, mesh_dim_names=names
+            )
+            self.groups += self._made_later[degree].get_all_groups()
+        return self._made_later[degree]
 
     def stage_group(self) -> dist.ProcessGroup | None:
         """Collective: a group of the ranks that share this rank's layers, if there are others."""

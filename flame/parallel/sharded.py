@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from flame.dtensors import copies, fill, local, shaped_like, squared_norm
+from flame.models.balance import Balancer
 from flame.parallel.float8 import precompute_scales
 from flame.parallel.mesh import Mesh
 from flame.parallel.pipeline import Pipeline
@@ -30,6 +31,7 @@ class ShardedModel:
         precomputes_float8_scales: bool,
         scalars: dict[str, Any] | None = None,
         slicer: Callable[[Microstep], list[Microstep]] | None = None,
+        balancer: Balancer | None = None,
     ) -> None:
         """The stages add to `scalars`: sums weighted like the loss, named alike on all ranks."""
         # The library's model, whose modules the stages share.
@@ -43,6 +45,7 @@ class ShardedModel:
         self._mesh = mesh
         self._pipeline = pipeline
         self._slicer = slicer
+        self._balancer = balancer
         self._precomputes_float8_scales = precomputes_float8_scales
         self._on_both_ends = [name for name in tensors if pipeline and name in tied]
         self._by_copies: dict[int, list[Tensor]] = {}
@@ -80,6 +83,8 @@ class ShardedModel:
         scalars = [torch.zeros_like(loss) + value * scale for value in self._scalar_sums.values()]
         totals = self._sum_over_ranks(torch.stack([loss, self._own_squared_norm(), *scalars]))
         self.step_scalars = dict(zip(self._scalar_sums, totals[2:], strict=True))
+        if self._balancer:
+            self.step_scalars |= self._balancer.update(self._sum_over_ranks)
         return totals[0], totals[1].sqrt()
 
     def summed_loss(self, microsteps: Iterable[Microstep]) -> Tensor:

@@ -3,10 +3,16 @@
 from functools import partial
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Placement,
+    Replicate,
+    Shard,
+    distribute_tensor,
+)
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
@@ -17,13 +23,20 @@ from torch.distributed.tensor.parallel import (
 
 from flame.families.family import Family
 from flame.kernels.loss import FusedLoss, VocabularyShard
-from flame.models.staged import DecoderStage, TensorSplit
-from flame.parallel.tensor_local import BY_TOKEN, run_on_own_part, split_block
+from flame.models.derived_stage import DerivedStage
+from flame.models.splits import TensorSplit, with_bias
+from flame.models.staged import DecoderStage
+from flame.models.torch_private import map_tensors, with_parameters
+from flame.parallel.tensor_local import (
+    BY_TOKEN,
+    all_tokens,
+    run_on_own_part,
+    split_derived_block,
+    split_described_block,
+)
 
 
-class _SequenceSplit(TensorSplit):
-    """Hidden states stay DTensors between blocks: compile drops gradients of pending tensors."""
-
+class _TokenSplit(TensorSplit):
     def __init__(self, mesh: DeviceMesh, splits_vocabulary: bool) -> None:
         self.mesh = mesh
         self.splits_vocabulary = splits_vocabulary
@@ -31,29 +44,35 @@ class _SequenceSplit(TensorSplit):
     def own(self, row_values: Tensor) -> Tensor:
         return row_values.chunk(self.mesh.size(), 1)[self.mesh.get_local_rank()]
 
+    def loss(self, fused: FusedLoss, hidden: Tensor, head: Any, labels: Tensor) -> Tensor:
+        hidden, ends = self.leave(hidden), (head.weight, head.bias)
+        if self.splits_vocabulary:
+            shard = VocabularyShard(_first_id(head.weight), self.mesh.get_group())
+            own = map_tensors(DTensor.to_local, ends)
+            return fused(*with_bias(all_tokens(hidden, self.mesh), *own), labels, shard)
+        whole = map_tensors(partial(DTensor.full_tensor, grad_placements=[Partial()]), ends)
+        return fused(*with_bias(hidden, *whole), self.own(labels))
+
+
+class _DTensorSplit(_TokenSplit):
+    """For torch's styles. Between blocks, compile would drop the gradients of pending tensors."""
+
     def enter(self, hidden: Tensor) -> Tensor:
         return DTensor.from_local(hidden, self.mesh, [BY_TOKEN], run_check=False)
 
     def leave(self, hidden: Any) -> Tensor:
         return hidden.to_local()
 
-    def loss(self, fused: FusedLoss, hidden: Any, head: Any, labels: Tensor) -> Tensor:
-        if self.splits_vocabulary:
-            shard = VocabularyShard(_first_id(head), self.mesh.get_group())
-            whole = hidden.full_tensor(grad_placements=[Partial()])
-            return fused(whole, head.to_local(), labels, shard)
-        whole_head = head.full_tensor(grad_placements=[Partial()])
-        return fused(hidden.to_local(), whole_head, self.own(labels))
 
-
-def split_tensors(
+def split_described(
     stage: DecoderStage, family: Family, mesh: DeviceMesh, splits_vocabulary: bool
 ) -> None:
     frozen = [name for name, weight in stage.named_parameters() if not weight.requires_grad]
-    stage.tensor_split = _SequenceSplit(mesh, splits_vocabulary)
+    split = _TokenSplit if family.own_kernels else _DTensorSplit
+    stage.tensor_split = split(mesh, splits_vocabulary)
     for block in stage.blocks:
         if family.own_kernels:
-            split_block(block, family, mesh)
+            split_described_block(block, family, mesh)
             continue
         parallelize_module(block, mesh, _block_plan(block, family))
         for name in family.mixers:
@@ -62,19 +81,31 @@ def split_tensors(
         run_on_own_part(stage.norm, mesh)
     elif stage.norm is not None:
         parallelize_module(stage.norm, mesh, SequenceParallel())
-    # One new parameter for each old one, which keeps a tied pair tied.
-    sharded: dict[Tensor, nn.Parameter] = {}
-    ends: list[Any] = [end for end in (stage.embedding, stage.head) if end is not None]
-    for end in ends:
-        if end.weight not in sharded:
-            by_id = distribute_tensor(end.weight.detach(), mesh, [Shard(0)], src_data_rank=None)
-            sharded[end.weight] = nn.Parameter(by_id, end.weight.requires_grad)
-        end.weight = sharded[end.weight]
-    if stage.embedding is not None:
-        stage.embedding.forward = partial(_embed, stage.embedding)
+    _split_ends(stage, mesh, BY_TOKEN)
     # torch's styles make some of their new parameters trainable, whatever the old ones were.
     for name in frozen:
         stage.get_parameter(name).requires_grad_(False)
+
+
+def split_derived(stage: DerivedStage, mesh: DeviceMesh, splits_vocabulary: bool) -> None:
+    stage.tensor_split = _TokenSplit(mesh, splits_vocabulary)
+    for index, block in stage.numbered.items():
+        split_derived_block(block, stage.family.kinds[index].mixers, mesh)
+    ends = _split_ends(stage, mesh, Replicate())
+    run_on_own_part(stage, mesh, left_alone=[*ends, *stage.blocks.parameters()])
+
+
+def _split_ends(stage: Any, mesh: DeviceMesh, embedded: Placement) -> list[nn.Parameter]:
+    """By id. One new parameter for each old one, which keeps a tied pair tied."""
+    sharded: dict[Tensor, nn.Parameter] = {}
+    for end in filter(None, (stage.embedding, stage.head)):
+        for name in ("weight", "bias"):
+            if (old := getattr(end, name, None)) is not None:
+                by_id = distribute_tensor(old.detach(), mesh, [Shard(0)], src_data_rank=None)
+                setattr(end, name, sharded.setdefault(old, nn.Parameter(by_id, old.requires_grad)))
+    if stage.embedding is not None:
+        stage.embedding.forward = partial(_embed, stage.embedding, embedded)
+    return list(sharded.values())
 
 
 class _Whole(ParallelStyle):
@@ -122,14 +153,14 @@ def _first_id(weight: DTensor) -> int:
     return -(-weight.shape[0] // mesh.size()) * mesh.get_local_rank()
 
 
-def _embed(embedding: Any, ids: Tensor) -> Tensor:
-    """Each rank looks up the ids that it holds, and gets the sum for its own tokens."""
-    rows, first = embedding.weight.to_local(), _first_id(embedding.weight)
-    own_ids = ids - first
+def _embed(embedding: Any, placement: Placement, ids: Tensor) -> Tensor:
+    """Each rank looks up the ids that it holds, by the embedding's own forward, which may scale."""
+    weight = embedding.weight
+    rows, own_ids = weight.to_local(), ids - _first_id(weight)
     is_here = (own_ids >= 0) & (own_ids < len(rows))
-    padding = embedding.padding_idx
-    if padding is not None:
-        padding = padding - first if first <= padding < first + len(rows) else None
-    found = F.embedding(own_ids * is_here, rows, padding) * is_here[..., None]
-    summed = DTensor.from_local(found, embedding.weight.device_mesh, [Partial()], run_check=False)
-    return summed.redistribute(placements=[BY_TOKEN]).to_local()
+    with with_parameters(embedding, {"weight": rows}):
+        found = type(embedding).forward(embedding, own_ids * is_here) * is_here[..., None]
+    summed = DTensor.from_local(found, weight.device_mesh, [Partial()], run_check=False)
+    # Of whole rows, each rank goes on with its own tokens.
+    partly = [Partial()] if placement.is_replicate() else None
+    return summed.redistribute(placements=[placement]).to_local(grad_placements=partly)

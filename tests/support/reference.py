@@ -80,13 +80,14 @@ def stock_training(model, argv, losses, lr_scales=None):
 
 
 def assert_gradients_match(found, expected, tolerance=1e-5):
-    assert found.keys() == expected.keys()
+    assert found.keys() == expected.keys(), found.keys() ^ expected.keys()
     whole = torch.stack([gradient.norm() for gradient in expected.values()]).norm()
     errors = {
         name: float((found[name] - gradient).norm() / max(gradient.norm(), 1e-3 * whole))
         for name, gradient in expected.items()
     }
-    assert {name: error for name, error in errors.items() if not error <= tolerance} == {}
+    wrong = {name: error for name, error in errors.items() if not error <= tolerance}
+    assert wrong == {}, wrong
 
 
 def assert_same_training(found, expected):

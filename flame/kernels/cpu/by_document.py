@@ -4,12 +4,14 @@ It is a custom operator so that the compiler sees one opaque call, whatever the 
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from flame.kernels.cpu.capped import capped_attention, capped_attention_backward
 from flame.kernels.cpu.strips import key_strips
 from flame.torch_compat import cpu_attention, cpu_attention_backward
 
@@ -22,7 +24,9 @@ class _Block(NamedTuple):
     mask: Tensor | None  # None for a whole document, which is plainly causal
 
 
-def _blocks(starts: Tensor, places: Tensor, window: int, dtype: torch.dtype) -> Iterator[_Block]:
+def _blocks(
+    starts: Tensor, places: Tensor, window: int, dtype: torch.dtype, softcap: float
+) -> Iterator[_Block]:
     breaks = (starts.diff(dim=1) != 0) | (places.diff() != 1)
     heads = slice(None)
     for row, row_breaks in enumerate(breaks):
@@ -30,7 +34,8 @@ def _blocks(starts: Tensor, places: Tensor, window: int, dtype: torch.dtype) -> 
         edges = [0, *(row_breaks.nonzero()[:, 0] + 1).tolist(), len(places)]
         for begin, end in pairwise(edges):
             document, offset = int(starts[row, begin]), int(places[begin]) - begin
-            if document == begin + offset and (not window or end - begin <= window):
+            is_whole = document == begin + offset and (not window or end - begin <= window)
+            if is_whole and not softcap:  # Capped scores are held, so only a few at a time.
                 span = slice(document, end + offset)
                 yield _Block((rows, heads, slice(begin, end)), (rows, heads, span), None)
                 continue
@@ -67,30 +72,41 @@ def document_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    sinks: Tensor | None,
     starts: Tensor,
     places: Tensor,
     window: int,
     scale: float,
+    softcap: float,
 ) -> tuple[Tensor, Tensor]:
-    """The output and each query's log-sum-exp. A window of 0 is none."""
+    """The output and each query's log-sum-exp. A window or a soft cap of 0 is none."""
     output, normalisers = _outputs(query)
-    for queries, keys, mask in _blocks(starts, places, window, query.dtype):
-        output[queries], normalisers[queries] = cpu_attention(
+    attend: Any = partial(capped_attention, softcap) if softcap else cpu_attention
+    for queries, keys, mask in _blocks(starts, places, window, query.dtype, softcap):
+        output[queries], normalisers[queries] = attend(
             query[queries], key[keys], value[keys], 0.0, mask is None, attn_mask=mask, scale=scale
         )
+    if sinks is not None:
+        # With the sink in both results, the usual backward pass holds.
+        output.mul_((normalisers - sinks[:, None]).sigmoid()[..., None])
+        normalisers = normalisers.logaddexp(sinks[:, None])
     return output, normalisers
 
 
 @torch.library.custom_op("flame::document_attention_backward", mutates_args=(), device_types="cpu")
 def _gradients(
-    tensors: list[Tensor], starts: Tensor, places: Tensor, window: int, scale: float
+    tensors: list[Tensor], starts: Tensor, places: Tensor, window: int, scale: float, softcap: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad_output, query, key, value, output, normalisers = tensors
     grad_query, grad_key, grad_value = _zero_gradients(tensors)
-    for queries, keys, mask in _strips(_blocks(starts, places, window, query.dtype), query.dtype):
+    backward: Any = (
+        partial(capped_attention_backward, softcap) if softcap else cpu_attention_backward
+    )
+    blocks = _blocks(starts, places, window, query.dtype, softcap)
+    for queries, keys, mask in _strips(blocks, query.dtype):
         inputs = (grad_output[queries], query[queries], key[keys], value[keys])
         results = (output[queries], normalisers[queries])
-        by_query, by_key, by_value = cpu_attention_backward(
+        by_query, by_key, by_value = backward(
             *inputs, *results, 0.0, mask is None, attn_mask=mask, scale=scale
         )
         grad_query[queries].add_(by_query)
@@ -105,14 +121,19 @@ def _zero_gradients(tensors: list[Tensor], *unused: Any) -> tuple[Tensor, Tensor
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    query, key, value, starts, places, *ctx.settings = inputs
-    ctx.save_for_backward(query, key, value, *output, starts, places)
+    query, key, value, sinks, starts, places, *ctx.settings = inputs
+    ctx.save_for_backward(query, key, value, *output, sinks, starts, places)
 
 
 def _backward(ctx: Any, grad_output: Tensor, unused: Tensor) -> tuple[Tensor | None, ...]:
-    *tensors, starts, places = ctx.saved_tensors
+    *tensors, sinks, starts, places = ctx.saved_tensors
     gradients = _gradients([grad_output, *tensors], starts, places, *ctx.settings)
-    return *gradients, None, None, None, None
+    by_sink = None
+    if sinks is not None:
+        output, normalisers = tensors[-2:]
+        along_output = (grad_output.float() * output).sum(-1)
+        by_sink = -((sinks[:, None] - normalisers).exp() * along_output).sum((0, 2)).to(sinks.dtype)
+    return *gradients, by_sink, None, None, None, None, None
 
 
 document_attention.register_fake(_outputs)

@@ -28,7 +28,7 @@ class Text(TaskDefinition):
     def build(self, job: "JobConfig") -> "Task":
         from flame.tasks.text.task import CausalLM
 
-        return CausalLM(job.model, job.training, job.parallelism)
+        return CausalLM(job.model, job.training, job.parallelism, job.moe)
 
     def open_rows(self, job: "JobConfig") -> tuple[Any, Any]:
         from flame.data.stream.packed import open_stream

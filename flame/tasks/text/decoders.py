@@ -1,6 +1,5 @@
 """A causal model of a described family, as this rank's stages."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +9,7 @@ from flame.config.layout import divisors, nearest_values
 from flame.errors import UserError
 from flame.families.family import FAMILIES, FLA_FAMILIES, Family
 from flame.families.shape import Shape
+from flame.families.stages import Counted
 from flame.models.assembly import Stage
 from flame.models.general import Traits
 from flame.models.libraries import package_of
@@ -57,28 +57,19 @@ def custom_shape(config: PretrainedConfig) -> Shape:
     return Shape.from_fields(fields | {"model_type": "mistral"})
 
 
-@dataclass(frozen=True)
-class MeasuredSizes:
-    """What cutting a model into stages needs, counted on the model."""
-
-    layers: int
-    block_matrix_parameters: int
-    head_parameters: int
-
-    @classmethod
-    def of(cls, model: Any, family: Family) -> "MeasuredSizes":
-        blocks = model.get_submodule(family.blocks)
-        mean = sum(parameter.numel() for parameter in blocks.parameters()) // len(blocks)
-        return cls(len(blocks), mean, model.get_submodule(family.head).weight.numel())
+def counted(model: Any, family: Family) -> Counted:
+    blocks = model.get_submodule(family.blocks)
+    mean = sum(parameter.numel() for parameter in blocks.parameters()) // len(blocks)
+    return Counted(len(blocks), mean, model.get_submodule(family.head).weight.numel())
 
 
 def check_tensor_split(model: Any, family: Family, degree: int, seq_len: int) -> None:
     """For a family that is not checked before launch."""
     if degree == 1:
         return
-    if type(model.get_submodule(family.embedding)) is not nn.Embedding:
+    if not isinstance(model.get_submodule(family.embedding), nn.Embedding):
         raise UserError(
-            f"Tensor parallelism needs {family.embedding} to be a plain nn.Embedding. "
+            f"Tensor parallelism needs {family.embedding} to be an nn.Embedding. "
             "Set parallelism.tensor_parallel_degree to 1."
         )
     sizes = {"training.seq_len": seq_len}

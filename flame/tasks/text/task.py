@@ -14,6 +14,7 @@ import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
 from flame.config.data import DataConfig
+from flame.config.moe import MoeConfig
 from flame.config.schema import ModelConfig, ParallelismConfig, TrainingConfig
 from flame.data.stream.held_out import HeldOut, read_held_out
 from flame.data.stream.packed import open_stream
@@ -21,7 +22,9 @@ from flame.data.stream.packer import longest_piece
 from flame.data.stream.resolving import Known
 from flame.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from flame.engine.task import BatchStream, Task
+from flame.engine.world import World
 from flame.errors import UserError
+from flame.families.checks import split_axes
 from flame.families.family import FLA_FAMILIES, Family
 from flame.families.linear import LinearCost
 from flame.families.model_config import read_model_fields
@@ -35,9 +38,13 @@ from flame.models.init import initial_weights
 from flame.models.libraries import package_of
 from flame.models.positions import check_length, scale_rope_by_document
 from flame.models.pretrained import open_pretrained
+from flame.models.sizes import is_measurable
 from flame.parallel.mesh import Mesh
 from flame.tasks.text.assembler import Assembler
+from flame.tasks.text.balancing import Balancing
 from flame.tasks.text.decoders import family_of
+from flame.tasks.text.derived import Derived
+from flame.tasks.text.proof import Proof, fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +65,15 @@ SHAPE_FIELDS = (
 
 class CausalLM(Task):
     def __init__(
-        self, model: ModelConfig, training: TrainingConfig, parallelism: ParallelismConfig
+        self,
+        model: ModelConfig,
+        training: TrainingConfig,
+        parallelism: ParallelismConfig,
+        moe: MoeConfig | None = None,
     ) -> None:
+        self._balancing = Balancing(moe or MoeConfig(), parallelism)
+        self._assemblers: dict[torch.device, Assembler] = {}
+        self._proven: str | None = None
         self._model = model
         self._training = training
         self._parallelism = parallelism
@@ -81,10 +95,10 @@ class CausalLM(Task):
 
     def build_model(self, attention: str | None = None) -> PreTrainedModel:
         """The library's own model, with no storage behind its matrices."""
-        return self._build(attention)
+        return self._build(self.config, attention)
 
-    def _build(self, attention: str | dict[str, str] | None) -> PreTrainedModel:
-        config = copy.deepcopy(self.config)
+    def _build(self, config: Any, attention: str | dict[str, str] | None) -> PreTrainedModel:
+        config = copy.deepcopy(config)
         if package_of(type(config)) == "fla":
             # flame's fused loss takes the place of fla's.
             config.update({"fuse_cross_entropy": False, "fuse_linear_cross_entropy": False})
@@ -108,19 +122,48 @@ class CausalLM(Task):
             return self._shape.parameters
         return sum(parameter.numel() for parameter in self._blueprint.parameters())
 
+    @cached_property
+    def _derived(self) -> Derived | None:
+        """None for fla's models, whose layers do not run on a CPU, and for described families."""
+        if self._shape or package_of(type(self.config)) == "fla" or self._decoder_family():
+            return None
+        degree = self._parallelism.tensor_parallel_degree
+        return Derived(self._build, self.config, self._blueprint, degree)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._proven = state.get("proven")
+        self._balancing.restore(state)
+
+    def state(self) -> dict[str, Any]:
+        return {"proven": self._proven} | self._balancing.state()
+
+    def prepare(self, world: World) -> None:
+        world.together(lambda: self._cost)  # Not in the loader's thread, as it runs the model.
+
+    def prove(self, world: World, mesh: Mesh) -> None:
+        if self._derived is None or not split_axes(self._parallelism):
+            return
+        wanted = fingerprint(self._derived, mesh, self._parallelism, self._training.varlen)
+        if any(world.share(wanted != self._proven)):
+            traits = world.together(lambda: self._assembler(mesh.device).traits)
+            Proof(self._derived, traits, self._training, world).require(mesh, self._parallelism)
+            self._proven = wanted
+
     def assemble(self, mesh: Mesh) -> Assembly:
-        return self._assembler(mesh.device).assemble(mesh, self._model.attention)
+        return self._assembler(mesh.device).assemble(mesh, self._balancing)
 
     def reference(self) -> Assembly:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         return self._assembler(device).reference()
 
     def _assembler(self, device: torch.device) -> Assembler:
-        if self._shape is None:
-            check_length(self._blueprint, self._training.seq_len, self._model.trust_remote_code)
-        sections = (self._training, self._parallelism)
-        described = (self._decoder_family(), self._shape)
-        return Assembler(self.build_model, self._blueprint, *described, *sections, device)
+        if device not in self._assemblers:
+            if self._shape is None:
+                check_length(self._blueprint, self._training.seq_len, self._model.trust_remote_code)
+            model = (self.build_model, self._blueprint, self._derived or self._decoder_family())
+            settings = (self._model.attention, self._training, self._parallelism)
+            self._assemblers[device] = Assembler(*model, self._shape, *settings, device)
+        return self._assemblers[device]
 
     def _decoder_family(self) -> Family | None:
         return family_of(self._blueprint)
@@ -217,6 +260,8 @@ class CausalLM(Task):
 
     @cached_property
     def _cost(self) -> Shape | LinearCost | None:
+        if derived := self._derived:
+            return derived.shape if is_measurable(self._blueprint, derived.family) else None
         if package_of(type(self.config)) != "fla" or self.config.model_type not in FLA_FAMILIES:
             return self._shape
         linears = (part for part in self._blueprint.modules() if isinstance(part, torch.nn.Linear))

@@ -70,7 +70,9 @@ class VisionLanguage(CausalLM):
         return self.encoder.tokenizer, config, config.text_config.to_dict()
 
     def build_model(self, attention: str | None = None) -> PreTrainedModel:
-        model: Any = self._build({"text_config": attention or "sdpa", "vision_config": "sdpa"})
+        model: Any = self._build(
+            self.config, {"text_config": attention or "sdpa", "vision_config": "sdpa"}
+        )
         decoder = model.get_submodule(self._family.language).layers
         blocks = (vision_parts.encoder_blocks(model)[0], decoder[0])
         # The library's list also has embeddings, poolers and parts of blocks.

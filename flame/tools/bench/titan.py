@@ -46,7 +46,7 @@ def _check(case: Case, fields: dict[str, Any], device: torch.device) -> None:
     shape = Shape.from_fields(fields) if fields["model_type"] == "llama" else None
     is_plain = (
         shape is not None
-        and not (shape.qkv_bias or shape.mlp_bias)
+        and not (fields.get("attention_bias") or fields.get("mlp_bias"))
         and shape.heads * shape.head_dim == shape.hidden
         and fields["rope_parameters"]["rope_type"] == "default"
     )

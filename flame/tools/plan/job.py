@@ -94,7 +94,7 @@ class PlacedJob:
 
     @property
     def gathers_keys(self) -> bool:
-        method = context_method(self.shape, self.config.parallelism)
+        method = context_method(self.shape.kv_heads, self.config.parallelism)
         return self.layout.context > 1 and method == "allgather"
 
     @property

@@ -1,0 +1,177 @@
+"""Short convolutions and delta rules over packed documents, and over rows that ranks share.
+
+Neither library's layers pass on what their kernels need for this. So the functions that they call
+are wrapped, and do as before unless the model is given flame's description of the rows.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from importlib.util import find_spec
+from itertools import pairwise
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from flame.models.bounds import with_host_copy
+from flame.models.splits import ContextSplit
+
+# The keyword that takes Documents from a transformers model's forward down to its kernels.
+KEYWORD = "flame_documents"
+FLA_KERNELS = {
+    "fla.layers.gated_deltanet": "chunk_gated_delta_rule",
+    "fla.layers.kda": "chunk_kda",
+    "fla.modules.causal_conv1d.ops": "causal_conv1d",
+}
+
+
+class Documents:
+    """Of a microbatch. `bounds` are the cu_seqlens of whole rows."""
+
+    def __init__(self, bounds: Any, rows: int, split: ContextSplit) -> None:
+        self.bounds, self.split = bounds, split
+        self.starts: np.ndarray = bounds.on_host.numpy()
+        self.length = int(self.starts[-1]) // rows
+        has_kernels = bounds.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
+        self.uses_fla = has_kernels and find_spec("fla") is not None
+        self._contexts: dict[tuple[int, int | None], Any] = {}
+
+    def through_fla(
+        self, kernel: Callable[..., Any], tensors: dict[str, Tensor], taps: int | None = None
+    ) -> Tensor:
+        """`tensors` are [rows, own tokens, ...], and `taps` is a convolution's width."""
+        rows = len(next(iter(tensors.values())))
+        if self.split.group is None:
+            flat = {name: tensor.flatten(0, 1)[None] for name, tensor in tensors.items()}
+            return kernel(**flat, cu_seqlens=self.bounds)[0][0].unflatten(0, (rows, -1))
+        # fla shares one sequence out among the ranks, and here each row is shared out.
+        outputs = [
+            kernel(
+                **{n: t[row, None] for n, t in tensors.items()}, cp_context=self.context(row, taps)
+            )
+            for row in range(rows)
+        ]
+        return torch.cat([output for output, _ in outputs])
+
+    def context(self, row: int, taps: int | None) -> Any:
+        from fla.ops.cp import build_cp_context
+
+        if (row, taps) not in self._contexts:
+            starts = self.starts - row * self.length
+            own = starts[(starts >= 0) & (starts <= self.length)]
+            bounds, split = with_host_copy(own, self.bounds.device), self.split
+            self._contexts[row, taps] = build_cp_context(
+                bounds, split.group, taps, bounds.on_host, layout=split.layout
+            )
+        return self._contexts[row, taps]
+
+    def one_by_one(self, kernel: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """Without fla's kernels, each rank works on whole rows and keeps its own part."""
+        flat = [self.split.whole(tensor).flatten(0, 1)[None] for tensor in tensors]
+        spans = pairwise(self.starts.tolist())
+        joined = torch.cat([kernel(*(t[:, start:stop] for t in flat)) for start, stop in spans], 1)
+        return self.split.own(joined[0].unflatten(0, (-1, self.length)))
+
+
+def takes_documents(model: nn.Module) -> bool:
+    """Whether it has layers of transformers' that heed KEYWORD, as from now on they do."""
+    names = {type(module).__module__ for module in model.modules()}
+    stock = [sys.modules[name] for name in names if name.startswith("transformers.models.")]
+    return any([_wrap_transformers(module) for module in stock])  # noqa: C419 (each is wrapped)
+
+
+@cache
+def _wrap_transformers(module: ModuleType) -> bool:
+    ours = {"causal_conv1d_fn": _convolution, "torch_chunk_gated_delta_rule": _delta_rule}
+    found = ours.keys() & vars(module).keys()
+    for name in found:
+        setattr(module, name, _given_documents(getattr(module, name), ours[name]))
+    return bool(found)
+
+
+def _given_documents(original: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
+    def either(*args: Any, **kwargs: Any) -> Any:
+        documents = kwargs.pop(KEYWORD, None)
+        return own(original, documents, *args, **kwargs) if documents else original(*args, **kwargs)
+
+    return either
+
+
+@torch.compiler.disable
+def _convolution(
+    original: Callable[..., Tensor],
+    documents: Documents,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    **unused: Any,
+) -> Tensor:
+    """Of [rows, channels, tokens]."""
+    taps = weight.shape[1]
+
+    def alone(tokens: Tensor) -> Tensor:
+        return F.conv1d(
+            F.pad(tokens.mT, (taps - 1, 0)), weight[:, None], bias, groups=len(weight)
+        ).mT
+
+    if documents.uses_fla:
+        from fla.modules.causal_conv1d import causal_conv1d
+
+        kernel = partial(causal_conv1d, weight=weight, bias=bias)
+        output = documents.through_fla(kernel, {"x": hidden.mT.contiguous()}, taps)
+    else:
+        output = documents.one_by_one(alone, hidden.mT)
+    return (ACT2FN[activation](output) if activation else output).mT
+
+
+@torch.compiler.disable
+def _delta_rule(
+    original: Callable[..., Any],
+    documents: Documents,
+    *tensors: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    use_qk_l2norm_in_kernel: bool = False,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    options = {"use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
+    if not documents.uses_fla:
+        return documents.one_by_one(
+            lambda *ts: original(*ts, **options)[0], *tensors, g, beta
+        ), None
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    named = dict(zip("qkv", tensors, strict=True), g=g, beta=beta)
+    return documents.through_fla(partial(chunk_gated_delta_rule, **options), named), None
+
+
+def spanning_ranks(bounds: Any, split: ContextSplit) -> Tensor:
+    """For fla's own layers, which hand their kernels `cu_seqlens` and nothing else."""
+    if split.group is not None:
+        _wrap_fla()
+        bounds.documents = Documents(
+            with_host_copy(bounds.on_host.numpy(), bounds.device), 1, split
+        )
+    return bounds
+
+
+@cache
+def _wrap_fla() -> None:
+    for path, name in FLA_KERNELS.items():
+        module = sys.modules[path]
+        setattr(module, name, torch.compiler.disable(partial(_fla_kernel, getattr(module, name))))
+
+
+def _fla_kernel(original: Callable[..., Any], **kwargs: Any) -> Any:
+    documents = getattr(kwargs.get("cu_seqlens"), "documents", None)
+    if documents is None:
+        return original(**kwargs)
+    taps = kwargs["weight"].shape[1] if "weight" in kwargs else None
+    return original(**kwargs | {"cu_seqlens": None, "cp_context": documents.context(0, taps)})

@@ -1,0 +1,53 @@
+"""Expert parallelism: a rank holds some of a layer's experts, and tokens travel to theirs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from flame.models.torch_private import with_parameters
+from flame.parallel.exchange import exchange
+
+
+def share_out(experts: Any, mesh: DeviceMesh) -> None:
+    """The module's own forward is kept, and runs as if this rank's experts were all there are."""
+    for name, weight in list(experts.named_parameters()):
+        path, _, leaf = name.rpartition(".")
+        spread = distribute_tensor(weight.detach(), mesh, [Shard(0)], src_data_rank=None)
+        setattr(experts.get_submodule(path), leaf, nn.Parameter(spread, weight.requires_grad))
+    experts.num_experts //= mesh.size()
+    # How many tokens a rank gets changes with every call.
+    experts.forward = torch.compiler.disable(partial(_route, experts, experts.forward, mesh))
+
+
+def _route(
+    experts: Any, forward: Callable[..., Tensor], mesh: DeviceMesh, *args: Tensor, **kwargs: Tensor
+) -> Tensor:
+    hidden, choices, weights = (*args, *kwargs.values())
+    ranks, own, group = mesh.size(), experts.num_experts, mesh.get_group()
+    chosen, order = choices.flatten().long().sort(stable=True)
+    to_each = chosen.new_zeros(ranks * own).scatter_add_(0, chosen, torch.ones_like(chosen))
+    from_each = torch.empty_like(to_each)
+    dist.all_to_all_single(from_each, to_each, group=group)
+    # The layer's one wait for the device: no token is dropped, so the sizes are not known before.
+    sent, received = torch.stack([to_each, from_each]).view(2, ranks, own).sum(2).tolist()
+
+    rows = exchange(hidden[order // choices.shape[1]], sent, received, group)
+    count = len(rows)
+    numbers = torch.arange(own, device=rows.device).repeat(ranks)
+    numbers = numbers.repeat_interleave(from_each, output_size=count)
+    if not count:  # The kernels take no empty input, and the weights need a gradient, if only 0.
+        rows, numbers = F.pad(rows, (0, 0, 0, 1)), numbers.new_zeros(1)
+    with with_parameters(
+        experts, {n: weight.to_local() for n, weight in experts.named_parameters()}
+    ):
+        results = forward(rows, numbers[:, None], rows.new_ones(len(rows), 1))
+    results = exchange(results[:count], received, sent, group)
+    by_token = torch.empty_like(results).index_copy_(0, order, results).view(*choices.shape, -1)
+    return (by_token * weights[..., None]).sum(1).to(hidden.dtype)

@@ -1,0 +1,113 @@
+"""One step of a model on two ranks, along each axis, against its own forward on each document.
+
+`python -m tests.models.sweep [TYPE ...]` rewrites those rows of the table in docs/models.md.
+"""
+
+import json
+from contextlib import closing
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from flame.config.loading import load_config
+from flame.dtensors import gather
+from flame.engine.build import build_task
+from flame.engine.preflight import preflight
+from flame.errors import UserError
+from flame.models.build import stored_names
+from flame.models.libraries import without_idle_fla
+from flame.tasks.text.proof import Proof
+from tests.models.shrink import tiny_fields
+from tests.support.jobs import WORDS, make_trainer, tiny_job
+from tests.support.ranks import run_ranks
+from tests.support.reference import assert_gradients_match, documents_of_steps
+
+TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+AXES = {"TP": "tensor", "CP": "context", "PP": "pipeline", "EP": "expert"}
+COLUMNS = ("FSDP", "varlen", *AXES)
+
+
+def long_rows(folder, fields, **settings):
+    """Longer than the trial at start-up has them, and in two microsteps."""
+    texts = (" ".join(WORDS[(i + j * j) % 15] for j in range(3 + i * 5 % 17)) for i in range(40))
+    rows = {"training__seq_len": 96, "training__global_batch_size": 4, "training__batch_size": 2}
+    argv = tiny_job(folder, fields, **rows | {"moe__balance": "none"} | settings)
+    (folder / "text.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
+    return argv
+
+
+def own_gradients(argv, weights):
+    with without_idle_fla():
+        config = build_task(load_config(argv)).config
+        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").float()
+    names = stored_names(model)
+    model.load_state_dict({n: weights[first] for n, first in names.items() if first in weights})
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.padding_idx = None
+    documents = [ids for ids in next(documents_of_steps(argv, 1)) if len(ids) > 1]
+    count = sum(len(ids) - 1 for ids in documents)
+    for ids in documents:
+        logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
+        (F.cross_entropy(logits, ids[1:], reduction="sum") / count).backward()
+    return {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+
+
+def _step(argv):
+    """The whole model's weights and gradients, on every rank."""
+    preflight(load_config(argv), 2)
+    trainer = make_trainer(argv)
+    with closing(trainer.dataloader):
+        batch = trainer.dataloader.next(lambda: False)
+        trainer.model.compute_gradients(batch.microsteps, 1 / batch.weight)
+    parameters = trainer.model.parameters.items()
+    own = (
+        {name: gather(tensor).clone() for name, tensor in trainer.model.tensors().items()},
+        {name: gather(p.grad).clone() for name, p in parameters if p.grad is not None},
+    )
+    return [first | second for first, second in zip(*trainer.world.share(own), strict=True)]
+
+
+def _cells(folder, fields, settings):
+    """On a rank. By column: None where gradients match, and else the refusal."""
+    Proof._explain = lambda proof, axes, fault, _: fault  # It would try every other axis.
+    cells, expected = {}, {}
+
+    def attempt(column, is_packed, **layout):
+        place = folder / str(dist.get_rank())
+        argv = long_rows(place, fields, training__varlen=is_packed, **settings | layout)
+        try:
+            weights, gradients = _step(argv)
+        except UserError as error:
+            cells[column] = str(error)
+            return False
+        cells[column] = None
+        if dist.get_rank() == 0:
+            if is_packed not in expected:
+                expected[is_packed] = own_gradients(argv, weights)
+            try:
+                assert_gradients_match(gradients, expected[is_packed])
+            except AssertionError as error:
+                cells[column] = error
+        return True
+
+    packs = attempt("varlen", True)
+    if packs:
+        cells["FSDP"] = cells["varlen"]
+    elif not attempt("FSDP", False):
+        return dict.fromkeys(COLUMNS, cells["FSDP"])
+    for column, axis in AXES.items():
+        attempt(column, packs, **{f"parallelism__{axis}_parallel_degree": 2})
+    return cells
+
+
+def cells_of(folder, fields, **settings):
+    """An AssertionError in a cell is a split that trains, and is wrong."""
+    return run_ranks(2, _cells, folder, fields, settings, timeout=300)[0]
+
+
+def fields_of(model_type):
+    return run_ranks(1, tiny_fields, model_type, init_group=False)[0]
