@@ -125,6 +125,13 @@ def without_float8_wrapper(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def float8_grouped_mm(rows: Tensor, weights: Tensor, offs: Tensor) -> Tensor:
+    """As torch's grouped_mm. torchao has it only as a prototype."""
+    from torchao.prototype.moe_training import _to_fp8_rowwise_then_scaled_grouped_mm as kernel
+
+    return kernel(rows, weights, offs, rows.dtype, pad_token_groups_for_grouped_mm=False)
+
+
 def is_strided(placement: Placement) -> bool:
     return isinstance(placement, _StridedShard)
 

@@ -3,7 +3,8 @@
 import argparse
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import fields
 
 from flame.config.consistency import check_consistency
@@ -14,7 +15,7 @@ from flame.config.schema import JobConfig
 from flame.config.writing import to_toml
 from flame.errors import FlameError, UserError
 from flame.families.checks import check_heads, check_split
-from flame.families.family import FAMILIES
+from flame.families.derived import Axis
 from flame.families.model_config import read_model_fields
 from flame.families.shape import Shape, is_described
 from flame.task_definition import require_feature
@@ -36,11 +37,20 @@ def main(argv: list[str]) -> int:
     cluster = Hardware(**{field.name: getattr(arguments, field.name) for field in fields(Hardware)})
     require_feature(config.job.task, "language_model", "flame plan")
     check_consistency(config)
-    shape = _shape(config)
+    if config.lora.rank:
+        raise UserError(
+            "flame plan has no estimates for LoRA. Those for --lora.rank 0 are an upper bound."
+        )
+    if config.optimizer.name == "Muon":
+        logger.info("The estimates are AdamW's. Muon keeps less state, and takes longer a step.")
+    shape, faults = shape_of(config, min(cluster.gpus, cluster.gpus_per_node))
+    for axis, fault in faults.items():
+        if axis != "expert":
+            logger.info("No layout has %s parallelism: %s.", axis, fault.rstrip("."))
     for notice in config.notices:
         logger.info("%s", notice)
     rows = _global_rows(config, cluster.gpus)
-    estimates = search(config, shape, rows, cluster)
+    estimates = search(config, shape, rows, cluster, faults)
     if not estimates:
         raise UserError(
             f"No layout shares a global batch of {rows} rows of {config.training.seq_len} tokens "
@@ -56,6 +66,7 @@ def main(argv: list[str]) -> int:
         f"{cluster.memory_gib:g} GiB, {rows} rows of {config.training.seq_len} tokens a step.",
         f"{fitting} of {len(estimates)} layouts fit in {USABLE_MEMORY:.0%} of the memory."
         + (" --all lists them all." if len(shown) < len(estimates) else ""),
+        _duration(config, shape, rows, cluster, arguments.mfu),
         "",
         *table(shown, _as_given(config, shape, cluster)),
         "",
@@ -83,9 +94,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--gpus", type=count, required=True, metavar="N", help="GPUs in all.")
     add("--memory", type=number, required=True, dest="memory_gib", metavar="GiB", help="Of a GPU.")
     add("--all", action="store_true", help="List every layout.")
+    add("--mfu", type=_positive(float, 1), default=0.4, help="For the duration. Default: 0.4.")
     for name, kind, text in (
         ("gpus_per_node", count, "GPUs in a node; also the largest tensor-parallel degree tried."),
         ("tflops", number, "TFLOP/s that a GPU sustains."),
+        ("peak_tflops", number, "The TFLOP/s that --mfu is a share of."),
         ("node_gb_s", number, "GB/s that a GPU sends within its node."),
         ("network_gb_s", number, "GB/s that a GPU sends to other nodes."),
     ):
@@ -103,28 +116,50 @@ def _positive(kind: type, most: float) -> Callable[[str], float]:
             value = 0
         if not (0 < value <= most and math.isfinite(value)):
             wanted = f"a whole number from 1 to {most}" if kind is int else "a plain number above 0"
+            wanted += " and up to 1" * (most == 1)
             raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
         return value
 
     return read
 
 
-def _shape(config: JobConfig) -> Shape:
+def shape_of(config: JobConfig, tensor_degree: int) -> tuple[Shape, Mapping[Axis, str]]:
+    """And why the model cannot have some axes. Any but a described family is built, and run."""
     model_fields = read_model_fields(config.model)
-    if not is_described(model_fields):
-        raise UserError(
-            f"flame plan has no estimates for a {model_fields['model_type']} model, only for "
-            f"{', '.join(FAMILIES)} and fla's transformer. `flame bench` measures any model."
-        )
-    if config.lora.rank:
-        raise UserError(
-            "flame plan has no estimates for LoRA. Those for --lora.rank 0 are an upper bound."
-        )
-    if config.optimizer.name == "Muon":
-        logger.info("The estimates are AdamW's. Muon keeps less state, and takes longer a step.")
-    shape = Shape.from_fields(model_fields)
-    check_heads(shape)
-    return shape
+    if is_described(model_fields):
+        check_heads(shape := Shape.from_fields(model_fields))
+        return shape, {}
+    from flame.models.sizes import measure_config
+
+    return measure_config(model_fields, config, tensor_degree)
+
+
+def _duration(config: JobConfig, shape: Shape, rows: int, cluster: Hardware, mfu: float) -> str:
+    training = config.training
+    speed = (
+        cluster.gpus * cluster.peak_tflops * 1e12 * mfu / shape.flops_per_token(training.seq_len)
+    )
+    tokens = training.steps * rows * training.seq_len
+    hours = tokens / speed / 3600
+    return (
+        f"At {mfu:.0%} MFU: {speed:,.0f} tokens/s, so {hours / 24:,.1f} days and "
+        f"{hours * cluster.gpus:,.0f} GPU-hours for {tokens:,} tokens."
+    )
+
+
+def warn_if_too_large(config: JobConfig, gpus: int, memory_gib: float) -> None:
+    """For a job that has estimates."""
+    if config.job.task != "causal_lm" or config.lora.rank or recomputes_per_weight_pass(config):
+        return
+    with suppress(UserError):
+        shape, _ = shape_of(config, 1)
+        found = estimate(PlacedJob.of(config, shape, gpus), Hardware(gpus, memory_gib))
+        if found.memory.peak > memory_gib * GIB:
+            logger.warning(
+                "The job needs about %.0f GiB on a GPU, so it will not fit in %g GiB. "
+                "`flame plan --gpus %d --memory %g` lists the layouts that do.",
+                *(found.memory.peak / GIB, memory_gib, gpus, memory_gib),
+            )
 
 
 def _global_rows(config: JobConfig, gpus: int) -> int:

@@ -76,6 +76,7 @@ class Shape:
     qk_norm: bool
     # What the tensor-parallel degree must divide, by its name.
     split_sizes: tuple[tuple[str, int], ...]
+    is_described: bool = True
     experts: int = 0
     experts_per_token: int = 0
     # The share of block_parameters that is theirs.

@@ -113,7 +113,7 @@ class _WithLoss(torch.autograd.Function):
 
 
 def _count_tokens(experts: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    hidden, choices, weights = [*args, *kwargs.values()]
+    hidden, choices, weights = args + tuple(kwargs.values())
     zeros, flat = experts.tally.counts, choices.flatten().long()
     counts = torch.zeros_like(zeros, dtype=torch.long).scatter_add_(0, flat, torch.ones_like(flat))
     return (hidden, choices, _WithLoss.apply(weights, (zeros * counts).sum())), {}

@@ -129,7 +129,9 @@ def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn
     is_matrix = isinstance(module, nn.Linear | nn.Embedding) and name == "weight"
     if not is_matrix and parameter.numel() <= LARGEST_KEPT_PARAMETER:
         return None
-    return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+    blank: Any = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+    blank._is_hf_initialized = True  # Pretending to fill it would take most of a build's time.
+    return blank
 
 
 def _note_self_initialised(parent: nn.Module, name: str, module: nn.Module | None) -> None:

@@ -21,6 +21,8 @@ from flame.errors import UserError
 from flame.families.fla import MODEL_TYPE as FLA_TRANSFORMER
 from flame.families.fla import stock_parameter_name
 from flame.models.build import auto_class, stored_names
+from flame.models.conversion import Found, Shape, converted
+from flame.models.experts import fused_experts
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +31,6 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 # Older models saved these buffers, which are now computed.
 _COMPUTED_BUFFERS = re.compile(r"\.(inv_freq|position_ids|attn\.bias|masked_bias)$")
 _UNREADABLE = (OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError)
-
-Shape = tuple[int, ...]
 
 
 class PretrainedWeights(Mapping[str, torch.Tensor]):
@@ -57,8 +57,8 @@ def open_pretrained(
 ) -> Mapping[str, torch.Tensor]:
     """Every name of `model.state_dict()`, in the dtype and with the vocabulary of `source`.
 
-    Safetensors files are read a tensor at a time. Where transformers converts a model's weights on
-    loading, as it does for experts, or the files are not safetensors, the whole model is loaded.
+    Safetensors files are read a tensor at a time. Where transformers converts a dense model's
+    weights on loading, or the files are not safetensors, the whole model is loaded.
     """
     try:
         fields = read_json(source, "config.json") or {}
@@ -66,7 +66,9 @@ def open_pretrained(
             raise UserError(f"{source} is quantized. Start from its unquantized weights.")
         files = _safetensors_files(source)
         if files and not get_model_conversion_mapping(model, add_legacy=False):
-            found = _found_in_files(files, model)
+            found = _best_spelling(_in_files(files), model)
+        elif files and fused_experts(model):
+            found = converted(_in_files(files), model)
         elif fields.get("model_type") == FLA_TRANSFORMER and not files:
             found = _found_in_fla_pickle(source, model)
         else:
@@ -110,9 +112,6 @@ def find_file(source: str, name: str) -> Path | None:
     return Path(path) if path else None
 
 
-Found = dict[str, tuple[Shape, Callable[[], torch.Tensor]]]
-
-
 def read_json(source: str, name: str) -> dict | None:
     path = find_file(source, name)
     return json.loads(path.read_bytes()) if path else None
@@ -144,11 +143,8 @@ def _headers(files: list[Path]) -> Iterator[tuple[Path, str, Shape, str]]:
                 yield path, key, tuple(view.get_shape()), view.get_dtype()
 
 
-def _found_in_files(files: list[Path], model: PreTrainedModel) -> Found:
-    stored: Found = {
-        key: (shape, partial(_read_tensor, p, key)) for p, key, shape, _ in _headers(files)
-    }
-    return _best_spelling(stored, model)
+def _in_files(files: list[Path]) -> Found:
+    return {key: (shape, partial(_read_tensor, p, key)) for p, key, shape, _ in _headers(files)}
 
 
 def _found_in_fla_pickle(source: str, model: PreTrainedModel) -> Found:

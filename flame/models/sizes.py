@@ -1,15 +1,21 @@
 """The Shape of a derived family's model, counted on the model itself."""
 
+import copy
 import math
 import re
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
-from flame.families.derived import Attention, BlockKind, DerivedFamily
+from flame.config.schema import JobConfig
+from flame.errors import UserError
+from flame.families.derived import Attention, Axis, BlockKind, DerivedFamily
 from flame.families.shape import Shape
+from flame.models.build import build_on_meta, hf_config
+from flame.models.derive import derive_family
 from flame.models.experts import fused_experts, has_experts
+from flame.models.libraries import import_custom, package_of
 from flame.models.mixers import LINEAR
 
 # A mixer's attributes that count heads.
@@ -54,9 +60,36 @@ def measure(model: Any, family: DerivedFamily) -> Shape:
         block_matrix_parameters=(dense + used) // layers,
         qk_norm=any("q_norm" in name for name, _ in blocks.named_modules()),
         split_sizes=tuple(sizes.items()),
+        is_described=False,
         experts=experts[0][0].num_experts if experts else 0,
         experts_per_token=experts[0][1].experts_per_token if experts else 0,
         expert_parameters=routed // layers,
+    )
+
+
+def measure_config(
+    fields: dict[str, Any], job: JobConfig, tensor_degree: int
+) -> tuple[Shape, dict[Axis, str]]:
+    """With no tokenizer and no rank. Also returns the family's faults."""
+    if job.experimental.custom_model_path:
+        import_custom(job.experimental.custom_model_path)
+    config = hf_config(fields, job.model)
+
+    def build(config: PretrainedConfig, attention: str | None) -> PreTrainedModel:
+        trusted = job.model.trust_remote_code
+        return build_on_meta(copy.deepcopy(config), trusted, attn_implementation=attention)
+
+    fault = "fla's layers do not run on a CPU"
+    if package_of(type(config)) != "fla":
+        model, family = build(config, None), derive_family(build, config, tensor_degree)
+        if is_measurable(model, family):
+            return measure(model, family), family.faults
+        fault = (
+            "its experts are of a make of their own" if family.kinds else family.faults["tensor"]
+        )
+    raise UserError(
+        f"There are no estimates for this {config.model_type} model: {fault}. "
+        "`flame bench` measures any model."
     )
 
 

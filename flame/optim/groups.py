@@ -44,6 +44,13 @@ def named(groups: Iterable[Group]) -> dict[str, Tensor]:
     return {n: p for g in groups for n, p in zip(g["param_names"], g["params"], strict=True)}
 
 
+def without(groups: Iterable[Group], names: Collection[str]) -> list[Group]:
+    kept = [
+        (group, {n: p for n, p in named([group]).items() if n not in names}) for group in groups
+    ]
+    return [g | {"params": list(own.values()), "param_names": list(own)} for g, own in kept if own]
+
+
 def require_matches(config: OptimizerConfig, names: list[str]) -> None:
     """`names` are those of every pipeline stage's parameters that train."""
     left = names

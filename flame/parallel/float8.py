@@ -11,6 +11,8 @@ from flame.config.layout import Layout
 from flame.config.schema import Float8Config
 from flame.errors import UserError
 from flame.models.assembly import Assembly
+from flame.models.experts import fused_experts
+from flame.parallel.float8_experts import convert_experts
 from flame.parallel.mesh import Mesh
 from flame.torch_compat import compile_every_cast
 
@@ -34,6 +36,14 @@ def convert_model(model: Assembly, config: Float8Config, mesh: Mesh) -> bool:
         # https://github.com/pytorch/pytorch/issues/150859
         compile_every_cast()
     _report(model.root, left_out, mesh.layout.tensor)
+    if experts := [part for block in blocks for part in fused_experts(block).values()]:
+        fault = convert_experts(experts, config, mesh.device)
+        logger.info(
+            "Float8 is %s.",
+            f"not used in the experts: {fault}"
+            if fault
+            else "used in the experts too, with row-wise scales",
+        )
     return gathers
 
 

@@ -161,6 +161,7 @@ def _embed(embedding: Any, placement: Placement, ids: Tensor) -> Tensor:
     with with_parameters(embedding, {"weight": rows}):
         found = type(embedding).forward(embedding, own_ids * is_here) * is_here[..., None]
     summed = DTensor.from_local(found, weight.device_mesh, [Partial()], run_check=False)
-    # Of whole rows, each rank goes on with its own tokens.
-    partly = [Partial()] if placement.is_replicate() else None
-    return summed.redistribute(placements=[placement]).to_local(grad_placements=partly)
+    if not placement.is_replicate():
+        return summed.redistribute(placements=[placement]).to_local()
+    # Each rank goes on with its own tokens. Not a view, which the model may change in place.
+    return summed.full_tensor(grad_placements=[Partial()]).clone()

@@ -56,6 +56,11 @@ def own_gradients(argv, weights):
     return {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
 
 
+def tolerance(gradients):
+    """A recurrence's decay gets its gradient as a difference of long sums, in one process too."""
+    return 1e-4 if any(name.endswith("A_log") for name in gradients) else 1e-5
+
+
 def _step(argv):
     """The whole model's weights and gradients, on every rank."""
     preflight(load_config(argv), 2)
@@ -89,7 +94,7 @@ def _cells(folder, fields, settings):
             if is_packed not in expected:
                 expected[is_packed] = own_gradients(argv, weights)
             try:
-                assert_gradients_match(gradients, expected[is_packed])
+                assert_gradients_match(gradients, expected[is_packed], tolerance(gradients))
             except AssertionError as error:
                 cells[column] = error
         return True

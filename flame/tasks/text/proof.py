@@ -56,7 +56,8 @@ class Proof:
             check_split(self.derived.shape, self.training.seq_len, parallelism)
         if fault := self._fault(self.derived, mesh, parallelism):
             raise UserError(self._explain(axes, fault, parallelism))
-        gc.collect()  # The real model needs the trial's memory.
+        if mesh.device.type == "cuda":  # FSDP has reference cycles, which hold the trial's memory.
+            gc.collect()
         logger.info(
             "Proven in %.1f s: %s parallelism gives the gradients of the model's own forward.",
             time.monotonic() - began,

@@ -17,13 +17,14 @@ def saved_by_block(job: PlacedJob) -> float:
     # The gate and the up projection, and in eager mode the gate's activation and the product.
     # Float8 keeps its casts of the linears' inputs.
     remakes_inputs = is_compiled and not job.config.uses_float8
-    mlp = shape.mlp * (4 - is_compiled - remakes_inputs)
+    mlp = shape.mlp * (4 if job.layout.expert > 1 else 4 - is_compiled - remakes_inputs)
     normed = 2 * shape.hidden + shape.qk_norm * (shape.query_width + shape.kv_width)
     split = (size * (queries + keys + mlp) + norm * normed) * job.tokens / job.layout.tensor
     # The inputs of attention and of the MLP are gathered from all tensor-parallel ranks. If they
     # need not be, compiled code makes them again.
     inputs = 2 * job.hidden_bytes * (job.layout.tensor > 1 or not remakes_inputs)
-    return split + inputs + job.casts_directly * job.block_parameters * size
+    # Experts keep each token as it comes to them, and as it leaves.
+    return split + inputs + 2 * job.routed_bytes + job.casts_directly * job.block_parameters * size
 
 
 def saved_by_recomputed_block(job: PlacedJob) -> float:
@@ -58,6 +59,7 @@ def saved_by_loss(job: PlacedJob) -> float:
 def in_backward_of_block(job: PlacedJob) -> float:
     """All of a block's values, kept or recomputed, and the gradients within its MLP."""
     gradients = 2 * job.shape.mlp * job.tokens * job.compute_bytes / job.layout.tensor
+    gradients += 2 * job.routed_bytes
     return saved_by_block(job) + gradients + 2 * job.hidden_bytes / job.layout.tensor
 
 

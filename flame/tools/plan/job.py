@@ -55,6 +55,7 @@ class PlacedJob:
         config = self.config
         offloads = config.training.enable_cpu_offload or config.activation_offload.mode == "full"
         is_small = self.layout.world_size == 1 and self.shape.parameters <= MOST_CAST_PARAMETERS
+        is_small = is_small and self.shape.is_described
         return is_small and self.compute_bytes < FLOAT32 and not (offloads or config.uses_float8)
 
     @property
@@ -71,6 +72,30 @@ class PlacedJob:
     def block_parameters(self) -> float:
         """On one tensor-parallel rank, before FSDP."""
         return self.shape.block_parameters / self.layout.tensor
+
+    @property
+    def expert_parameters(self) -> float:
+        """Of a block's experts, those that one rank computes with."""
+        return self.shape.expert_parameters / self.layout.expert
+
+    @property
+    def dense_parameters(self) -> float:
+        return self.block_parameters - self.shape.expert_parameters / self.layout.tensor
+
+    @property
+    def gathered_parameters(self) -> float:
+        """Of a block, as FSDP gathers it."""
+        return self.dense_parameters + self.expert_parameters
+
+    @property
+    def expert_shards(self) -> int:
+        """The ranks that FSDP shards an expert over."""
+        return self.layout.expert_ranks // self.layout.expert
+
+    @property
+    def routed_bytes(self) -> float:
+        """Of the copies of a microbatch's hidden states that go to experts."""
+        return self.shape.experts_per_token * self.hidden_bytes / self.layout.tensor
 
     @property
     def head_parameters(self) -> float:
@@ -158,3 +183,7 @@ class PipelineRank:
     @property
     def parameters(self) -> float:
         return self.blocks * self.job.block_parameters + self.end_parameters
+
+    @property
+    def gathered_parameters(self) -> float:
+        return self.blocks * self.job.gathered_parameters + self.end_parameters

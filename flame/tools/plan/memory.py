@@ -47,7 +47,7 @@ def _gathered(rank: PipelineRank, blocks_at_work: int) -> float:
     job = rank.job
     if not job.uses_fsdp:
         return 0
-    block = job.block_parameters * job.gathered_block_bytes
+    block = job.gathered_parameters * job.gathered_block_bytes
     if job.reshards and job.layout.pipeline == 1:
         return blocks_at_work * block + job.head_parameters * job.compute_bytes
     return rank.blocks * block + rank.end_parameters * job.compute_bytes
@@ -68,13 +68,15 @@ def _in_one_backward(rank: PipelineRank) -> Iterator[_Moment]:
         saved = activations.saved_by_blocks(job, blocks) + activations.saved_by_loss(job)
         yield _Moment(_gathered(rank, 1), 0, saved + activations.loss_scratch(job))
 
-    block = job.block_parameters
+    block = job.gathered_parameters
     # FSDP holds the buffer of one block's reduction while the next block works.
     buffer = block * job.reduce_bytes * (job.uses_fsdp and job.layout.pipeline == 1)
     is_first_gradient = job.batch.accumulation == 1 and job.layout.pipeline == 1
     for index in {*blocks[:2], *blocks[-2:]}:
         done = blocks.stop - 1 - index
-        gradients = head_gradient + is_first_gradient * done * block * job.shard_bytes
+        gradients = (
+            head_gradient + is_first_gradient * done * job.block_parameters * job.shard_bytes
+        )
         earlier = activations.saved_by_blocks(job, range(blocks.start, index))
         weights = _gathered(rank, 1 if index == 0 else 2)
         weights -= is_reduced_first * head * job.compute_bytes
@@ -116,7 +118,10 @@ def _backlogs(rank: PipelineRank) -> Iterator[tuple[float, float]]:
         # Whole gradients pile up from the first backward pass on. If no forward pass was left
         # to follow it, one microbatch fewer is in flight by then.
         freed = by_stage[-1] if ahead >= count * stages else 0
-        yield max(others - freed, 0) + buffers, reduced + job.reduce_bytes * rank.parameters
+        yield (
+            max(others - freed, 0) + buffers,
+            reduced + job.reduce_bytes * rank.gathered_parameters,
+        )
 
 
 def _while_reducing(rank: PipelineRank) -> Iterator[_Moment]:
@@ -131,12 +136,12 @@ def _while_reducing(rank: PipelineRank) -> Iterator[_Moment]:
     elif job.layout.pipeline == 1:
         # A tied head stays gathered, and its gradient whole, until the embedding's is done. The
         # two are added up into a third.
-        buffer = max(job.head_parameters, job.block_parameters) * job.reduce_bytes
-        whole = max(3 * head + job.block_parameters * job.reduce_bytes, head + buffer)
+        buffer = max(job.head_parameters, job.gathered_parameters) * job.reduce_bytes
+        whole = max(3 * head + job.gathered_parameters * job.reduce_bytes, head + buffer)
         waiting = job.shard_bytes * job.head_parameters * (job.batch.accumulation == 1)
         yield _Moment(head, shards - waiting + whole, 0)
     else:
-        unit = max(job.block_parameters, job.head_parameters * bool(rank.end_parameters))
-        whole = job.reduce_bytes * (rank.parameters + unit)
+        unit = max(job.gathered_parameters, job.head_parameters * bool(rank.end_parameters))
+        whole = job.reduce_bytes * (rank.gathered_parameters + unit)
         reduced = shards if job.batch.accumulation > 1 else job.shard_bytes * unit
         yield _Moment(_gathered(rank, 0) - unit * job.compute_bytes, whole + reduced, 0)

@@ -1,12 +1,13 @@
 """Every layout of a job on a cluster, each with the settings that suit it best."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from flame.config.layout import DEGREE_KEYS, Layout, divisors
 from flame.config.schema import JobConfig, ParallelismConfig, PipelineSchedule, RecomputeConfig
 from flame.errors import UserError
-from flame.families.checks import check_split
+from flame.families.checks import check_split, split_axes
 from flame.families.shape import Shape
 from flame.tools.plan.job import PlacedJob
 from flame.tools.plan.memory import Memory, estimate_memory
@@ -33,10 +34,20 @@ class Estimate:
     seconds: float
     fits: bool
 
-    @property
-    def order(self) -> tuple[bool, float]:
-        """What fits comes first, by speed; the rest follows by how nearly it fits."""
-        return not self.fits, self.seconds if self.fits else self.memory.peak
+
+def ranked(estimates: Sequence[Estimate]) -> list[Estimate]:
+    """What fits comes first, by speed. Among equals, and the rest, the smaller peak comes first."""
+    fastest = fastest_of(estimates)
+
+    def place(option: Estimate) -> tuple[float, float]:
+        return round(option.seconds / fastest, 2) if option.fits else math.inf, option.memory.peak
+
+    return sorted(estimates, key=place)
+
+
+def fastest_of(estimates: Sequence[Estimate]) -> float:
+    fitting = [option for option in estimates if option.fits]
+    return min((option.seconds for option in fitting or estimates), default=1)
 
 
 def estimate(job: PlacedJob, cluster: Hardware) -> Estimate:
@@ -54,7 +65,13 @@ def estimate(job: PlacedJob, cluster: Hardware) -> Estimate:
     )
 
 
-def search(config: JobConfig, shape: Shape, global_rows: int, cluster: Hardware) -> list[Estimate]:
+def search(
+    config: JobConfig,
+    shape: Shape,
+    global_rows: int,
+    cluster: Hardware,
+    ruled_out: Collection[str] = (),
+) -> list[Estimate]:
     """The best first. All train on the same global batch, so they differ only in speed."""
     config = replace(config, training=replace(config.training, global_batch_size=global_rows))
     found = []
@@ -63,10 +80,11 @@ def search(config: JobConfig, shape: Shape, global_rows: int, cluster: Hardware)
             options = [
                 option
                 for parallelism in _ways_to_split(config, shape, layout)
+                if split_axes(parallelism).keys().isdisjoint(ruled_out)
                 for option in _options(config, parallelism, shape, layout, global_rows, cluster)
             ]
-            found += sorted(options, key=lambda option: option.order)[:1]
-    return sorted(found, key=lambda option: option.order)
+            found += ranked(options)[:1]
+    return ranked(found)
 
 
 def _layouts(cluster: Hardware) -> Iterator[Layout]:
@@ -88,9 +106,10 @@ def _ways_to_split(config: JobConfig, shape: Shape, layout: Layout) -> Iterator[
         disable_loss_parallel=given.disable_loss_parallel and layout.tensor > 1,
         enable_async_tensor_parallel=given.enable_async_tensor_parallel and layout.tensor > 1,
     )
-    ways = [base]
+    degrees = divisors(math.gcd(layout.expert_ranks, shape.experts or 1))
+    ways = [replace(base, expert_parallel_degree=degree) for degree in degrees]
     if layout.context > 1:
-        ways.append(replace(base, context_parallel_rotate_method="ulysses"))
+        ways += [replace(way, context_parallel_rotate_method="ulysses") for way in ways]
     if layout.pipeline > 1:
         interleaved: PipelineSchedule = "Interleaved1F1B"
         ways += [replace(way, pipeline_parallel_schedule=interleaved) for way in ways]

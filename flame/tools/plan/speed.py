@@ -23,6 +23,8 @@ class Hardware:
     tflops: float = 500.0
     node_gb_s: float = 300.0
     network_gb_s: float = 40.0
+    # What MFU is a share of: dense bfloat16.
+    peak_tflops: float = 989.0
 
     def seconds_to_send(self, size: float, ranks: int, stride: int) -> float:
         """Within a group of `ranks` that lie `stride` apart."""
@@ -31,6 +33,11 @@ class Hardware:
             # A ring leaves a node through the network cards of all its ranks there.
             speed = min(speed, self.network_gb_s * max(self.gpus_per_node // stride, 1))
         return size / (speed * 1e9)
+
+    def seconds_to_exchange(self, size: float, ranks: int) -> float:
+        """An all-to-all among neighbours, which unlike a ring sends most of it to other nodes."""
+        away = max(1 - self.gpus_per_node / ranks, 0)
+        return size * max(1 / self.node_gb_s, away / self.network_gb_s) / 1e9
 
 
 def step_seconds(rank: PipelineRank, traffic: Traffic, cluster: Hardware) -> float:
@@ -42,12 +49,14 @@ def step_seconds(rank: PipelineRank, traffic: Traffic, cluster: Hardware) -> flo
         compute
         + cluster.seconds_to_send(traffic.tensor, layout.tensor, 1)
         + cluster.seconds_to_send(traffic.context, layout.context, layout.tensor)
+        + cluster.seconds_to_exchange(traffic.expert, layout.expert)
         + cluster.seconds_to_send(traffic.pipeline, layout.pipeline, stage_ranks)
     )
-    hops = 8 * (layout.tensor - 1) + 2 * (layout.context - 1)
+    hops = 8 * (layout.tensor - 1) + 2 * (layout.context - 1) + 4 * (layout.expert - 1)
     busy += job.microbatches * rank.blocks * hops * HOP_SECONDS
 
     weights = cluster.seconds_to_send(traffic.shard, job.weight_ranks, layout.tensor)
+    weights += cluster.seconds_to_send(traffic.expert_shard, job.expert_shards, layout.expert)
     weights += cluster.seconds_to_send(traffic.replicate, layout.replicate, inner * layout.shard)
     hops = 3 * job.batch.accumulation * (job.weight_ranks - 1) + 2 * (layout.replicate - 1)
     weights += rank.blocks * hops * HOP_SECONDS

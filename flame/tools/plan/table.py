@@ -2,23 +2,23 @@
 
 from collections.abc import Sequence
 
-from flame.tools.plan.search import Estimate
+from flame.tools.plan.search import Estimate, fastest_of
 
 GIB = 2**30
 HEADER = (
-    *("fits", "rep", "shard", "cp", "tp", "pp", "rows", "recompute"),
+    *("fits", "rep", "shard", "cp", "tp", "pp", "ep", "rows", "recompute"),
     *("weights", "grads", "optim", "activ", "peak", "sent", "time", ""),
 )
 LEGEND = (
-    "rep, shard, cp, tp, pp: the mesh (u: ulysses; i: interleaved). rows: of a microbatch.",
+    "rep to ep: the degrees (u: ulysses; i: interleaved). rows: of a microbatch.",
     "weights to peak: GiB on the fullest GPU; the parts are not all at their largest at once.",
-    "sent: GiB that a GPU sends in a step. time: a rough step time, against the first row's.",
+    "sent: GiB that a GPU sends in a step. time: a rough step time, against the fastest.",
 )
 
 
 def table(estimates: Sequence[Estimate], own: Estimate | None) -> list[str]:
     """`own` is the job as it was given."""
-    fastest = estimates[0].seconds
+    fastest = fastest_of(estimates)
     rows = [HEADER, *((*_cells(estimate, fastest), "") for estimate in estimates)]
     if own is not None:
         rows.append((*_cells(own, fastest), "as given"))
@@ -39,6 +39,7 @@ def _cells(estimate: Estimate, fastest: float) -> tuple[str, ...]:
         f"{layout.context}{'u' * job.trades_heads}",
         str(layout.tensor),
         f"{layout.pipeline}{'i' * is_interleaved}",
+        str(layout.expert),
         str(job.batch.microstep_rows // job.batch.pipeline_microbatches),
         recompute.mode
         if recompute.mode != "selective"

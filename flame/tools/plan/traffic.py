@@ -1,8 +1,8 @@
 """The bytes that one rank sends in a step, along each axis of the mesh."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
-from flame.tools.plan.job import PipelineRank
+from flame.tools.plan.job import PipelineRank, PlacedJob
 
 
 @dataclass(frozen=True)
@@ -12,14 +12,18 @@ class Traffic:
     context: float
     tensor: float
     pipeline: float
+    # The experts' weights, and the tokens that go to them.
+    expert_shard: float
+    expert: float
 
     @property
     def total(self) -> float:
-        return self.replicate + self.shard + self.context + self.tensor + self.pipeline
+        return sum(astuple(self))
 
 
 def estimate_traffic(rank: PipelineRank) -> Traffic:
-    return Traffic(_replicate(rank), _shard(rank), _context(rank), _tensor(rank), _pipeline(rank))
+    axes = (_replicate, _shard, _context, _tensor, _pipeline, _expert_shard, _expert)
+    return Traffic(*(along(rank) for along in axes))
 
 
 def _ring(ranks: int) -> float:
@@ -38,18 +42,36 @@ def _replicate(rank: PipelineRank) -> float:
 def _shard(rank: PipelineRank) -> float:
     job = rank.job
     head = rank.is_last * job.head_parameters * job.compute_bytes
-    units = rank.blocks * job.block_parameters * job.gathered_block_bytes
-    units += rank.has_own_embedding * job.head_parameters * job.compute_bytes
-    # Resharded weights are gathered again for each backward pass that follows a forward pass.
-    gathers = 1 + job.reshards * job.batch.pipeline_microbatches
-    kept = (job.reshards and job.layout.pipeline == 1) * job.block_parameters  # The last block.
-    microstep = (
-        gathers * units
-        - kept * job.gathered_block_bytes
-        + head
-        + rank.parameters * job.reduce_bytes
-    )
+    embedding = rank.has_own_embedding * job.head_parameters * job.compute_bytes
+    ends = _gathers(job) * embedding + head + rank.end_parameters * job.reduce_bytes
+    microstep = _of_blocks(rank, job.dense_parameters) + ends
     return job.batch.accumulation * _ring(job.weight_ranks) * microstep
+
+
+def _gathers(job: PlacedJob) -> int:
+    """Resharded weights are gathered again for each backward pass that follows a forward pass."""
+    return 1 + job.reshards * job.batch.pipeline_microbatches
+
+
+def _of_blocks(rank: PipelineRank, parameters: float) -> float:
+    """To gather and reduce this many of each block's, in a microstep."""
+    job = rank.job
+    kept = job.reshards and job.layout.pipeline == 1  # The last block.
+    gathered = (_gathers(job) * rank.blocks - kept) * job.gathered_block_bytes
+    return parameters * (gathered + rank.blocks * job.reduce_bytes)
+
+
+def _expert_shard(rank: PipelineRank) -> float:
+    job = rank.job
+    microstep = _of_blocks(rank, job.expert_parameters)
+    return job.batch.accumulation * _ring(job.expert_shards) * microstep
+
+
+def _expert(rank: PipelineRank) -> float:
+    """Tokens go and return in each pass. Their routing is taken to be even."""
+    job = rank.job
+    exchanges = 2 * (2 * rank.blocks + rank.recomputed_blocks)
+    return job.microbatches * exchanges * _ring(job.layout.expert) * job.routed_bytes
 
 
 def _context(rank: PipelineRank) -> float:

@@ -48,14 +48,21 @@ def save_figure(histories: Sequence[History], file: IO[bytes], format: str) -> N
 @matplotlib.rc_context(_STYLE)
 def draw(histories: Sequence[History]) -> Figure:
     notes = _difference_lines(histories)
-    figure = Figure(figsize=(13, 7.2 + 0.17 * len(notes)), layout="constrained")
-    loss, validation, rate, norm, speed, mix = figure.subplots(2, 3).flat
-    curves = (
+    has_experts = any(np.isfinite(history.training["expert_load"]).any() for history in histories)
+    rows = 2 + has_experts
+    figure = Figure(figsize=(13, 3.6 * rows + 0.17 * len(notes)), layout="constrained")
+    loss, validation, rate, norm, speed, mix, *experts = figure.subplots(rows, 3).flat
+    curves = [
         (loss, "loss", "Training loss"),
         (rate, "lr", "Learning rate"),
         (norm, "grad_norm", "Gradient norm"),
         (speed, "tokens_per_s", "Tokens a second"),
-    )
+    ]
+    if has_experts:
+        experts.pop().remove()
+        curves.append((experts[0], "expert_load", "Busiest expert's tokens over the mean"))
+        curves.append((experts[1], "idle_experts", "Idle experts"))
+        experts[1].yaxis.set_major_formatter(PercentFormatter(1))
     for axes, key, title in curves:
         axes.set_title(title)
         for index, history in enumerate(histories):
@@ -63,12 +70,13 @@ def draw(histories: Sequence[History]) -> Figure:
             _mark_events(axes, history, index, with_skips=axes in (loss, norm))
     _fit_loss_axis(loss, histories)
     _scale_norm_axis(norm, histories)
-    rate.set_ylim(bottom=0)
+    for axes in (rate, *experts):
+        axes.set_ylim(bottom=0)
     speed.set_ylim(0, speed.get_ylim()[1] * 1.05)
     speed.yaxis.set_major_formatter(FuncFormatter(_tick))
     _validation(validation, histories)
 
-    by_tokens = [loss, validation, rate, norm, speed]
+    by_tokens = [loss, validation, rate, norm, speed, *experts]
     if len(histories) == 1:
         _mix_over_time(mix, histories[0])
         by_tokens.append(mix)

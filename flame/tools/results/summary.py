@@ -29,6 +29,7 @@ def _describe(history: History) -> str:
     rows = [
         ("loss", _training_loss(history)),
         *_validation(history),
+        ("experts", _experts(history)),
         ("speed", _speed(history)),
         ("data", _mix(history)),
         (
@@ -62,6 +63,12 @@ def _validation(history: History) -> list[tuple[str, str]]:
         if np.isfinite(loss := lines["val_sources", name, "loss"][-1]):
             rows.append(("", f"{loss:.4f} on {name}"))
     return rows
+
+
+def _experts(history: History) -> str:
+    load, idle = (history.training[key][-1] for key in ("expert_load", "idle_experts"))
+    text = f"the busiest has {load:.2f} times the mean load, and {idle:.0%} are idle"
+    return text if np.isfinite(load) else ""
 
 
 def _speed(history: History) -> str:

@@ -41,6 +41,8 @@ def cut_down(config: JobConfig, world_size: int, model_fields: dict[str, Any]) -
         config,
         model=model,
         validation=ValidationConfig(),
+        # Balancing by the last step's counts adds nothing to a first step.
+        moe=replace(config.moe, aux_loss_coef=None, z_loss=0.0),
         parallelism=replace(
             parallelism,
             pipeline_parallel_split_points=(),
@@ -94,6 +96,8 @@ def _model_changes(fields: dict[str, Any], layers: int, length: int) -> dict[str
     if kinds := fields.get("layer_types"):
         # Every kind of layer, as far as there is room.
         changes["layer_types"] = (list(dict.fromkeys(kinds)) * layers)[:layers]
+    if fields.get("first_k_dense_replace"):  # Otherwise no layer with experts would be left.
+        changes["first_k_dense_replace"] = 1
     if window := fields.get("sliding_window"):
         changes["sliding_window"] = min(window, max(1, length // 4))
     return changes | _without_noise(fields)
