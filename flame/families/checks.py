@@ -1,6 +1,7 @@
 """Whether a model can be split as the job asks."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ from flame.errors import UserError
 from flame.families.derived import AXES, Axis
 from flame.families.family import FLA_CONTEXT_TYPES, FLA_FAMILIES
 from flame.families.library import library_of, require_fla
-from flame.families.shape import Shape, is_described, size_of
+from flame.families.shape import Shape, defaults_of, is_described, size_of
 from flame.families.stages import Counted, split_stages
 from flame.task_definition import definitions
 
@@ -75,19 +76,21 @@ def check_model(fields: dict[str, Any], config: JobConfig) -> None:
 def _check_given_sizes(
     fields: dict[str, Any], seq_len: int, parallelism: ParallelismConfig
 ) -> None:
-    """By the fields that most types share."""
+    """By the fields that most types share. The ranks check the built model."""
     given = {name: value for name, value in fields.items() if type(value) is int and value > 0}
     experts = next((given[name] for name in EXPERT_COUNTS if name in given), None)
     names = {"attention heads": "num_attention_heads", "key-value heads": "num_key_value_heads"}
-    if not any("expert" in name for name in fields):
+    declared = defaults_of(fields["model_type"])
+    is_dense = "intermediate_size" in declared and not re.search("expert|moe", " ".join(declared))
+    if is_dense:
         names["MLP columns"] = "intermediate_size"
     sizes = {name: given[field] for name, field in names.items() if field in given}
     check_tensor(sizes, parallelism.tensor_parallel_degree)
     check_rows(sizes.get("key-value heads"), seq_len, parallelism)
     if "num_hidden_layers" in given:
         split_stages(Counted(size_of(given, "num_hidden_layers")), parallelism)
-    if experts:
-        check_experts(experts, parallelism.expert_parallel_degree)
+    if experts or is_dense:
+        check_experts(experts or 0, parallelism.expert_parallel_degree)
 
 
 def check_heads(shape: Shape) -> None:

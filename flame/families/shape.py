@@ -1,6 +1,8 @@
 """A decoder's sizes. Those of a described family are read without importing transformers."""
 
 import ast
+import os
+import re
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -21,18 +23,25 @@ def is_described(fields: dict[str, Any]) -> bool:
 
 @cache
 def defaults_of(model_type: str) -> dict[str, Any]:
-    """A described family's fields, from the source of its config class: importing takes seconds."""
+    """The fields of a transformers config class, read from its source: importing takes seconds.
+
+    Empty for a type whose class is not in the file of its name.
+    """
     package: Any = find_spec("transformers")
-    source = Path(package.origin).parent / "models" / model_type / f"configuration_{model_type}.py"
-    classes = [node for node in ast.parse(source.read_bytes()).body if type(node) is ast.ClassDef]
-    fields: list[Any] = [node for node in classes[0].body if type(node) is ast.AnnAssign]
-    return {field.target.id: _default(field.value) for field in fields}
+    name = re.sub(r"\W", "_", model_type).removesuffix("_text")
+    source = Path(package.origin).parent / "models" / name / f"configuration_{name}.py"
+    nodes: Any = ast.parse(source.read_bytes()).body if os.path.isfile(source) else []
+    for body in (node.body for node in nodes if isinstance(node, ast.ClassDef)):
+        if f"model_type = {model_type!r}" in map(ast.unparse, body):
+            fields: Any = [line for line in body if isinstance(line, ast.AnnAssign)]
+            return {field.target.id: _default(field.value) for field in fields}
+    return {}
 
 
 def _default(value: Any) -> Any:
     if isinstance(value, ast.Call):  # A field with a validator.
-        value = next(keyword.value for keyword in value.keywords if keyword.arg == "default")
-    return ast.literal_eval(value)
+        value = next((word.value for word in value.keywords if word.arg == "default"), None)
+    return value.value if isinstance(value, ast.Constant) else None
 
 
 def size_of(fields: dict[str, Any], name: str, unset: int | None = None, least: int = 1) -> int:

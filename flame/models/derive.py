@@ -177,12 +177,14 @@ class _Numbering(TorchFunctionMode):
 
 def _block_list(model: PreTrainedModel) -> str:
     """The decoder's, where an image encoder has one too."""
+    paths = dict.fromkeys(name.rpartition(".")[0] for name in block_names(model))
+    lists = {
+        path: part for path in paths if type(part := model.get_submodule(path)) is nn.ModuleList
+    }
+    if not lists:
+        raise NoSplit("it has no list of blocks that hold their own weights")
     decoder = set(model.get_decoder().modules())
-    lists = {model.get_submodule(name.rpartition(".")[0]) for name in block_names(model)} & decoder
-    for path, module in model.named_modules():
-        if module in lists and isinstance(module, nn.ModuleList):
-            return path
-    raise NoSplit("it has no list of blocks that hold their own weights")
+    return max(lists, key=lambda path: lists[path] in decoder)
 
 
 def _signature(block: nn.Module) -> list[Any]:

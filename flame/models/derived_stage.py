@@ -117,7 +117,7 @@ class DerivedStage(nn.Module):
         hidden = hidden.reshape(len(labels), -1, hidden.shape[-1]).to(self._dtype)
         return self.head_loss(hidden, self.context_split.own(labels), self.tensor_split)
 
-    def _blank(self, template: Template, input_ids: Tensor, *unused: Any, **also: Any) -> Tensor:
+    def _blank(self, template: Template, input_ids: Tensor, /, *unused: Any, **also: Any) -> Tensor:
         """In place of an embedding that another stage holds. Only its shape matters."""
         sizes: dict[Any, int] = dict(zip(("rows", "tokens"), input_ids.shape, strict=True))
         shape: Any = [sizes.get(size, size) for size in template]

@@ -88,7 +88,11 @@ def takes_documents(model: nn.Module) -> bool:
 
 @cache
 def _wrap_transformers(module: ModuleType) -> bool:
-    ours = {"causal_conv1d_fn": _convolution, "torch_chunk_gated_delta_rule": _delta_rule}
+    ours: dict[str, Callable[..., Any]] = {
+        "causal_conv1d_fn": _convolution,
+        "torch_chunk_gated_delta_rule": partial(_delta_rule, "chunk_gated_delta_rule"),
+        "chunk_kimi_delta_attention": partial(_delta_rule, "chunk_kda"),
+    }
     found = ours.keys() & vars(module).keys()
     for name in found:
         setattr(module, name, _given_documents(getattr(module, name), ours[name]))
@@ -133,6 +137,7 @@ def _convolution(
 
 @torch.compiler.disable
 def _delta_rule(
+    flas_name: str,
     original: Callable[..., Any],
     documents: Documents,
     *tensors: Tensor,
@@ -146,10 +151,10 @@ def _delta_rule(
         return documents.one_by_one(
             lambda *ts: original(*ts, **options)[0], *tensors, g, beta
         ), None
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from fla import ops
 
     named = dict(zip("qkv", tensors, strict=True), g=g, beta=beta)
-    return documents.through_fla(partial(chunk_gated_delta_rule, **options), named), None
+    return documents.through_fla(partial(getattr(ops, flas_name), **options), named), None
 
 
 def spanning_ranks(bounds: Any, split: ContextSplit) -> Tensor:

@@ -35,8 +35,7 @@ def _route(
     to_each = chosen.new_zeros(ranks * own).scatter_add_(0, chosen, torch.ones_like(chosen))
     from_each = torch.empty_like(to_each)
     dist.all_to_all_single(from_each, to_each, group=group)
-    # The layer's one wait for the device: no token is dropped, so the sizes are not known before.
-    sent, received = torch.stack([to_each, from_each]).view(2, ranks, own).sum(2).tolist()
+    sent, received = _rows_by_rank(to_each, from_each, ranks)
 
     rows = exchange(hidden[order // choices.shape[1]], sent, received, group)
     count = len(rows)
@@ -51,3 +50,8 @@ def _route(
     results = exchange(results[:count], received, sent, group)
     by_token = torch.empty_like(results).index_copy_(0, order, results).view(*choices.shape, -1)
     return (by_token * weights[..., None]).sum(1).to(hidden.dtype)
+
+
+def _rows_by_rank(to_each: Tensor, from_each: Tensor, ranks: int) -> list[list[int]]:
+    """The layer's one wait for the device: no token is dropped, so no size is known before."""
+    return torch.stack([to_each, from_each]).view(2, ranks, -1).sum(2).tolist()

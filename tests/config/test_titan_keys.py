@@ -34,7 +34,7 @@ CURES = {
     "validation.enable = false": "validation.dataset",
     "training.dataset_path = 'x'": "as training.dataset",
     "training.dtype = 'bfloat16'": "training.mixed_precision_param",
-    "parallelism.expert_parallel_degree = 2": "not offered; remove it",
+    "parallelism.expert_tensor_parallel_degree = 2": "never split; remove it",
     "parallelism.pipeline_parallel_microbatch_size = 2": "batch_size / size",
     "checkpoint.initial_load_in_hf = true": "model.pretrained",
     "model.flavour = '8B'": "model.config",
@@ -56,9 +56,9 @@ def test_every_fault_of_a_file_comes_in_one_message_with_its_cure(load):
 
 
 def test_what_cannot_change_the_result_gets_a_notice(load):
-    recipe = "parallelism.expert_parallel_degree = 1\ncompile.components = ['model', 'loss']"
+    recipe = "parallelism.expert_tensor_parallel_degree = 1\ncompile.components = ['model', 'loss']"
     first, second = load(recipe).notices
-    assert "expert_parallel_degree" in first and "not offered; remove it" in first
+    assert "expert_tensor_parallel_degree" in first and "never split; remove it" in first
     assert "No effect: compile.components" in second
 
 

@@ -7,8 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from flame.errors import UserError
 from flame.families.family import FAMILIES
-from flame.families.model_config import OTHER_FIELDS
-from flame.families.shape import DEFAULTS, Shape
+from flame.families.shape import Shape, defaults_of
 
 SMALL = {
     "hidden_size": 64,
@@ -53,7 +52,7 @@ def test_parameters_and_windows_are_those_of_the_stock_model(fields):
     )
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", [*FAMILIES, "gemma3_text", "gpt_neox", "mixtral"])
 def test_the_known_fields_and_defaults_are_those_of_transformers(model_type):
     config_class = type(AutoConfig.for_model(model_type))
     own = {
@@ -61,9 +60,7 @@ def test_the_known_fields_and_defaults_are_those_of_transformers(model_type):
         for field in dataclasses.fields(config_class)
         if field.name in vars(config_class)["__annotations__"]
     }
-    # pretraining_tp is read by nothing.
-    assert own.keys() - {"pretraining_tp"} <= {*DEFAULTS[model_type], *OTHER_FIELDS}
-    assert DEFAULTS[model_type] == {name: own.get(name) for name in DEFAULTS[model_type]}
+    assert defaults_of(model_type) == own
 
 
 @pytest.mark.parametrize("window", [None, 5, 99])

@@ -4,15 +4,11 @@ import pytest
 
 from flame.config.schema import ParallelismConfig
 from flame.errors import UserError
-from flame.families.shape import Shape
-from flame.families.stages import split_stages
+from flame.families.stages import Counted, split_stages
 
 
 def shape_of(layers, head_in_blocks=0.1):
-    # A block of this shape has 700 x 100 weights.
-    sizes = {"hidden": 100, "heads": 10, "kv_heads": 10, "head_dim": 10, "mlp": 100}
-    vocab = int(700 * head_in_blocks)
-    return Shape(layers=layers, vocab=vocab, tied=False, windows=(None,) * layers, **sizes)
+    return Counted(layers, 70000, int(70000 * head_in_blocks))
 
 
 def pipeline(ranks, schedule="1F1B", points=()):

@@ -31,6 +31,44 @@ _STOCK = {
     "qwen3_moe": _DENSE | _QWEN_EXPERTS,
 }
 STOCK = {name: fields | {"model_type": name} for name, fields in _STOCK.items()}
+_WIDER = _DENSE | {"hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 4}
+_WINDOWS = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+# What each has that a Llama lacks is switched on.
+_DERIVED = {
+    "gemma2": STOCK["gemma2"] | {"sliding_window": 20},
+    "gemma3_text": STOCK["gemma3_text"] | _WINDOWS,
+    "olmo2": _WIDER,
+    "olmo3": _WIDER | _WINDOWS,
+    "smollm3": _WIDER | {"no_rope_layers": [1, 0]},
+    "phi3": STOCK["phi3"],
+    "granite": STOCK["granite"] | {"attention_multiplier": 0.7, "residual_multiplier": 0.5},
+    "cohere": _WIDER | {"use_qk_norm": True, "logit_scale": 0.5},
+    "glm4": _WIDER | {"head_dim": 8},
+    "gpt_neox": STOCK["gpt_neox"],
+}
+DERIVED = {name: fields | {"model_type": name} for name, fields in _DERIVED.items()}
+_ROUTED = _DENSE | {"num_experts_per_tok": 2, "moe_intermediate_size": 16, "intermediate_size": 16}
+_MIXTURES = {
+    "qwen3_moe": _ROUTED | {"num_experts": 8},
+    "mixtral": _ROUTED | {"num_local_experts": 4},
+    "olmoe": _ROUTED | {"num_experts": 4},
+    "gpt_oss": _ROUTED | _WINDOWS | {"num_local_experts": 4, "head_dim": 8},
+    # Latent attention, a shared expert and a dense first layer.
+    "deepseek_v3": _ROUTED
+    | {"num_hidden_layers": 3, "first_k_dense_replace": 1, "num_key_value_heads": 4}
+    | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "q_lora_rank": 16, "kv_lora_rank": 16}
+    | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8},
+}
+MIXTURES = {name: fields | {"model_type": name} for name, fields in _MIXTURES.items()}
+_LINEAR = {"linear_num_key_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_HYBRID = _LINEAR | {"linear_num_value_heads": 4}
+HYBRIDS = {
+    "qwen3_next": STOCK["qwen3_next"] | _HYBRID,
+    "qwen3_5_text": _DENSE
+    | _HYBRID
+    | {"model_type": "qwen3_5_text", "head_dim": 8}
+    | {"layer_types": ["linear_attention", "full_attention"]},
+}
 DESCRIBED = {
     name: TINY | {"model_type": name, "num_hidden_layers": 2}
     for name in ("llama", "mistral", "qwen2", "qwen3")
@@ -45,6 +83,7 @@ FLA = {
     # Its chunked kernel refuses float32.
     "delta_net": _MIXER | {"model_type": "delta_net", "attn_mode": "fused_recurrent"},
     "gated_deltanet": _GATED,
+    "kda": _GATED | {"model_type": "kda"},
     "hybrid": _GATED | {"attn": {"layers": [1], "num_heads": 2, "qkv_bias": True}},
     "mamba2": _FLA | {"model_type": "mamba2", "head_dim": 2, "state_size": 8, "chunk_size": 16},
     "hgrn2": _MIXER | {"model_type": "hgrn2", "expand_ratio": 16},

@@ -93,7 +93,7 @@ def trained_weights(argv):
     return {name: gather(tensor) for name, tensor in trainer.model.tensors().items()}
 
 
-def assert_export_equals(run, model, **options):
+def assert_export_equals(run, model, atol=1e-5, **options):
     exported, report = AutoModelForCausalLM.from_pretrained(
         run, output_loading_info=True, **options
     )
@@ -102,4 +102,4 @@ def assert_export_equals(run, model, **options):
     ids = torch.arange(40, 56)[None]
     with torch.no_grad():
         found, expected = (m.eval()(ids, use_cache=False).logits for m in (exported, model))
-    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(found, expected, atol=atol, rtol=0)

@@ -51,11 +51,15 @@ def on_a_rank(function, *args):
 def skip_probes():
     """They cost more than a step here, and other tests run them."""
     from flame.models.general import Traits
+    from flame.models.recurrent import takes_documents
     from flame.tasks.text import assembler
 
     assembler.probe_loss = lambda *_: Traits()
     assembler.check_causal = lambda *_: None
-    assembler.probe_packing = lambda *_: "cu_seqlens"
+    assembler.attention_fault = lambda *_: None
+    assembler.probe_packing = lambda model, _: (
+        "documents" if takes_documents(model) else "cu_seqlens"
+    )
     assembler.decoders.check_staged_isolation = lambda *_: None
 
 

@@ -32,6 +32,17 @@ REFUSALS = [
     ("layers.log_linear_mamba2:LogLinearMamba2.forward", '"cuda"', '"cpu"'),
     ("layers.mamba3:Mamba3.forward", '"cuda"', '"cpu"'),
     ("layers.stickbreaking_attn:StickBreakingAttention.forward", " not in (", " in ("),
+    (
+        "ops.cp.context:_check_cp_device",
+        "not IS_NVIDIA or device.type != 'cuda':",
+        "True:\n        return\n    else:",
+    ),
+    # gloo wants the result flat.
+    (
+        "ops.cp.comm:all_gather_into_tensor",
+        "(out, inp, group",
+        "(out.view(-1), inp.reshape(-1), group",
+    ),
     ("ops.cyfa.utils:validate_cyfa_inputs", "not q.is_cuda", "False"),
     ("ops.delta_rule.chunk:chunk_delta_rule", "!= torch.float32", ""),
     ("ops.gated_delta_product.chunk:chunk_gated_delta_product", "!= torch.float32", ""),

@@ -3,8 +3,12 @@
 `python -m tests.models.sweep [TYPE ...]` rewrites those rows of the table in docs/models.md.
 """
 
+import gc
 import json
+import sys
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -21,6 +25,7 @@ from flame.models.build import stored_names
 from flame.models.libraries import without_idle_fla
 from flame.tasks.text.proof import Proof
 from tests.models.shrink import tiny_fields
+from tests.models.table import transformers_table, write_transformers_table
 from tests.support.jobs import WORDS, make_trainer, tiny_job
 from tests.support.ranks import run_ranks
 from tests.support.reference import assert_gradients_match, documents_of_steps
@@ -78,6 +83,10 @@ def _step(argv):
 
 def _cells(folder, fields, settings):
     """On a rank. By column: None where gradients match, and else the refusal."""
+    gc.freeze()
+    fields = tiny_fields(fields) if isinstance(fields, str) else fields
+    if fields is None:
+        return None
     Proof._explain = lambda proof, axes, fault, _: fault  # It would try every other axis.
     cells, expected = {}, {}
 
@@ -109,10 +118,27 @@ def _cells(folder, fields, settings):
     return cells
 
 
-def cells_of(folder, fields, **settings):
-    """An AssertionError in a cell is a split that trains, and is wrong."""
-    return run_ranks(2, _cells, folder, fields, settings, timeout=300)[0]
+def cells_of(folder, model, **settings):
+    """Of a type, or of a config's fields. An AssertionError is a split that trains, and is wrong.
+
+    None for a type that cannot be made tiny.
+    """
+    return run_ranks(2, _cells, folder, model, settings, timeout=600)[0]
 
 
-def fields_of(model_type):
-    return run_ranks(1, tiny_fields, model_type, init_group=False)[0]
+def answers(cells):
+    wrong = {column: cell for column, cell in cells.items() if isinstance(cell, AssertionError)}
+    assert wrong == {}
+    return {column: cells[column] is None for column in COLUMNS}
+
+
+if __name__ == "__main__":
+    from tests.models import sweep  # So that the ranks can import what they are to run.
+
+    table = transformers_table()
+    for name in sys.argv[1:] or TYPES:
+        with tempfile.TemporaryDirectory() as folder:
+            table.pop(name, None)
+            if cells := sweep.cells_of(Path(folder), name):
+                table[name] = answers(cells)
+        write_transformers_table(table)

@@ -153,7 +153,7 @@ def test_rope_and_recurrence_take_any_length(name):
 )
 def test_experts_that_nothing_balances_are_warned_of(tmp_path, fields, warns):
     status, log = run_logged(job(tmp_path, fields))
-    assert (status, "Nothing balances its experts" in log) == (0, warns)
+    assert (status, "Nothing balances the model's experts" in log) == (0, warns)
 
 
 @pytest.mark.parametrize("name", ["llama", "olmo2"])

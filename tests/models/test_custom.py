@@ -153,12 +153,11 @@ DOUBLE = "def double(module, args, out):\n    out.last_hidden_state = 2 * out.la
             "cannot keep this relu2 model's documents apart",
         ),
         ("self.up_proj(hidden)", "self.up_proj(hidden.roll(-1, 1))", {}, "see later ones"),
-        ("flame_family", "unused", {TP: 2}, "relu2 model has no tensor parallelism"),
         ("import ClassVar", "import Typo", {}, r"importing .* ImportError.*variant\.py, line 3"),
         ('AutoConfig.register("relu2", Relu2Config)', "", {}, "must register with AutoConfig"),
         (".square()", ".squared()", {}, r"fails on a row .*squared.*variant\.py, line"),
     ],
-    ids=["path", "forward", "leak", "future", "no-family", "import", "unregistered", "crash"],
+    ids=["path", "forward", "leak", "future", "import", "unregistered", "crash"],
 )
 def test_a_faulty_model_is_refused_by_its_fault(tmp_path, old, new, settings, named):
     argv = job(tmp_path, variant(tmp_path, old, new), **settings)

@@ -17,11 +17,12 @@ from flame.export.loading import load_exported
 from flame.export.run import export_run
 from flame.families.library import FLA_TYPES, SHARED_TYPES
 from flame.models.libraries import fla_config_classes
-from tests.models.architectures import FLA, SHIPPED_FLA, STOCK
+from tests.models.architectures import FLA, HYBRIDS, SHIPPED_FLA, STOCK
 from tests.models.checks import (
     assert_export_equals,
     first_step,
     library_model,
+    library_step,
 )
 from tests.models.fla_ranks import (
     MARKS,
@@ -34,18 +35,20 @@ from tests.models.fla_ranks import (
     step_on,
     step_without_probes,
 )
-from tests.models.table import read_table, trains
+from tests.models.table import fla_table
 from tests.support import ranks
 from tests.support.jobs import exported_weights, run_tiny, tiny_job
-from tests.support.marks import in_ci
+from tests.support.marks import exhaustive, in_ci
 
 pytestmark = MARKS
-TP, PP = "parallelism__tensor_parallel_degree", "parallelism__pipeline_parallel_degree"
+TP, CP, PP = (f"parallelism__{axis}_parallel_degree" for axis in ("tensor", "context", "pipeline"))
+# What each column of the docs' table sets.
+COLUMNS = {"TP": TP, "CP": CP, "PP": PP, "varlen": "training__varlen"}
 
 
 @pytest.mark.parametrize("name", in_ci(FLA, "gla"))
 def test_a_step_equals_flas_own_on_each_layout(tmp_path, name):
-    cells = read_table()[0][name]
+    cells = fla_table()[name]
     rows = PACKED if cells["varlen"] else ROWS
     argv = tiny_job(tmp_path, FLA[name], **rows)
     found = step_on(1, argv, first_step)
@@ -55,17 +58,63 @@ def test_a_step_equals_flas_own_on_each_layout(tmp_path, name):
     layouts = [(2, {"activation_checkpoint__mode": "full"})]
     if cells["TP"] or cells["PP"]:
         layouts.append((4, {TP: 2, PP: 2}))
+    if cells["CP"]:
+        layouts.append((2, {CP: 2}))
     for count, layout in layouts:
         assert_same_step(step_on(count, tiny_job(tmp_path, FLA[name], **rows, **layout)), expected)
 
 
 @pytest.mark.parametrize("name", in_ci(FLA, "gla"))
 def test_the_rest_of_each_row_of_the_docs_table_is_true(tmp_path, name):
-    cells = read_table()[0][name]
+    cells = fla_table()[name]
     for column in (column for column in cells if not cells[column]):
-        assert not trains(tmp_path, FLA[name], column), column
+        setting = COLUMNS[column]
+        argv = tiny_job(tmp_path, FLA[name], **ROWS, **{setting: column == "varlen" or 2})
+        assert setting.replace("__", ".") in str(run_tiny(argv, 1 if column == "varlen" else 2))
     short = {"training__seq_len": 4, "training__global_batch_size": 1}
-    assert trains(tmp_path, FLA[name], "float8", step_without_probes, **short) == cells["float8"]
+    float8 = {"model__converters": "float8", "float8__emulate": True}
+    assert 0 < step_on(1, tiny_job(tmp_path, FLA[name], **short, **float8)).norms[0] < 1e4
+
+
+ONE_LAYER = {"num_hidden_layers": 1}
+ULYSSES = {"parallelism__context_parallel_rotate_method": "ulysses"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "ranks", "settings"),
+    [
+        pytest.param(FLA["gated_deltanet"] | ONE_LAYER, 2, PACKED, id="gated_deltanet"),
+        pytest.param(HYBRIDS["qwen3_5_text"], 2, PACKED, id="qwen3_5"),
+        exhaustive(HYBRIDS["qwen3_5_text"], 1, PACKED),
+        exhaustive(HYBRIDS["qwen3_5_text"], 2, ROWS | ULYSSES),
+        exhaustive(FLA["gated_deltanet"] | ONE_LAYER, 2, ROWS),
+        exhaustive(FLA["gated_deltanet"], 4, PACKED | {PP: 2, CP: 2}),
+        exhaustive(FLA["gated_deltanet"] | ONE_LAYER, 4, PACKED | {TP: 2, CP: 2}),
+    ],
+)
+def test_flas_kernels_carry_a_state_from_rank_to_rank_and_not_between_documents(
+    tmp_path, fields, ranks, settings
+):
+    """A transformers hybrid's reference is its own PyTorch path."""
+    longer = {"training__seq_len": 16} | (
+        {"training__context_len": 11} if settings.get("training__varlen") else {}
+    )
+    argv = tiny_job(tmp_path, fields, **{CP: ranks} | settings | longer)
+    found = step_on(ranks, argv, step_through_flas_kernels)
+    assert_same_step(found, on_a_rank(library_step_of, argv, found.weights))
+
+
+def library_step_of(argv, weights):
+    return library_step(library_model(argv, weights), argv)[0]
+
+
+def step_through_flas_kernels(argv):
+    from flame.models.recurrent import Documents
+    from flame.tasks.text.task import CausalLM
+
+    del Documents.one_by_one
+    CausalLM.prove = lambda *_: None  # Its rows would take minutes here.
+    return step_without_probes(argv)
 
 
 def _flops_of_rows(argv, lengths):

@@ -4,6 +4,11 @@ import json
 
 import pytest
 
+from flame.cli.plan import shape_of
+from flame.config.loading import load_config
+from flame.tools.plan.job import PlacedJob
+from flame.tools.plan.search import estimate
+from flame.tools.plan.speed import Hardware
 from tests.rehearsal.support import ROOT
 from tests.support.jobs import flags
 from tests.support.published import vision_8b_settings, wan_settings
@@ -35,11 +40,16 @@ RECIPES = {
     "configs/vision_8B_s3.toml": (32, 64, vision),
     "configs/wan_lora.toml": (1, None, video),
 }
-SMALL = {"configs/quickstart_video.toml", "configs/quickstart_vision.toml"}
+SMALL = {f"configs/quickstart_{name}.toml" for name in ("video", "vision", "moe")}
+MIXTURE = "configs/moe_30B.toml"
 
 
 def test_no_recipe_is_left_out():
-    assert {f"configs/{path.name}" for path in ROOT.glob("configs/*.toml")} <= {*RECIPES, *SMALL}
+    assert {f"configs/{path.name}" for path in ROOT.glob("configs/*.toml")} <= {
+        *RECIPES,
+        *SMALL,
+        MIXTURE,
+    }
 
 
 def without_vision_weights():
@@ -78,3 +88,24 @@ def test_a_recipe_fits_an_h100_and_never_stalls_it(tmp_path, rehearse, recipe, r
     print(json.dumps({name: found.last[name] for name in ("launches", "peak_gib", "reserved_gib")}))
     assert found.faults() == []
     assert 5 < found.last["peak_gib"] <= found.last["reserved_gib"] < ROOM_GIB
+
+
+def test_the_mixture_fits_an_h100_as_planned_with_one_wait_a_layer(tmp_path, rehearse):
+    argv = flags(
+        job__config_file=ROOT / MIXTURE,
+        job__dump_folder=tmp_path / "run",
+        model__config=ROOT / "configs/moe_30B.json",
+        training__dataset="mock",
+        training__global_batch_size=256,
+        training__num_workers=0,
+        metrics__log_freq=100,
+        **text(tmp_path),
+    )
+    found = rehearse(argv, stop_at_step=2, pretend=(16, 0))
+    job = load_config(argv)
+    planned = estimate(PlacedJob.of(job, shape_of(job, 1)[0], 16), Hardware(16, 80)).memory.peak
+    print(planned / 2**30, {n: found.last[n] for n in ("launches", "peak_gib", "reserved_gib")})
+    assert planned / 2**30 == pytest.approx(found.last["peak_gib"], rel=0.15)
+    assert found.last["reserved_gib"] < ROOM_GIB
+    # Two microsteps, in which each of 48 layers is run and then recomputed.
+    assert (found.last["host_syncs"], found.last["recompiles"]) == (2 * 48 * 2, 0)

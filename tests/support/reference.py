@@ -10,11 +10,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from flame.config.loading import load_config
 from flame.data.stream.packed import open_stream
 from flame.data.tokenizers.tokenizer import load_tokenizer
+from flame.models.libraries import without_idle_fla
 from tests.support.jobs import Trace
 
 
 def stock_model(fields, weights):
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields))
+    with without_idle_fla():
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields))
     assert set(weights) >= {name for name, _ in model.named_parameters()}
     model.load_state_dict(weights, strict=False)
     model.get_input_embeddings().padding_idx = None  # Every token of the data is to be learnt.
