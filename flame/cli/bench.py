@@ -107,7 +107,7 @@ def _groups(argv: list[str], arguments: argparse.Namespace) -> list[Group]:
     if not arguments.shapes or configs[0].profiling != ProfilingConfig():
         logger.info("flame bench leaves out metrics, validation, checkpoints and profiling.")
     if "h100" in bases and not gpus and not configs[0].job.dry_run:
-        raise UserError("The shape h100 needs a GPU. On a CPU, use wide, deep or packed.")
+        raise UserError("The shape h100 needs a GPU. On a CPU, use wide, deep, packed or moe.")
     return groups
 
 

@@ -1,3 +1,4 @@
+import re
 import shlex
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from flame.engine.preflight import preflight
 from flame.errors import FlameError, UserError
 
 JOB = "--job.config_file configs/llama_8B_float8.toml"
-MESH = ("rep", "shard", "cp", "tp", "pp")
+MESH = ("rep", "shard", "cp", "tp", "pp", "ep")
 
 
 @pytest.fixture
@@ -44,6 +45,7 @@ def mesh_of(row):
         (f"{JOB} --training.global_batch_size 96", 12, 24),
         (f"{JOB} --network-gb-s 1", 32, 40),
         ("--job.config_file configs/llama_8B_128k.toml", 16, 80),
+        ("--job.config_file configs/moe_30B.toml", 16, 80),
     ],
 )
 def test_the_output_is_a_recipe_for_the_same_job_on_the_first_rows_layout(
@@ -74,14 +76,41 @@ def test_every_layout_is_listed_once_and_marked_by_its_peak(plan):
     assert all((row["fits"] == "yes") == (float(row["peak"]) <= 0.9 * 32) for row in rows)
     times = [float(row["time"]) for row in rows if row["fits"] == "yes"]
     assert times == sorted(times)
+    peaks = [float(row["peak"]) for row in rows if row["fits"] == "yes"]
+    assert len(set(times)) < len(times)
+    assert list(zip(times, peaks, strict=True)) == sorted(zip(times, peaks, strict=True))
+
+
+def test_the_duration_follows_from_the_stated_mfu(plan):
+    (line,) = [
+        text for text in plan(f"{JOB} --gpus 8 --memory 80 --mfu 0.5").splitlines() if "MFU" in text
+    ]
+    _, speed, days, hours, tokens = (
+        float(n.replace(",", "")) for n in re.findall(r"\d[\d,.]*\d", line)
+    )
+    # 7.505B weights that a token is multiplied by, and 32 layers that see 4,096.5 keys on average.
+    flops = 6 * 7_504_658_432 + 12 * 32 * 4096 * 4096.5
+    assert speed == pytest.approx(8 * 989e12 * 0.5 / flops, rel=1e-4)
+    assert tokens == 50000 * 512 * 8192
+    assert (days, hours) == pytest.approx(
+        (tokens / speed / 86400, 8 * tokens / speed / 3600), rel=5e-3
+    )
+
+
+def test_an_axis_that_a_model_cannot_have_is_left_out(plan, caplog):
+    caplog.set_level("INFO")
+    opt = "--model.overrides.model_type opt --model.overrides.hidden_size 256"
+    rows = rows_of(plan(f"{JOB} --gpus 8 --memory 80 --all {opt}"))
+    assert {row["tp"] for row in rows} == {"1"} and "2" in {row["pp"] for row in rows}
+    assert "No layout has tensor parallelism: its fc1" in caplog.text
 
 
 def test_the_best_layout_answers_to_the_hardware(plan):
     small = rows_of(plan("--job.config_file flame/models/fla.toml --gpus 8 --memory 80"))[0]
-    assert (mesh_of(small)[2:], small["recompute"]) == ((1, 1, 1), "none")
+    assert (mesh_of(small)[2:5], small["recompute"]) == ((1, 1, 1), "none")
     assert rows_of(plan(f"{JOB} --gpus 8 --memory 24"))[0]["recompute"] != "none"
     slow_network = rows_of(plan(f"{JOB} --gpus 32 --memory 80 --network-gb-s 1"))[0]
-    _, shard, context, tensor, _ = mesh_of(slow_network)
+    _, shard, context, tensor, *_ = mesh_of(slow_network)
     assert shard * context * tensor <= 8
 
 
@@ -96,7 +125,7 @@ def test_when_nothing_fits_the_table_is_shown_and_the_command_fails(plan, capsys
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--gpus 8 --model.overrides.model_type gpt2", "no estimates for a gpt2"),
+        ("--gpus 8 --model.overrides.model_type jetmoe", "no estimates for this jetmoe"),
         ("--gpus 8 --lora.rank 8", "no estimates for LoRA"),
         ("--gpus 37", "global_batch_size to 481 or 518"),
     ],

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from flame.cli.plan import shape_of
 from flame.config import reference
 from flame.config.loading import load_config
 from flame.config.schema import ModelConfig
@@ -61,6 +62,24 @@ def test_a_shipped_recipe_passes_the_checks_and_is_estimated_to_fit(recipe, gpus
     assert config.training.seq_len <= fields["max_position_embeddings"]
     job = PlacedJob.of(config, Shape.from_fields(fields), gpus)
     assert estimate(job, Hardware(gpus, memory_gib=79)).fits
+
+
+@pytest.mark.parametrize(
+    ("file", "all_and_active"),
+    [
+        ("moe_30B.json", (30_435_129_344, 2_993_160_192)),
+        ("quickstart_moe.json", (1_446_208, 527_488)),
+    ],
+)
+def test_a_shipped_mixture_has_its_known_size(file, all_and_active):
+    shape, faults = shape_of(load_config(["--model.config", f"configs/{file}"]), 2)
+    assert ((shape.parameters, shape.matrix_parameters), faults) == (all_and_active, {})
+
+
+@pytest.mark.parametrize(("file", "ranks"), [("moe_30B.toml", 16), ("quickstart_moe.toml", 2)])
+def test_a_shipped_mixture_passes_the_checks(file, ranks, tmp_path):
+    flags = ["--job.config_file", f"configs/{file}", "--job.dump_folder", str(tmp_path)]
+    preflight(load_config(flags), ranks)
 
 
 def test_the_manual_has_the_current_list_of_keys():

@@ -159,3 +159,30 @@ def test_varlen_is_given_what_its_documentation_asks_for(monkeypatch, window):
         for kernel in ("varlen", "eager")
     )
     torch.testing.assert_close(found, expected)
+
+
+@cases
+@pytest.mark.parametrize("window", [None, 50])
+@pytest.mark.parametrize(("softcap", "has_sinks"), [(1.5, False), (None, True), (1.5, True)])
+@pytest.mark.parametrize(
+    "kernel", ["by-document", "eager", pytest.param("flex", marks=pytest.mark.gpu)]
+)
+def test_a_soft_cap_and_sinks_are_as_written_out(kernel, softcap, has_sinks, queries, window):
+    def written_out(query, key, value, sinks, scale, dropout):
+        scores = query @ key.repeat_interleave(2, 1).mT * scale
+        weights = (softcap * (scores / softcap).tanh() if softcap else scores).exp()
+        weights = weights * dense_mask(queries, window)
+        total = weights.sum(-1, keepdim=True) + has_sinks * sinks.exp()[:, None, None]
+        return weights / total @ value.repeat_interleave(2, 1)
+
+    def through_kernel(query, key, value, sinks, **options):
+        output = attend(
+            query, key, value, softcap=softcap, sinks=sinks if has_sinks else None, **options
+        )
+        return output + 0 * sinks.sum()
+
+    device, sinks = "cuda" if kernel == "flex" else "cpu", torch.tensor([-1.0, 0.0, 1.0, 3.0])
+    attend = prepare_attention(kernel, visibility(queries, window, device))
+    found = with_gradients(through_kernel, [*tensors(queries, device), sinks.clone().to(device)])
+    expected = with_gradients(written_out, [*tensors(queries), sinks])
+    torch.testing.assert_close(found, expected, atol=3e-5, rtol=1e-5)

@@ -7,7 +7,7 @@ import gc
 import json
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import torch
@@ -28,7 +28,7 @@ from tests.models.shrink import tiny_fields
 from tests.models.table import transformers_table, write_transformers_table
 from tests.support.jobs import WORDS, make_trainer, tiny_job
 from tests.support.ranks import run_ranks
-from tests.support.reference import assert_gradients_match, documents_of_steps
+from tests.support.reference import assert_gradients_match, documents_of_steps, gradient_errors
 
 TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 AXES = {"TP": "tensor", "CP": "context", "PP": "pipeline", "EP": "expert"}
@@ -61,9 +61,20 @@ def own_gradients(argv, weights):
     return {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
 
 
-def tolerance(gradients):
-    """A recurrence's decay gets its gradient as a difference of long sums, in one process too."""
-    return 1e-4 if any(name.endswith("A_log") for name in gradients) else 1e-5
+def _mismatch(argv, weights, gradients, expected):
+    """Within 1e-5, or as `flame verify` has it, within 3 times what rounding does to one process."""
+    with suppress(AssertionError):
+        return assert_gradients_match(gradients, expected)
+    nudged = {
+        name: weight.nextafter(torch.randn_like(weight) * torch.inf).where(weight != 0, 0)
+        for name, weight in weights.items()
+        if weight.is_floating_point()
+    }
+    noise = max(gradient_errors(own_gradients(argv, weights | nudged), expected).values())
+    try:
+        assert_gradients_match(gradients, expected, min(3 * noise, 1e-3))
+    except AssertionError as error:
+        return error
 
 
 def _step(argv):
@@ -81,7 +92,7 @@ def _step(argv):
     return [first | second for first, second in zip(*trainer.world.share(own), strict=True)]
 
 
-def _cells(folder, fields, settings):
+def _cells(folder, fields, strict, settings):
     """On a rank. By column: None where gradients match, and else the refusal."""
     gc.freeze()
     fields = tiny_fields(fields) if isinstance(fields, str) else fields
@@ -102,10 +113,9 @@ def _cells(folder, fields, settings):
         if dist.get_rank() == 0:
             if is_packed not in expected:
                 expected[is_packed] = own_gradients(argv, weights)
-            try:
-                assert_gradients_match(gradients, expected[is_packed], tolerance(gradients))
-            except AssertionError as error:
-                cells[column] = error
+            if strict:
+                assert_gradients_match(gradients, expected[is_packed])
+            cells[column] = _mismatch(argv, weights, gradients, expected[is_packed])
         return True
 
     packs = attempt("varlen", True)
@@ -118,12 +128,12 @@ def _cells(folder, fields, settings):
     return cells
 
 
-def cells_of(folder, model, **settings):
+def cells_of(folder, model, strict=False, **settings):
     """Of a type, or of a config's fields. An AssertionError is a split that trains, and is wrong.
 
     None for a type that cannot be made tiny.
     """
-    return run_ranks(2, _cells, folder, model, settings, timeout=600)[0]
+    return run_ranks(2, _cells, folder, model, strict, settings, timeout=600)[0]
 
 
 def answers(cells):

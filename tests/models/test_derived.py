@@ -44,7 +44,7 @@ EVERY = DERIVED | HYBRIDS | MIXTURES
     in_ci(DERIVED | HYBRIDS, "gemma2", "olmo3", "phi3", "cohere", "gpt_neox", "qwen3_5_text"),
 )
 def test_each_axis_gives_the_gradients_of_documents_alone(tmp_path, name):
-    cells = cells_of(tmp_path, EVERY[name])
+    cells = cells_of(tmp_path, EVERY[name], strict=name in DERIVED)
     assert [cells[column] for column in ("varlen", "TP", "CP", "PP")] == [None] * 4
 
 

@@ -6,13 +6,14 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from flame.errors import UserError
 from flame.models.build import build_on_meta
 from flame.models.pretrained import open_pretrained
 from tests.checkpoint.support import assert_same
 from tests.export.support import FIELDS, FLA_FIELDS, stock_model, with_fla_names
+from tests.models.architectures import MIXTURES
 
 
 def weights_for(folder, kind="llama", **changes):
@@ -22,15 +23,28 @@ def weights_for(folder, kind="llama", **changes):
 
 def forbid_whole_loads(monkeypatch):
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", None)
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", None)
 
 
 @pytest.mark.parametrize("kind", FIELDS)
 def test_every_tensor_is_found(tmp_path, monkeypatch, kind):
     model = stock_model(kind).bfloat16()
     model.save_pretrained(tmp_path, max_shard_size="8KB")
-    if kind in ("llama", "tied", "gpt2"):
+    if kind in ("llama", "tied", "gpt2", "mixtral", "qwen3_moe"):
         forbid_whole_loads(monkeypatch)
     assert_same(weights_for(tmp_path, kind), dict(model.state_dict()))
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_experts_are_fused_in_the_order_of_their_numbers(tmp_path, monkeypatch, name):
+    many = {key: 12 for key in MIXTURES[name] if key.endswith("_experts")}
+    config = AutoConfig.for_model(**MIXTURES[name] | many)
+    model = AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(tmp_path, max_shard_size="40KB")
+    forbid_whole_loads(monkeypatch)
+    assert_same(
+        dict(open_pretrained(str(tmp_path), build_on_meta(config))), dict(model.state_dict())
+    )
 
 
 def test_flas_names_and_a_base_models_names_are_read_directly(tmp_path, monkeypatch):

@@ -44,6 +44,21 @@ def test_equals_the_muon_and_adamw_of_torch():
         assert (ours[name] - theirs[name]).norm() < 0.02 * (theirs[name] - start).norm()
 
 
+def test_each_expert_is_updated_as_torch_updates_a_matrix():
+    name, start = "layer.experts.up_proj", torch.randn(3, 24, 40)
+    gradient = torch.randn_like(start) * torch.tensor([1e-3, 1, 1e3])[:, None, None]
+    ours, theirs = start.clone().requires_grad_(), [m.clone().requires_grad_() for m in start]
+    for weight, own in zip([ours, *theirs], [gradient, *gradient], strict=True):
+        weight.grad = own.clone()
+    config = OptimizerConfig(name="Muon")
+    muon = Muon(parameter_groups({name: ours}, config), config)
+    muon.connect(lambda: None, torch.device("cpu"), torch.float32)
+    muon.step(0.1, None, torch.tensor(False))
+    torch.optim.Muon(theirs, 0.1, adjust_lr_fn="match_rms_adamw").step()
+    for found, expected, before in zip(ours, theirs, start, strict=True):
+        assert (found - expected).norm() < 0.02 * (expected - before).norm()
+
+
 def test_a_skipped_step_touches_nothing():
     weights = parameters()
     optimizer = optimizer_of(weights, torch.bfloat16)

@@ -1,11 +1,15 @@
+from functools import partial
+
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from flame.config.loading import load_config
 from flame.dtensors import local
 from flame.engine.preflight import preflight
 from flame.errors import UserError
+from flame.parallel import float8_experts
+from tests.models.architectures import MIXTURES
 from tests.support.jobs import (
     TINY,
     capture_log,
@@ -124,3 +128,25 @@ def test_the_head_and_misfit_sizes_are_left_out_and_named(tmp_path):
     assert converted == {"q_proj", "k_proj", "v_proj", "o_proj"}
     assert "output head" in line
     assert "mlp.down_proj (72 x 64)" in line
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 37])
+def test_experts_get_their_tokens_in_the_multiples_that_torchao_takes(monkeypatch, tokens):
+    def aligned_only(rows, weights, offs):
+        sizes = offs.diff(prepend=offs.new_zeros(1))
+        assert offs[-1] == len(rows) and (sizes > 0).all() and not (sizes % 16).any()
+        calls.append(len(rows))
+        return torch.nn.functional.grouped_mm(rows, weights, offs=offs)
+
+    def results(forward):
+        output = forward(hidden, choices, weights)
+        return output, torch.autograd.grad(output.sin().sum(), [hidden, *experts.parameters()])
+
+    monkeypatch.setattr(float8_experts, "float8_grouped_mm", aligned_only)
+    config = AutoConfig.for_model(**MIXTURES["qwen3_moe"])
+    experts, calls = AutoModelForCausalLM.from_config(config).model.layers[0].mlp.experts, []
+    hidden = torch.randn(tokens, 32, requires_grad=True)
+    weights, choices = torch.rand(tokens, 7).topk(3)  # The last expert gets none.
+    found = results(partial(float8_experts.in_float8, experts, experts.forward))
+    assert len(calls) == 2
+    torch.testing.assert_close(found, results(experts))

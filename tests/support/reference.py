@@ -81,13 +81,17 @@ def stock_training(model, argv, losses, lr_scales=None):
     return trace
 
 
-def assert_gradients_match(found, expected, tolerance=1e-5):
+def gradient_errors(found, expected):
     assert found.keys() == expected.keys(), found.keys() ^ expected.keys()
     whole = torch.stack([gradient.norm() for gradient in expected.values()]).norm()
-    errors = {
+    return {
         name: float((found[name] - gradient).norm() / max(gradient.norm(), 1e-3 * whole))
         for name, gradient in expected.items()
     }
+
+
+def assert_gradients_match(found, expected, tolerance=1e-5):
+    errors = gradient_errors(found, expected)
     wrong = {name: error for name, error in errors.items() if not error <= tolerance}
     assert wrong == {}, wrong
 

@@ -18,11 +18,11 @@ from tests.support.jobs import (
     TINY,
     exported_weights,
     make_trainer,
-    read_metrics,
     run_tiny,
     tiny_job,
     trace_job,
 )
+from tests.support.marks import in_ci
 from tests.support.ranks import run_ranks
 from tests.support.reference import (
     assert_same_training,
@@ -129,17 +129,22 @@ def test_pretrained_weights_are_kept_and_new_ids_get_their_mean(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_hub_model_starts_at_the_loss_that_transformers_gives_it(tmp_path):
+@pytest.mark.parametrize("axis", in_ci([None, "pipeline", "context"], "pipeline", "context"))
+def test_a_hub_model_starts_at_the_loss_that_transformers_gives_it(tmp_path, axis):
     name = "HuggingFaceTB/SmolLM2-135M"
     unset = {"model__config": None, "model__tokenizer_path": None}
     sizes = {"training__global_batch_size": 2, "training__steps": 1, "training__seq_len": 32}
-    argv = tiny_job(
-        tmp_path, model__pretrained=name, checkpoint__model_weights_only=True, **unset, **sizes
-    )
-    assert run_tiny(argv) == 0
+    layout = {f"parallelism__{axis}_parallel_degree": 2} if axis else {}
+    argv = tiny_job(tmp_path, model__pretrained=name, **unset, **sizes, **layout)
+    (loss, *_) = run_ranks(2 if axis else 1, _first_loss, argv, init_group=False)
     stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     expected = stock_loss(stock, next(documents_of_steps(argv, 1))).item()
-    assert read_metrics(tmp_path / "run")[0]["loss"] == pytest.approx(expected, rel=1e-5)
+    assert loss == pytest.approx(expected, rel=1e-5)
+
+
+def _first_loss(argv):
+    (report,) = make_trainer(argv).steps(1)
+    return report.loss.item()
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ PRESETS = {
     "wide": Preset(rows=8, length=512),
     "deep": Preset(rows=4, length=512),
     "packed": Preset(rows=1, length=8192, packed=True),
+    "moe": Preset(rows=8, length=512),
     "h100": Preset(rows=16, length=2048, compiled=True),
 }
 CPU_TIMING = Timing(warmup=1, rounds=5, steps=1)

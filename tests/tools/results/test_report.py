@@ -163,3 +163,17 @@ def test_a_finished_run_draws_itself_and_knows_of_its_restart(tmp_path):
     assert run_ranks(1, _train_as_a_rank, argv, init_group=False) == [0]
     assert imread(tmp_path / "run" / "report.png").std() > 0.05
     assert read_history(tmp_path / "run").restarts.tolist() == [2]
+
+
+def test_a_mixtures_load_is_drawn_and_summarised(tmp_path):
+    dense, mixture = make_run(tmp_path / "dense"), make_run(tmp_path / "mixture")
+    path = mixture / "metrics.jsonl"
+    path.write_text(
+        path.read_text().replace('"lr"', '"expert_load": 1.5, "idle_experts": 0.25, "lr"')
+    )
+    assert "Idle experts" not in panels(dense)
+    drawn = panels(dense, mixture)
+    assert set(drawn["Busiest expert's tokens over the mean"].lines[1].get_ydata()) == {1.5}
+    assert set(drawn["Idle experts"].lines[1].get_ydata()) == {0.25}
+    text = summarise([read_history(run) for run in (dense, mixture)])
+    assert text.count("the busiest has 1.50 times the mean load, and 25% are idle") == 1
