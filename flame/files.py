@@ -3,7 +3,12 @@
 import filecmp
 import itertools
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any, TypeVar
+
+# A Path, or a store's URL.
+PathLike = TypeVar("PathLike", bound=Any)
 
 
 def sync_path(path: Path) -> None:
@@ -25,10 +30,24 @@ def write_text_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def free_name(folder: Path, stem: str, suffix: str = "") -> Path:
+def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def files_below(folder: Path, names: Iterable[str]) -> list[str]:
+    """The files that have these names or are in folders that do, relative to `folder`."""
+    paths = (
+        path for name in names for path in (folder / name, *sorted((folder / name).rglob("*")))
+    )
+    return [str(path.relative_to(folder)) for path in paths if path.is_file()]
+
+
+def free_name(folder: PathLike, stem: str, suffix: str = "") -> PathLike:
     versions = itertools.chain([""], (f".v{n}" for n in itertools.count(2)))
     paths = (folder / f"{stem}{version}{suffix}" for version in versions)
-    return next(path for path in paths if not os.path.lexists(path))
+    return next(path for path in paths if not (path.is_symlink() or path.exists()))
 
 
 def is_same_file(first: Path, second: Path) -> bool:

@@ -5,7 +5,7 @@ import logging
 import shutil
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,15 @@ import torch
 import torch.distributed as dist
 
 from flame.checkpoint import folder as folders
-from flame.checkpoint.manifest import MODEL
+from flame.checkpoint import run_files
+from flame.checkpoint.manifest import MODEL, RUN, STATE, FileRecord
 from flame.checkpoint.matching import part_keys, require_same_shapes, weight_keys
 from flame.checkpoint.ranks import Ranks, explain
 from flame.checkpoint.reading import StoredTensors
 from flame.checkpoint.staging import Stager
 from flame.checkpoint.start import Start, find_start
-from flame.checkpoint.writing import Shards, Tensors, WritePlan, plan_writes, write_step
+from flame.checkpoint.store import Location, locate, store_of
+from flame.checkpoint.writing import Draft, Shards, Tensors, WritePlan, plan_writes, write_step
 from flame.config.checkpoint import CheckpointConfig
 from flame.errors import FlameError
 from flame.files import free_name
@@ -30,12 +32,16 @@ __all__ = ["Checkpointer", "Start"]
 
 logger = logging.getLogger(__name__)
 
+# In the run folder: where each rank makes a file before it uploads it.
+UPLOADS = ".uploads"
+
 
 class Checkpointer:
     """Methods are collective unless they say otherwise, and all ranks raise the same error.
 
     `tensors` is `{"model": {name: tensor}, "optimizer": {name: tensor}}`, the latter optional.
-    Each rank gives the tensors that it holds, plain or DTensor.
+    Each rank gives the tensors that it holds, plain or DTensor. Rank 0 calls `may_write` before it
+    begins a step and before it commits one, and that raises if it must not.
     """
 
     def __init__(
@@ -44,9 +50,11 @@ class Checkpointer:
         run_folder: Path,
         group: dist.ProcessGroup,
         timeout: timedelta,
+        may_write: Callable[[], None] = lambda: None,
     ) -> None:
         self.config = config
-        self.folder = run_folder / config.folder
+        self.folder = locate(config.folder, run_folder)
+        self._may_write = may_write
         self._run_folder = run_folder
         self._ranks = self._writers = Ranks(group)
         self._stager: Stager | None = None
@@ -158,27 +166,41 @@ class Checkpointer:
 
     def _write(self, step: int, plan: WritePlan, shards: Shards, state_json: str | None) -> None:
         began = time.monotonic()
-        partial = folders.partial_path(self.folder / f"step-{step}")
 
-        def commit() -> Path:
-            path = folders.commit(partial, step)
+        def begin() -> str:
+            self._may_write()
+            return folders.begin(self.folder, step).name
+
+        def finish(records: list[FileRecord]) -> Location:
+            if state_json is not None:
+                records.append(draft.write(STATE, "state", state_json.encode()))
+                files = {} if draft.local == draft.path else run_files.collect(self._run_folder)
+                records += [draft.write(name, RUN, content) for name, content in files.items()]
+            self._may_write()
+            draft.seal(records)
+            path = folders.commit(draft.path, step)
             folders.prune(self.folder, step, self.config.keep_latest_k)
             return path
 
-        if self._writers.rank == 0:
-            folders.remove_leftovers(self.folder)
-        path = write_step(partial, step, plan, shards, state_json, self._writers, commit)
+        path = self.folder / self._writers.on_first(f"save step {step} in {self.folder}", begin)
+        uploads = self._run_folder / UPLOADS / str(self._writers.rank)
+        draft = Draft(step, path, path if isinstance(path, Path) else uploads)
+        try:
+            path = write_step(draft, plan, shards, self._writers, finish)
+        finally:
+            shutil.rmtree(uploads, ignore_errors=True)
         logger.info("Saved %s in %.1f s.", path, time.monotonic() - began)
 
     def _shelve_after(self, step: int) -> None:
         """Set aside the future that a rewound run leaves, or a restart would resume from it."""
-        folders.remove_leftovers(self.folder)
+        store_of(self.folder).remove_leftovers(self.folder)
         later = [entry for entry in folders.own_entries(self.folder) if entry.step > step]
         if not later:
             return
         shelf = self.folder / folders.SUPERSEDED
-        shelf.mkdir(exist_ok=True)
-        if (metrics := self._run_folder / METRICS_FILE).exists():
+        # On an object store the steps hold their own metrics.
+        if isinstance(shelf, Path) and (metrics := self._run_folder / METRICS_FILE).exists():
+            shelf.mkdir(exist_ok=True)
             shutil.copyfile(metrics, free_name(shelf, metrics.stem, metrics.suffix))
         # The latest goes last: a kill in between leaves a run that resumes where it was.
         for entry in later:

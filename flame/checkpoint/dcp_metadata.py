@@ -3,6 +3,7 @@
 The names of torch's private classes that such a pickle holds are listed here and nowhere else.
 """
 
+import io
 import pickle
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.metadata import Metadata
 
+from flame.checkpoint.store import Location
 from flame.errors import UserError
 
 METADATA = ".metadata"
@@ -41,11 +43,11 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def read_metadata(folder: Path) -> Metadata:
+def read_metadata(folder: Location) -> Metadata:
     path = folder / METADATA
     if not path.is_file():
         raise UserError(f"{folder} is not a finished DCP checkpoint: it has no {METADATA} file.")
-    with open(path, "rb") as file:
+    with io.BytesIO(path.read_bytes()) as file:
         try:
             metadata = _MetadataUnpickler(file).load()
             if not isinstance(metadata, Metadata):

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Collection
-from pathlib import Path
 
 from flame.checkpoint.folder import step_path
 from flame.checkpoint.manifest import has_manifest
+from flame.checkpoint.store import Location
 from flame.errors import UserError
 
 FROZEN = "frozen"
@@ -22,7 +22,7 @@ def lacks_frozen(names: Collection[str]) -> bool:
     return any(name not in names for name in adapted)
 
 
-def find_frozen(step: Path) -> Path:
+def find_frozen(step: Location) -> Location:
     """The frozen weights that belong to a step's adapters."""
     path = step_path(step.resolve().parent / FROZEN, 0)
     if not has_manifest(path):
@@ -33,7 +33,7 @@ def find_frozen(step: Path) -> Path:
     return path
 
 
-def refuse_adapters(step: Path, names: Collection[str]) -> None:
+def refuse_adapters(step: Location, names: Collection[str]) -> None:
     if any(map(is_adapter, names)):
         raise UserError(
             f"{step} holds LoRA adapters. Set the lora keys as they were for it; or export "

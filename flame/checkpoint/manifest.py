@@ -2,20 +2,22 @@
 
 import errno
 import json
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
+from pathlib import PurePosixPath
 from typing import Any
 
 import xxhash
 
+from flame.checkpoint.bucket import MANIFEST
+from flame.checkpoint.store import Location, store_of
 from flame.errors import UserError
-from flame.files import sync_path
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
 STATE = "state.json"
-MODEL, OPTIMIZER = "model", "optimizer"
-_READ_BYTES = 4 << 20
+MODEL, OPTIMIZER, RUN = "model", "optimizer", "run"
+_READ_BYTES = 16 << 20
 
 
 class DamagedCheckpoint(UserError):
@@ -25,7 +27,7 @@ class DamagedCheckpoint(UserError):
 @dataclass(frozen=True)
 class FileRecord:
     name: str
-    part: str  # model, optimizer or state: a reader checks only the parts that it reads
+    part: str  # model, optimizer, state or run: a reader checks only the parts that it reads
     size: int
     xxh128: str
 
@@ -44,17 +46,24 @@ class Manifest:
         """Guards the manifest itself, and tells apart two checkpoints of one step."""
         return xxhash.xxh128_hexdigest(json.dumps(asdict(self), sort_keys=True).encode())
 
+    def to_bytes(self) -> bytes:
+        content = {"format_version": FORMAT_VERSION, "checksum": self.checksum, **asdict(self)}
+        return f"{json.dumps(content, indent=1)}\n".encode()
 
-def describe_file(folder: Path, name: str, part: str) -> FileRecord:
+
+def describe_file(folder: Location, name: str, part: str) -> FileRecord:
+    return _describe(name, part, store_of(folder).blocks(folder / name, _READ_BYTES))
+
+
+def _describe(name: str, part: str, blocks: Iterable[bytes]) -> FileRecord:
     digest, size = xxhash.xxh128(), 0
-    with open(folder / name, "rb") as file:
-        while block := file.read(_READ_BYTES):
-            digest.update(block)
-            size += len(block)
+    for block in blocks:
+        digest.update(block)
+        size += len(block)
     return FileRecord(name, part, size, digest.hexdigest())
 
 
-def find_damage(folder: Path, record: FileRecord) -> str | None:
+def find_damage(folder: Location, record: FileRecord) -> str | None:
     """What is wrong with one file, if anything."""
     try:
         size = (folder / record.name).stat().st_size
@@ -72,17 +81,11 @@ def find_damage(folder: Path, record: FileRecord) -> str | None:
     return None
 
 
-def has_manifest(folder: Path) -> bool:
+def has_manifest(folder: Location) -> bool:
     return (folder / MANIFEST).is_file()
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    content = {"format_version": FORMAT_VERSION, "checksum": manifest.checksum, **asdict(manifest)}
-    (folder / MANIFEST).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
-    sync_path(folder / MANIFEST)
-
-
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
         version = content["format_version"]
@@ -92,20 +95,30 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{FORMAT_VERSION}. Upgrade flame."
             )
         manifest = Manifest(content["step"], tuple(FileRecord(**f) for f in content["files"]))
-        if version == FORMAT_VERSION and content["checksum"] == manifest.checksum:
+        names = [PurePosixPath(file.name) for file in manifest.files]
+        escapes = any(name.is_absolute() or ".." in name.parts for name in names)
+        if version == FORMAT_VERSION and content["checksum"] == manifest.checksum and not escapes:
             return manifest
     except (ValueError, KeyError, TypeError):
         pass
     raise DamagedCheckpoint(f"{folder} is damaged: {MANIFEST} is corrupt.")
 
 
-def read_state(step_folder: Path) -> dict[str, Any] | None:
+def read_checked(folder: Location, record: FileRecord) -> bytes:
+    """The content of a small file."""
+    with suppress(OSError):
+        content = (folder / record.name).read_bytes()
+        if _describe(record.name, record.part, [content]) == record:
+            return content
+    damage = find_damage(folder, record) or f"{record.name} changed as it was read"
+    raise DamagedCheckpoint(f"{folder} is damaged: {damage}.")
+
+
+def read_state(step_folder: Location) -> dict[str, Any] | None:
     """The trainer's state, or None where the folder holds only weights to start from."""
     if not has_manifest(step_folder):
         return None
     for record in read_manifest(step_folder).files:
         if record.name == STATE:
-            if damage := find_damage(step_folder, record):
-                raise DamagedCheckpoint(f"{step_folder} is damaged: {damage}.")
-            return json.loads((step_folder / STATE).read_bytes())
+            return json.loads(read_checked(step_folder, record))
     return None

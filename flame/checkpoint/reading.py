@@ -1,21 +1,26 @@
 """Reading tensors from a DCP folder, on any layout. Nothing here is collective."""
 
+import io
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from flame.checkpoint.bucket import READERS
 from flame.checkpoint.dcp_metadata import read_metadata
+from flame.checkpoint.store import Location
+from flame.checkpoint.url import Url
+from flame.data.threads import parallel_map
 
 
 class StoredTensors:
     """The tensors of one DCP folder, by key. Its other entries are pickles, and are never read."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
         self._metadata = read_metadata(folder)
         self._entries = {
@@ -39,13 +44,35 @@ class StoredTensors:
         metadata = replace(self._metadata, state_dict_metadata=dict(resized))
         planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         planner.set_up_planner(dict(targets), metadata)
-        reader = FileSystemReader(self.folder)
-        reader.set_up_storage_reader(metadata, is_coordinator=False)
         with torch.no_grad():
             for key, target in targets.items():
                 if tuple(target.shape) != self.shapes[key]:
                     _fill_rows(target, self.read(key, torch.float32).mean(0))
-            reader.read_data(planner.create_local_plan(), planner).wait()
+            if isinstance(self.folder, Url):
+                _download(self.folder, metadata, planner)
+            else:
+                reader = FileSystemReader(self.folder)
+                reader.set_up_storage_reader(metadata, is_coordinator=False)
+                reader.read_data(planner.create_local_plan(), planner).wait()
+
+
+def _download(folder: Url, metadata: Metadata, planner: DefaultLoadPlanner) -> None:
+    """One request a shard, and several at a time: a tensor has as many shards as ranks saved it."""
+
+    def fetch(item: ReadItem) -> torch.Tensor:
+        place = metadata.storage_data[item.storage_index]
+        content = (folder / place.relative_path).read_bytes(
+            place.offset, place.offset + place.length
+        )
+        shard = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        bounds = zip(item.storage_offsets, item.lengths, strict=True)
+        return shard[tuple(slice(start, start + length) for start, length in bounds)]
+
+    items = planner.create_local_plan().items
+    for first in range(0, len(items), READERS):
+        batch = items[first : first + READERS]
+        for item, values in zip(batch, parallel_map(fetch, batch, READERS), strict=True):
+            planner.resolve_tensor(item).detach().copy_(values)
 
 
 def _fill_rows(target: torch.Tensor, row: torch.Tensor) -> None:

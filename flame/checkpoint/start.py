@@ -4,7 +4,6 @@ import logging
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from flame.checkpoint.dcp_metadata import METADATA
@@ -13,6 +12,7 @@ from flame.checkpoint.manifest import (
     MODEL,
     OPTIMIZER,
     DamagedCheckpoint,
+    FileRecord,
     Manifest,
     find_damage,
     has_manifest,
@@ -20,7 +20,10 @@ from flame.checkpoint.manifest import (
     read_state,
 )
 from flame.checkpoint.ranks import Ranks
+from flame.checkpoint.store import Location, locate, store_of
+from flame.checkpoint.url import Url
 from flame.config.checkpoint import CheckpointConfig
+from flame.data.threads import parallel_map
 from flame.errors import FlameError, UserError
 
 logger = logging.getLogger(__name__)
@@ -28,29 +31,34 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Start:
-    path: Path
+    path: Location
     step: int  # the steps already done: 0 where `state` is None
     state: dict[str, Any] | None  # None: only weights, to begin a run with
     has_optimizer: bool
     own: bool  # False for checkpoint.initial_load_path
 
 
-def verify(path: Path, ranks: Ranks, parts: Collection[str] | None = None) -> Manifest:
+def key_for_new_run(checkpoints: Location) -> str:
+    """The key to change for a run that is not to find these checkpoints."""
+    return "checkpoint.folder" if isinstance(checkpoints, Url) else "job.dump_folder"
+
+
+def verify(path: Location, ranks: Ranks, parts: Collection[str] | None = None) -> Manifest:
     """Check the files of `parts` (all by default) against the manifest, a share on each rank."""
     doing = f"check {path}"
     manifest = ranks.on_first(doing, lambda: read_manifest(path))
     files = [file for file in manifest.files if parts is None or file.part in parts]
+    share = sorted(files, key=lambda file: file.size)[ranks.rank :: ranks.size]
 
-    def check_share() -> None:
-        for file in sorted(files, key=lambda file: file.size)[ranks.rank :: ranks.size]:
-            if damage := find_damage(path, file):
-                raise DamagedCheckpoint(f"{path} is damaged: {damage}.")
+    def check(file: FileRecord) -> None:
+        if damage := find_damage(path, file):
+            raise DamagedCheckpoint(f"{path} is damaged: {damage}.")
 
-    ranks.on_each(doing, check_share)
+    ranks.on_each(doing, lambda: parallel_map(check, share, store_of(path).READERS))
     return manifest
 
 
-def find_start(config: CheckpointConfig, folder: Path, ranks: Ranks) -> Start | None:
+def find_start(config: CheckpointConfig, folder: Location, ranks: Ranks) -> Start | None:
     entries = ranks.on_first(f"list {folder}", lambda: list_entries(folder))
     if not config.enable_checkpoint:
         if config.load_step >= 0:
@@ -75,13 +83,13 @@ def _is_asked_for(config: CheckpointConfig, entries: list[Entry]) -> bool:
     """A path to elsewhere may be left from the first start, and is no wish to lose these steps."""
     if not config.initial_load_path:
         return False
-    path = Path(config.initial_load_path)
-    return path.exists() and any(entry.step > 0 and path.samefile(entry.path) for entry in entries)
+    path = locate(config.initial_load_path)
+    return any(entry.step > 0 and path.resolve() == entry.path.resolve() for entry in entries)
 
 
-def _latest_trained(folder: Path, entries: list[Entry], ranks: Ranks) -> Start | None:
+def _latest_trained(folder: Location, entries: list[Entry], ranks: Ranks) -> Start | None:
     """The latest whole checkpoint after step 0. Damaged ones after it are set aside."""
-    damaged: dict[Path, str] = {}
+    damaged: dict[Location, str] = {}
     for entry in reversed([entry for entry in entries if entry.own and entry.step > 0]):
         try:
             start = _own_start(entry, ranks)
@@ -101,12 +109,13 @@ def _latest_trained(folder: Path, entries: list[Entry], ranks: Ranks) -> Start |
     if reports:
         raise FlameError(
             "\n  ".join([f"No checkpoint in {folder} is whole:", *reports])
-            + "\nRestore one. To start afresh, move that folder or use another job.dump_folder."
+            + "\nRestore one. To start afresh, move that folder or use another "
+            + f"{key_for_new_run(folder)}."
         )
     return None
 
 
-def _chosen_start(step: int, folder: Path, entries: list[Entry], ranks: Ranks) -> Start:
+def _chosen_start(step: int, folder: Location, entries: list[Entry], ranks: Ranks) -> Start:
     found = [entry for entry in entries if entry.step == step]
     if not found:
         steps = ", ".join(str(step) for step in sorted({entry.step for entry in entries}))
@@ -137,12 +146,12 @@ def _own_start(entry: Entry, ranks: Ranks) -> Start:
     if start.step != entry.step:
         raise UserError(
             f"{entry.path} holds only weights, so it cannot be resumed. To begin a run from them, "
-            "set checkpoint.initial_load_path to it, and use another job.dump_folder."
+            f"set checkpoint.initial_load_path to it, and change {key_for_new_run(entry.path)}."
         )
     return start
 
 
-def _start(path: Path, manifest: Manifest, ranks: Ranks, own: bool) -> Start:
+def _start(path: Location, manifest: Manifest, ranks: Ranks, own: bool) -> Start:
     state = ranks.on_first(f"read {path}", lambda: read_state(path))
     if state is None:
         return Start(path, 0, None, has_optimizer=False, own=own)
@@ -152,7 +161,7 @@ def _start(path: Path, manifest: Manifest, ranks: Ranks, own: bool) -> Start:
 def _initial_start(config: CheckpointConfig, ranks: Ranks) -> Start | None:
     if not config.initial_load_path:
         return None
-    path = Path(config.initial_load_path)
+    path = locate(config.initial_load_path)
     ours = ranks.on_first(f"read {path}", lambda: _is_our_checkpoint(path))
     if config.initial_load_model_weights_only:
         if ours:
@@ -167,7 +176,7 @@ def _initial_start(config: CheckpointConfig, ranks: Ranks) -> Start | None:
     return start
 
 
-def _is_our_checkpoint(path: Path) -> bool:
+def _is_our_checkpoint(path: Location) -> bool:
     if has_manifest(path) or (path / METADATA).is_file():
         return has_manifest(path)
     if steps := list_entries(path) or list_entries(path / CheckpointConfig.folder):
@@ -180,9 +189,9 @@ def _is_our_checkpoint(path: Path) -> bool:
     raise UserError(f"checkpoint.initial_load_path {path} {fault}. {cure}")
 
 
-def _not_resumable(path: Path) -> UserError:
+def _not_resumable(path: Location) -> UserError:
     return UserError(
         f"{path} has no manifest: another tool wrote it, or the manifest was lost. flame cannot "
         "resume from it. To begin a new run from its weights, set checkpoint.initial_load_path to "
-        "it; to start afresh, use another job.dump_folder."
+        f"it; to start afresh, use another {key_for_new_run(path)}."
     )

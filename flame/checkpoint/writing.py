@@ -1,10 +1,9 @@
-"""Writing one step as a DCP folder with a manifest, under a temporary name.
+"""Writing one step as a DCP folder with a manifest.
 
 This drives DCP's planner and writer itself, where `dcp.save` would hide the stages: weights and
 optimizer state go to separate files, and a rank copies to the host only what it is to write.
 """
 
-import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,17 +17,11 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
 
 from flame.checkpoint.dcp_metadata import METADATA
-from flame.checkpoint.manifest import (
-    MODEL,
-    STATE,
-    FileRecord,
-    Manifest,
-    describe_file,
-    write_manifest,
-)
+from flame.checkpoint.manifest import MANIFEST, MODEL, FileRecord, Manifest, describe_file
 from flame.checkpoint.ranks import Ranks
+from flame.checkpoint.store import Location, store_of
 from flame.errors import FlameError
-from flame.files import sync_path
+from flame.files import write_files
 
 Tensors = Mapping[str, Mapping[str, torch.Tensor]]  # by part, then by name
 Shards = dict[str, torch.Tensor]  # a rank's local tensors, by DCP key
@@ -74,61 +67,70 @@ def plan_writes(tensors: Tensors, ranks: Ranks) -> WritePlan:
     return ranks.exchange("plan the checkpoint", local_plan, share_out)
 
 
+@dataclass(frozen=True)
+class Draft:
+    """A step that is being written."""
+
+    step: int
+    path: Location
+    # Where this rank makes its files: `path` itself, unless they have to be uploaded.
+    local: Path
+
+    def add(self, name: str, part: str) -> FileRecord:
+        """Hand a finished file in `local` over to the store."""
+        record = describe_file(self.local, name, part)
+        store_of(self.path).put(self.local / name, self.path / name)
+        return record
+
+    def write(self, name: str, part: str, content: bytes) -> FileRecord:
+        write_files(self.local, {name: content})
+        return self.add(name, part)
+
+    def seal(self, records: list[FileRecord]) -> None:
+        """Write the manifest, after every other file."""
+        self.write(MANIFEST, "", Manifest(self.step, tuple(records)).to_bytes())
+
+
 def write_step(
-    partial: Path,
-    step: int,
+    draft: Draft,
     plan: WritePlan,
     shards: Shards,
-    state_json: str | None,
     ranks: Ranks,
-    commit: Callable[[], Result],
+    finish: Callable[[list[FileRecord]], Result],
 ) -> Result:
-    """Write every rank's files, then the manifest; then, on rank 0, call `commit`."""
-    doing = f"save step {step} in {partial.parent}"
-    writer = _Writer(partial)
+    """Write every rank's files and DCP's metadata. On rank 0, `finish` then seals and commits."""
+    writer = _Writer(draft.local)
 
-    def make_folder() -> None:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-
-    def write_files() -> tuple[list[WriteResult], list[FileRecord]]:
+    def write_own() -> tuple[list[WriteResult], list[FileRecord]]:
         # A network filesystem may not show rank 0's new folder yet; making it again settles that.
-        partial.mkdir(parents=True, exist_ok=True)
+        draft.local.mkdir(parents=True, exist_ok=True)
         results, records = [], []
         for file in plan.files:
             written = writer.write_data(file, _ShardLookup(shards)).wait()
             results += written
-            records.append(
-                describe_file(partial, written[0].storage_data.relative_path, _part(file.items[0]))
-            )
+            records.append(draft.add(written[0].storage_data.relative_path, _part(file.items[0])))
         return results, records
 
-    def finish(written: list[tuple[list[WriteResult], list[FileRecord]]]) -> Result:
+    def write_rest(written: list[tuple[list[WriteResult], list[FileRecord]]]) -> Result:
         records = [record for _, records in written for record in records]
-        _require_shared_storage(partial, records)
+        _require_shared_storage(draft.path, records)
         assert plan.metadata is not None
         writer.finish(plan.metadata, [results for results, _ in written])
-        records.append(describe_file(partial, METADATA, MODEL))
-        if state_json is not None:
-            (partial / STATE).write_text(state_json, encoding="utf-8")
-            sync_path(partial / STATE)
-            records.append(describe_file(partial, STATE, "state"))
-        write_manifest(partial, Manifest(step, tuple(records)))
-        return commit()
+        return finish([*records, draft.add(METADATA, MODEL)])
 
-    ranks.on_first(doing, make_folder)
     try:
-        return ranks.reduce(doing, write_files, finish)
+        return ranks.reduce(f"save step {draft.step} in {draft.path.parent}", write_own, write_rest)
     except FlameError:
         # Every rank has stopped writing by now. On a full disk this gives the space back.
-        shutil.rmtree(partial, ignore_errors=True)
+        store_of(draft.path).abandon(draft.path)
         raise
 
 
 class _Writer(FileSystemWriter):
     def __init__(self, path: Path | str) -> None:
         # Copying ahead would open a CUDA stream, on device 0, from the background thread.
-        super().__init__(path, per_thread_copy_ahead=0)
+        # The store syncs the files that stay.
+        super().__init__(path, per_thread_copy_ahead=0, sync_files=False)
 
     def storage_meta(self) -> StorageMeta:
         # Without DCP's random id and temporary path, equal checkpoints have equal checksums.
@@ -173,10 +175,12 @@ def _split_into_files(plan: SavePlan) -> list[SavePlan]:
     return files
 
 
-def _require_shared_storage(partial: Path, records: list[FileRecord]) -> None:
-    for record in records:
-        if not (partial / record.name).exists():
+def _require_shared_storage(draft: Location, records: list[FileRecord]) -> None:
+    # A network filesystem's listing may lag, so what it lacks is looked up by name.
+    for name in {record.name for record in records} - {path.name for path in draft.iterdir()}:
+        if not (draft / name).exists():
             raise FlameError(
-                f"Rank 0 cannot see {record.name}, which another rank wrote in {partial.parent}. "
-                "Put job.dump_folder on storage that all nodes share."
+                f"Rank 0 cannot see {name}, which another rank wrote in {draft.parent}. Put "
+                "job.dump_folder on storage that all nodes share, or checkpoint.folder on an "
+                "object store."
             )

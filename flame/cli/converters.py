@@ -2,7 +2,7 @@
 
 import argparse
 
-from flame.config.paths import local_path
+from flame.config.paths import expand_location, local_path
 
 
 def export_main(argv: list[str], prog: str) -> int:
@@ -11,10 +11,10 @@ def export_main(argv: list[str], prog: str) -> int:
     )
     parser.add_argument(
         "--path",
-        type=local_path,
+        type=expand_location,
         required=True,
         metavar="RUN",
-        help="a run's folder, or one step's",
+        help="a run's folder, the URL of its checkpoint.folder, or one step's folder or URL",
     )
     parser.add_argument("--step", type=int, metavar="N", help="default: the latest")
     parser.add_argument("--config", help="a JSON file, folder or hub id; default: the run's own")
@@ -35,11 +35,12 @@ def export_main(argv: list[str], prog: str) -> int:
     )
     _add_code_flags(parser)
     args = parser.parse_args(argv)
+    from flame.checkpoint.store import locate
     from flame.export.run import export_run
 
     _import_custom(args.custom_model_path)
     export_run(
-        args.path,
+        locate(args.path),
         step=None if args.step == -1 else args.step,
         config=args.config,
         tokenizer=args.tokenizer,

@@ -13,6 +13,7 @@ from typing import Any
 
 from flame.checkpoint.folder import complete_steps, step_path
 from flame.checkpoint.manifest import read_state
+from flame.checkpoint.store import Location, locate
 from flame.config.layout import plan_batch, resolve_layout
 from flame.config.loading import load_command
 from flame.config.paths import local_path
@@ -143,23 +144,23 @@ def tokenize(argv: list[str]) -> int:
     return 0
 
 
-def _checkpoints(config: JobConfig) -> dict[int, Path]:
+def _checkpoints(config: JobConfig) -> dict[int, Location]:
     """The checkpoints on the way of a run with this config, by step."""
     settings = config.checkpoint
-    folder = Path(config.job.dump_folder, settings.folder)
+    folder = locate(settings.folder, Path(config.job.dump_folder))
     steps = [step for step in complete_steps(folder) if step > 0]
     if settings.load_step >= 0:
         steps = [step for step in steps if step <= settings.load_step]
     saved = {step: step_path(folder, step) for step in steps}
     keeps_place = not settings.initial_load_model_weights_only
     if settings.initial_load_path and keeps_place:
-        initial = Path(settings.initial_load_path)
+        initial = locate(settings.initial_load_path)
         if (state := read_state(initial)) and "train_state" not in settings.exclude_from_loading:
             saved.setdefault(state["step"], initial)
     return saved
 
 
-def _state(saved: dict[int, Path], step: int | None) -> dict[str, Any] | None:
+def _state(saved: dict[int, Location], step: int | None) -> dict[str, Any] | None:
     return None if step is None else read_state(saved[step])
 
 

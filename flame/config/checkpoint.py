@@ -12,7 +12,13 @@ CheckpointPart = Literal["optimizer", "lr_scheduler", "dataloader", "train_state
 class CheckpointConfig:
     enable_checkpoint: bool = option(True, "Save checkpoints, and resume from them.")
     folder: str = option(
-        "checkpoint", "Where checkpoints go, within job.dump_folder.", local_path="output"
+        "checkpoint",
+        "Where checkpoints go: a path within job.dump_folder, or a URL such as s3://bucket/run.",
+        local_path="output",
+        or_url=True,
+    )
+    lease_seconds: float = option(
+        30.0, "With a URL: after this long without a sign of life, a run counts as dead.", above=0
     )
     interval: int = option(500, "Steps or seconds between checkpoints.", at_least=1)
     interval_type: Literal["steps", "seconds"] = option("steps", "The unit of interval.")
@@ -25,7 +31,10 @@ class CheckpointConfig:
         "float32", "The dtype of exported weights."
     )
     initial_load_path: str | None = option(
-        None, "A checkpoint to start from while the run has none of its own.", local_path="input"
+        None,
+        "A checkpoint to start from while the run has none of its own. May be a URL.",
+        local_path="input",
+        or_url=True,
     )
     initial_load_model_weights_only: bool = option(
         True, "Take only the weights from initial_load_path."

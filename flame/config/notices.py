@@ -108,6 +108,12 @@ def _idle_settings(config: JobConfig, layout: Layout) -> list[str]:
             "interval interval_type keep_latest_k async_mode last_save_model_weights_only",
         ),
         (
+            "://" not in config.checkpoint.folder,
+            "checkpoint.folder is no URL",
+            "checkpoint",
+            "lease_seconds",
+        ),
+        (
             config.checkpoint.initial_load_path is None,
             "checkpoint.initial_load_path is unset",
             "checkpoint",

@@ -20,6 +20,8 @@ class Rules:
     # For a path on this machine, or else a name: ~ is expanded, and a URL is refused. The job
     # writes an output, and reads the others, of which a model's may be a run's own assets.
     local_path: Literal["model", "input", "output"] | None = None
+    # In place of such a path, it may be an fsspec URL.
+    or_url: bool = False
     # The feature that a task must have for the key to take effect. Keys that tasks read, and not
     # the engine, have to say so, if only by "any".
     needs: Feature | Literal["any"] | None = None

@@ -15,7 +15,7 @@ import tomli
 from flame.config.files import TOO_DEEP, is_too_deep
 from flame.config.keys import Key
 from flame.config.option import Rules
-from flame.config.paths import expand_local
+from flame.config.paths import expand_local, expand_location
 
 # A comma ends an entry, but not within {a,b} or a pipe: command, which runs to the next pipe:.
 _ENTRY = re.compile(r",(\s*pipe:.*?(?=,\s*pipe:|\Z)|(?:\{[^{}]*\}|[^,])*)", re.DOTALL)
@@ -119,7 +119,8 @@ def _scalar(value: Any, kind: Any, rules: Rules) -> Any:
         if limit is not None and not holds(result, limit):
             raise BadValue(f"must be {describe_range(rules)}, not {show(result)}")
     try:
-        return expand_local(str(result)) if rules.local_path else result
+        expand = expand_location if rules.or_url else expand_local
+        return expand(str(result)) if rules.local_path else result
     except ArgumentTypeError as error:
         raise BadValue(str(error)) from None
 

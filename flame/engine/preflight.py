@@ -1,6 +1,7 @@
 """Every check that needs no torch, so that a mistake is caught before any rank starts."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
@@ -13,7 +14,7 @@ from flame.config.lora import check_lora
 from flame.config.notices import batch_notices, config_notices
 from flame.config.schema import JobConfig
 from flame.engine.inputs import check_inputs
-from flame.errors import FlameError, UserError
+from flame.errors import UserError
 from flame.task_definition import definition_of
 
 logger = logging.getLogger(__name__)
@@ -79,16 +80,21 @@ def _resumed_global_rows(config: JobConfig) -> int | None:
 
 def _resumed_state(config: JobConfig) -> dict[str, Any]:
     """Of the checkpoint that the run will most likely resume from. Empty if there is none."""
-    from flame.checkpoint.folder import complete_steps, step_path
-    from flame.checkpoint.manifest import read_state
+    from flame.checkpoint.folder import named_steps, own_entries
+    from flame.checkpoint.manifest import DamagedCheckpoint, read_state
+    from flame.checkpoint.store import Location, locate
 
     checkpoint = config.checkpoint
-    folder = Path(config.job.dump_folder, checkpoint.folder)
-    steps = complete_steps(folder) if checkpoint.enable_checkpoint else []
-    paths = [step_path(folder, n) for n in reversed(steps) if checkpoint.load_step in (-1, n)]
-    if not steps and _may_resume_elsewhere(config):
-        paths = [Path(checkpoint.initial_load_path or "")]
-    for path in paths:
-        with suppress(FlameError):  # The checkpointer reports the damage, and decides what follows.
+    folder = locate(checkpoint.folder, Path(config.job.dump_folder))
+
+    def candidates() -> Iterator[Location]:
+        for step in reversed(named_steps(folder) if checkpoint.enable_checkpoint else []):
+            if checkpoint.load_step in (-1, step):
+                yield from (entry.path for entry in own_entries(folder, step)[-1:])
+        if _may_resume_elsewhere(config):
+            yield locate(checkpoint.initial_load_path or "")
+
+    for path in candidates():
+        with suppress(DamagedCheckpoint):  # The checkpointer reports it, and decides what follows.
             return read_state(path) or {}
     return {}

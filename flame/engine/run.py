@@ -9,7 +9,7 @@ from pathlib import Path
 
 from transformers.utils.logging import disable_progress_bar
 
-from flame.checkpoint.checkpointer import Start
+from flame.checkpoint.start import Start, key_for_new_run
 from flame.config.loading import is_quickstart
 from flame.config.schema import JobConfig
 from flame.config.writing import public_toml
@@ -30,7 +30,8 @@ from flame.engine.world import World
 from flame.errors import EXIT_STOPPED, FlameError, UserError
 from flame.export.assets import store_assets
 from flame.export.lineage import inherit_base, keep_special_stops, record_base
-from flame.export.run import is_exported, latest_step
+from flame.export.restore import restore_run_files
+from flame.export.run import latest_step
 from flame.export.sample import sample_text
 from flame.files import write_text_atomically
 from flame.metrics.recorder import Recorder
@@ -52,6 +53,8 @@ def run_job(
     """
     world = World(config.comm, is_stopping)
     run = Path(config.job.dump_folder)
+    # Whether this is a restart that skips checkpoint.load_step is in a file that rank 0 keeps.
+    config = config.with_section(world.from_first(lambda: config.checkpoint))
     world.together(lambda: preflight(config, world.size))
     config = world.together(lambda: with_first_tokenizer(config))
     if config.job.description:
@@ -60,6 +63,13 @@ def run_job(
     share_tokenizer(config, world)
     task = world.together(lambda: build_task(config))
     saver = Saver(config.checkpoint, run, world, task)
+    with saver.holding_the_store():
+        return _run(config, world, task, saver, stop)
+
+
+def _run(
+    config: JobConfig, world: World, task: Task, saver: Saver, stop: Callable[[], bool]
+) -> int:
     start = saver.checkpointer.find_start()
     if start is not None:
         require_same_shape(start, task)
@@ -98,7 +108,7 @@ def _is_over(config: JobConfig, start: Start, task: Task, saver: Saver, world: W
     if config.checkpoint.create_seed_checkpoint and start.own:
         raise UserError(
             f"checkpoint.create_seed_checkpoint is on, but {start.path} exists already. "
-            "Switch it off to train, or use another job.dump_folder."
+            f"Switch it off to train, or use another {key_for_new_run(start.path)}."
         )
     restarts_count = "train_state" in config.checkpoint.exclude_from_loading
     if start.state is None or restarts_count or start.step < _last_step(config):
@@ -112,21 +122,19 @@ def _is_over(config: JobConfig, start: Start, task: Task, saver: Saver, world: W
         logger.info("The run is at step %d already, so training.stop_at_step ends it.", start.step)
         return True
     world.on_first(lambda: _hand_over(config, start))
-    if (reached := world.share(latest_step(run, saver.checkpointer.folder))[0]) > steps:
+    if (reached := world.from_first(lambda: latest_step(run, saver.checkpointer.folder))) > steps:
         logger.warning(
             "The run in %s has gone on to step %d, so there is nothing to train, and nothing is "
             "changed. For the model of step %d: flame export --path %s --step %d",
             *(run, reached, steps, shlex.quote(str(run)), steps),
         )
         return True
-    # The last start may have been killed between its last save and its export.
-    if world.share(is_exported(run, steps))[0] is False:
-        saver.export_saved(steps)
+    world.on_first(lambda: _restore(run, start))
+    saver.complete_export(steps)
     logger.info(
-        "The run in %s is finished, at step %d. To start another, add --job.dump_folder and a new "
-        "folder. To train this one further, raise --training.steps.",
-        run,
-        steps,
+        "The run in %s is finished, at step %d. To start another, add --%s and a new folder. To "
+        "train this one further, raise --training.steps.",
+        *(run, steps, key_for_new_run(start.path)),
     )
     for change in changed_settings(start.state, config, task):
         logger.warning("No effect on a finished run: %s.", change)
@@ -161,9 +169,10 @@ def _take_folder(config: JobConfig, start: Start | None, task: Task) -> None:
             keep_special_stops(folder)
 
     with _writing(run):
-        run.mkdir(parents=True, exist_ok=True)
         move_foreign_aside(run)
         _hand_over(config, start)
+        if start and start.own:
+            _restore(run, start)
         # The run folder is also the model that people upload.
         write_text_atomically(run / JOB_FILE, public_toml(config))
         store_assets(run, write_assets)
@@ -173,7 +182,13 @@ def _hand_over(config: JobConfig, start: Start | None) -> None:
     run = Path(config.job.dump_folder)
     resumed = start.state.get("run_id", "") if start and start.own and start.state else None
     with _writing(run):
+        run.mkdir(parents=True, exist_ok=True)
         hand_over(run, resumed, config.metrics.save_tb_folder, partial(reads_model, config))
+
+
+def _restore(run: Path, start: Start) -> None:
+    with _writing(run):
+        restore_run_files(start.path, run)
 
 
 @contextmanager

@@ -2,12 +2,16 @@
 
 import dataclasses
 import logging
-import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from flame.checkpoint.checkpointer import Checkpointer
-from flame.checkpoint.folder import complete_steps
+from flame.checkpoint.folder import complete_steps, step_path
 from flame.checkpoint.frozen import FROZEN
+from flame.checkpoint.lease import Lease
+from flame.checkpoint.store import Location, locate, store_of
+from flame.checkpoint.url import Url
 from flame.config.checkpoint import CheckpointConfig
 from flame.data.stream.packed import describe_progress
 from flame.engine.state import capture_state
@@ -16,7 +20,8 @@ from flame.engine.trainer import Trainer
 from flame.engine.weights import Tensors, split_frozen
 from flame.engine.world import World
 from flame.errors import FlameError
-from flame.export.run import export_run
+from flame.export.run import export_run, is_exported
+from flame.export.upload import upload_export
 from flame.run_folder import run_id
 
 logger = logging.getLogger(__name__)
@@ -29,12 +34,30 @@ class Saver:
     """Every method but `failed` is collective."""
 
     def __init__(self, config: CheckpointConfig, run: Path, world: World, task: Task) -> None:
-        self.checkpointer = Checkpointer(config, run, world.host, world.host_timeout)
         self._config = config
         self._run = run
         self._world = world
         self._task = task
         self._has_frozen = False
+        folder = locate(config.folder, run)
+        self._store = folder if isinstance(folder, Url) else None
+        self._lease = Lease(self._store, config.lease_seconds) if self._store else None
+        self.checkpointer = self._checkpointer(config)
+
+    @contextmanager
+    def holding_the_store(self) -> Iterator[None]:
+        """With a URL: prove that every rank may write there, and keep other runs out."""
+        if self._store is None or self._lease is None:
+            yield
+            return
+        probe = self._store / f".probe-{self._world.rank}"
+        self._world.together(lambda: probe.write_bytes(b""))
+        self._world.together(probe.unlink)
+        try:
+            self._world.on_first(self._lease.acquire)
+            yield
+        finally:
+            self._lease.release()
 
     def failed(self) -> bool:
         """Whether a background save has failed. The next save, or closing, raises its error."""
@@ -75,15 +98,25 @@ class Saver:
         if self._has_frozen:
             return
         folder = self.checkpointer.folder
-        if not self._world.share(any(complete_steps(folder)) and complete_steps(folder / FROZEN))[
-            0
-        ]:
+        if not self._world.from_first(
+            lambda: any(complete_steps(folder)) and complete_steps(folder / FROZEN)
+        ):
             self._one_off(folder / FROZEN).save(0, {"model": frozen}, None)
         self._has_frozen = True
 
-    def _one_off(self, folder: Path) -> Checkpointer:
-        config = dataclasses.replace(self._config, folder=folder.name, async_mode="disabled")
-        return Checkpointer(config, folder.parent, self._world.host, self._world.host_timeout)
+    def _one_off(self, folder: Location) -> Checkpointer:
+        whole = str(folder.resolve())
+        return self._checkpointer(
+            dataclasses.replace(self._config, folder=whole, async_mode="disabled")
+        )
+
+    def _checkpointer(self, config: CheckpointConfig) -> Checkpointer:
+        world = self._world
+        return Checkpointer(config, self._run, world.host, world.host_timeout, self._require_lease)
+
+    def _require_lease(self) -> None:
+        if self._lease:
+            self._lease.require()
 
     def save_seed(self, trainer: Trainer) -> None:
         self.checkpointer.save(0, {"model": trainer.model.tensors()}, None)
@@ -92,13 +125,24 @@ class Saver:
     def export(self, trainer: Trainer) -> None:
         step = trainer.progress.step
         if self._config.enable_checkpoint:
-            self.export_saved(step)
-            return
-        staging = self._one_off(self._run / EXPORT_STAGING)
-        staging.save(step, {"model": trainer.model.tensors()}, None)
-        self.export_saved(step, staging.folder / f"step-{step}")
-        self._world.on_first(lambda: shutil.rmtree(staging.folder))
+            self._world.on_first(lambda: self._export(step, self.checkpointer.folder))
+        else:
+            staging = (self._store or self._run) / EXPORT_STAGING
+            self._one_off(staging).save(step, {"model": trainer.model.tensors()}, None)
+            self._world.on_first(lambda: self._export(step, staging))
+            self._world.on_first(lambda: store_of(staging).remove(staging))
+        self._world.on_first(self._upload_export)
 
-    def export_saved(self, step: int, checkpoint: Path | None = None) -> None:
-        run = self._run
-        self._world.on_first(lambda: export_run(run, step=step, output=run, checkpoint=checkpoint))
+    def complete_export(self, step: int) -> None:
+        """Do what a start that was killed after its last save has left undone."""
+        folder = self.checkpointer.folder
+        self._world.on_first(lambda: is_exported(self._run, step) or self._export(step, folder))
+        self._world.on_first(self._upload_export)
+
+    def _export(self, step: int, folder: Location) -> Path:
+        return export_run(self._run, output=self._run, checkpoint=step_path(folder, step))
+
+    def _upload_export(self) -> None:
+        if self._store:
+            self._require_lease()
+            upload_export(self._run, self._store)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from flame.checkpoint.ranks import explain
+from flame.export.source import ExportSource
 from flame.files import free_name, is_same_file, sync_path
 from flame.models.assets import DERIVED_FILES
 from flame.run_folder import ASSETS, CONFIG, PIPELINE_INDEX, REPLACED
@@ -46,6 +47,12 @@ def _retire(previous: Path, current: Path) -> None:
         kept.parent.mkdir()
         previous.rename(kept)
         logger.warning("The earlier assets held other files, and are now in %s.", kept)
+
+
+def assets_of(source: ExportSource) -> Path | None:
+    """An imported step brings its own."""
+    step = source.checkpoint
+    return (find_assets(step) if isinstance(step, Path) else None) or find_assets(source.home)
 
 
 def find_assets(folder: Path) -> Path | None:

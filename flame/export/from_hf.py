@@ -4,17 +4,17 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from flame.checkpoint.folder import complete_steps, partial_path, step_of
-from flame.checkpoint.manifest import MODEL
+from flame.checkpoint import disk
+from flame.checkpoint.folder import complete_steps, step_of
+from flame.checkpoint.manifest import MODEL, FileRecord
 from flame.checkpoint.ranks import Ranks, explain
-from flame.checkpoint.writing import plan_writes, write_step
+from flame.checkpoint.writing import Draft, plan_writes, write_step
 from flame.config.schema import ModelConfig
 from flame.data.tokenizers.tokenizer import load_tokenizer
 from flame.errors import UserError
 from flame.export.assets import store_assets
 from flame.export.lineage import record_base
 from flame.families.model_config import read_model_fields
-from flame.files import sync_path
 from flame.models.assets import Saveable, write_assets
 from flame.models.build import build_on_meta, hf_config, stored_tensors
 from flame.models.pretrained import find_file, open_pretrained
@@ -45,7 +45,6 @@ def import_model(source: str, checkpoint: Path, trust_remote_code: bool = False)
     config = hf_config(read_model_fields(section), section)
     model = build_on_meta(config, trust_remote_code)
     weights = open_pretrained(source, model, trust_remote_code)
-    partial, ranks = partial_path(checkpoint.resolve()), Ranks(None)
     try:
         tokenizer = _tokenizer(source, config, trust_remote_code)
         # Safetensors are mapped, not read, so this holds no more than the file being written.
@@ -57,13 +56,16 @@ def import_model(source: str, checkpoint: Path, trust_remote_code: bool = False)
         write_assets(assets, config, tokenizer)
         record_base(assets, [source])
 
-    def commit() -> None:
-        store_assets(partial, write)
-        partial.rename(checkpoint.resolve())
-        sync_path(partial.parent)
+    def finish(records: list[FileRecord]) -> None:
+        draft.seal(records)
+        store_assets(path, write)
+        disk.commit(path)
 
+    ranks = Ranks(None)
     plan = plan_writes(tensors, ranks)
-    write_step(partial, 0, plan, plan.shards(tensors), None, ranks, commit)
+    path = ranks.on_first(f"write {checkpoint}", lambda: disk.begin(checkpoint.resolve()))
+    draft = Draft(0, path, path)
+    write_step(draft, plan, plan.shards(tensors), ranks, finish)
     logger.info("Imported %s to %s.", source, checkpoint)
     return checkpoint
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from transformers import GenerationConfig, PretrainedConfig
 
-from flame.export.assets import find_assets
+from flame.checkpoint.store import Location
+from flame.export.assets import assets_of
 from flame.export.source import find_source
 from flame.models.assets import BASE_MODELS, GENERATION_CONFIG, TOKENIZER
 from flame.models.pretrained import read_json
@@ -38,9 +39,10 @@ def record_base(assets: Path, sources: Sequence[str | None]) -> None:
     _write(assets, {STOP: config.get("text_config", config).get(STOP)} | settings)
 
 
-def inherit_base(assets: Path, checkpoint: Path) -> bool:
+def inherit_base(assets: Path, checkpoint: Location) -> bool:
     """From an imported step, or from the run of a trained one. Returns whether it had any."""
-    earlier = find_assets(checkpoint) or find_assets(find_source(checkpoint, None).home)
+    source = find_source(checkpoint, None)
+    earlier = assets_of(source)
     names = [n for n in (GENERATION_CONFIG, BASE_MODELS) if earlier and (earlier / n).is_file()]
     for name in names:
         shutil.copyfile(Path(earlier or "", name), assets / name)

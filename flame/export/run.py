@@ -11,11 +11,12 @@ from flame.checkpoint.manifest import MODEL, DamagedCheckpoint, has_manifest, re
 from flame.checkpoint.ranks import Ranks, explain
 from flame.checkpoint.reading import StoredTensors
 from flame.checkpoint.start import verify
+from flame.checkpoint.store import Location
 from flame.errors import UserError
 from flame.export import as_stored, to_hf
 from flame.export.adapter import AdaptedTensors, has_adapters
 from flame.export.as_stored import AS_STORED
-from flame.export.assets import find_assets
+from flame.export.assets import assets_of
 from flame.export.card import write_card
 from flame.export.publish import Origin, publishing
 from flame.export.request import Request
@@ -28,14 +29,14 @@ logger = logging.getLogger(__name__)
 
 
 def export_run(
-    run: Path,
+    run: Location,
     *,
     step: int | None = None,
     config: str | None = None,
     tokenizer: str | None = None,
     output: Path | None = None,
     dtype: str | None = None,
-    checkpoint: Path | None = None,
+    checkpoint: Location | None = None,
     trust_remote_code: bool = False,
     lora: str | None = None,
     shard_bytes: int = SHARD_BYTES,
@@ -48,8 +49,7 @@ def export_run(
     try:
         source = find_source(run, step, checkpoint)
         output, settings = _output_folder(source, output), source.settings
-        # An imported step brings its own assets.
-        assets = find_assets(source.checkpoint) or find_assets(source.home)
+        assets = assets_of(source)
         if assets is None and not (config and tokenizer):
             raise UserError(
                 f"{source.run} stores no model config or tokenizer. Give --config and --tokenizer."
@@ -95,7 +95,7 @@ def is_exported(run: Path, step: int) -> bool:
     )
 
 
-def latest_step(run: Path, checkpoints: Path) -> int:
+def latest_step(run: Path, checkpoints: Location) -> int:
     """The latest that the run has saved or exported."""
     origin = read_record(run / EXPORT_RECORD).get("origin") or {}
     is_own = origin.get("run", "") == run_id(run)
@@ -113,7 +113,7 @@ def _is_replaceable(source: ExportSource, earlier: Origin) -> bool:
     return is_same_run and (earlier["step"] or 0) < (source.step or 0)
 
 
-def _checksums(checkpoints: Path) -> set[str]:
+def _checksums(checkpoints: Location) -> set[str]:
     found = set()
     for entry in own_entries(checkpoints):
         with suppress(DamagedCheckpoint):
@@ -130,7 +130,7 @@ def _writer(request: Request) -> Callable[[Path], None]:
     return (as_stored.writer if is_plain else to_hf.writer)(request)
 
 
-def _origin(checkpoint: Path, step: int | None, dtype: str | None, lora: str | None) -> Origin:
+def _origin(checkpoint: Location, step: int | None, dtype: str | None, lora: str | None) -> Origin:
     checksum = read_manifest(checkpoint).checksum if has_manifest(checkpoint) else None
     return {"step": step, "checkpoint_checksum": checksum, "dtype": dtype, "lora": lora}
 
@@ -155,6 +155,6 @@ def _output_folder(source: ExportSource, output: Path | None) -> Path:
         raise UserError(f"{source.checkpoint} is in no run folder. Give --output.")
     if output.exists() and not output.is_dir():
         raise UserError(f"{output} is a file. Give a folder as --output.")
-    if output.resolve().is_relative_to(source.checkpoint.resolve()):
+    if source.checkpoint.resolve() in (output.resolve(), *output.resolve().parents):
         raise UserError(f"{output} is within the checkpoint. Give another folder as --output.")
     return output

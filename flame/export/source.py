@@ -1,5 +1,8 @@
 """What an export is made from, and where it goes: the defaults that a run folder supplies."""
 
+import shutil
+import tempfile
+import weakref
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,14 +11,20 @@ from typing import Any
 
 import tomli
 
+from flame.checkpoint import run_files
 from flame.checkpoint.dcp_metadata import METADATA
 from flame.checkpoint.folder import list_entries, step_of
 from flame.checkpoint.manifest import DamagedCheckpoint, has_manifest, read_manifest, read_state
+from flame.checkpoint.store import Location, locate
+from flame.checkpoint.url import Url
 from flame.config.launch import JobSection
 from flame.config.lora import LoraConfig
 from flame.config.schema import JobConfig
 from flame.errors import UserError
-from flame.run_folder import JOB_FILE, home_of, run_id
+from flame.files import write_files
+from flame.run_folder import ASSETS, JOB_FILE, home_of, run_id
+
+_GIVE_A_RUN = "As --path, give a run's job.dump_folder, its checkpoint.folder's URL, or one step."
 
 
 def _read_job(run: Path) -> dict[str, Any]:
@@ -30,7 +39,7 @@ def _read_job(run: Path) -> dict[str, Any]:
 class RunSettings:
     """The few values of job.toml that an export needs; no more, so that old runs stay readable."""
 
-    checkpoints: Path
+    checkpoints: Location
     steps: int | None = None
     dtype: str | None = None
     trust_remote_code: bool = False
@@ -55,7 +64,7 @@ class RunSettings:
             pretrained,
         )
         return cls(
-            run / value("checkpoint", "folder"),
+            locate(value("checkpoint", "folder"), run),
             value("training", "steps"),
             value("checkpoint", "export_dtype"),
             # The code in such a run's assets is the user's own.
@@ -70,8 +79,8 @@ class RunSettings:
 
 @dataclass(frozen=True)
 class ExportSource:
-    run: Path
-    checkpoint: Path
+    run: Location
+    checkpoint: Location
     step: int | None  # None for another tool's folder that is not named after its step
     default_output: Path | None
 
@@ -84,12 +93,26 @@ class ExportSource:
 
     @cached_property
     def run_id(self) -> str:
-        return self.state.get("run_id", "") if self.state else run_id(self.run)
+        if self.state or isinstance(self.run, Url):
+            return self.state.get("run_id", "")
+        return run_id(self.run)
 
     @cached_property
     def home(self) -> Path:
-        """Where the step's job.toml, assets and metrics are, which a later run may have moved."""
-        return home_of(self.run, self.run_id)
+        """Where the step's job.toml, assets and metrics are, which a later run may have moved.
+
+        For a step that has its own, that is a temporary folder, which lasts as long as this object.
+        """
+        files = run_files.stored_in(step := self.checkpoint)
+        if isinstance(step, Url):  # An imported one may have been copied there.
+            assets = step / ASSETS
+            files |= {f"{ASSETS}/{name}": (assets / name).read_bytes() for name in assets.files()}
+        if not files and isinstance(self.run, Path):
+            return home_of(self.run, self.run_id)
+        home = Path(tempfile.mkdtemp(prefix="flame-"))
+        weakref.finalize(self, shutil.rmtree, home, ignore_errors=True)
+        write_files(home, files)
+        return home
 
     @cached_property
     def settings(self) -> RunSettings:
@@ -101,13 +124,15 @@ class ExportSource:
         return self.state.get("config") or _read_job(self.home)
 
 
-def find_source(run: Path, step: int | None, checkpoint: Path | None = None) -> ExportSource:
-    """`run` is a run folder, or one step's folder."""
+def find_source(
+    run: Location, step: int | None, checkpoint: Location | None = None
+) -> ExportSource:
+    """`run` is a run folder, the URL that its checkpoint.folder is, or one step's folder."""
     if not run.is_dir():
-        raise UserError(f"{run} is not a folder. Give a run's job.dump_folder as --path.")
+        raise UserError(f"{run} is not a folder. {_GIVE_A_RUN}")
     if checkpoint is None and (has_manifest(run) or (run / METADATA).is_file()):
         return _lone_step(run, step)
-    settings = RunSettings.read(run)
+    settings = RunSettings(run) if isinstance(run, Url) else RunSettings.read(run)
     # Another tool's unfinished save has no metadata yet.
     entries = [
         e for e in list_entries(settings.checkpoints) if e.own or (e.path / METADATA).exists()
@@ -116,10 +141,7 @@ def find_source(run: Path, step: int | None, checkpoint: Path | None = None) -> 
     if checkpoint is not None:
         step = _stored_step(checkpoint)
     elif latest is None:
-        raise UserError(
-            f"{settings.checkpoints} holds no checkpoint. Give a run's job.dump_folder, or one "
-            "step's folder, as --path."
-        )
+        raise UserError(f"{settings.checkpoints} holds no checkpoint. {_GIVE_A_RUN}")
     else:
         step = latest.step if step is None else step
         found = [entry for entry in entries if entry.step == step]
@@ -127,22 +149,24 @@ def find_source(run: Path, step: int | None, checkpoint: Path | None = None) -> 
             steps = ", ".join(str(step) for step in sorted({entry.step for entry in entries}))
             raise UserError(f"{settings.checkpoints} has no step {step}. Choose from: {steps}.")
         checkpoint = max(found, key=lambda entry: (entry.own, entry)).path
+    if isinstance(run, Url):
+        return ExportSource(run, checkpoint, step, None)
     # Without a job.toml, nothing says that a later step is to come.
     final = settings.steps or (latest.step if latest else step)
     output = run if step == final else run / "export" / f"step-{step}"
     return ExportSource(run, checkpoint, step, output)
 
 
-def _stored_step(checkpoint: Path) -> int | None:
+def _stored_step(checkpoint: Location) -> int | None:
     return read_manifest(checkpoint).step if has_manifest(checkpoint) else step_of(checkpoint)
 
 
-def _lone_step(checkpoint: Path, step: int | None) -> ExportSource:
+def _lone_step(checkpoint: Location, step: int | None) -> ExportSource:
     checkpoint = checkpoint.resolve()
     stored = _stored_step(checkpoint)
     if step is not None and stored not in (None, step):
         raise UserError(f"{checkpoint} holds step {stored}, not {step}. Leave out --step.")
-    for run in checkpoint.parents:
+    for run in checkpoint.parents if isinstance(checkpoint, Path) else ():
         if stored is not None and RunSettings.read(run).checkpoints == checkpoint.parent:
             return find_source(run, stored, checkpoint)
     return ExportSource(checkpoint, checkpoint, stored, None)

@@ -31,6 +31,7 @@ from flame.models.assets import TOKENIZER, TOKENIZER_DIGESTS
 from flame.models.build import build_on_meta, hf_config, stored_tensors
 from flame.models.code import store_code
 from flame.models.pretrained import vocabulary_names
+from flame.run_folder import ASSETS
 from flame.task_definition import owner_of
 
 logger = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ def writer(request: Request) -> Callable[[Path], None]:
 
     def write(folder: Path) -> None:
         stops = _write_tokenizer(folder, request.tokenizer, assets, model, request.trusted)
-        is_imported = assets is not None and assets.parent == request.source.checkpoint
+        is_imported = (request.source.checkpoint / ASSETS).is_dir()
         if stops is None and not is_imported:
             stops = getattr(model.config.get_text_config(), "eos_token_id", None)
         home: Path | None = folder

@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from flame.checkpoint.store import locate
+from flame.checkpoint.url import Url
 from flame.config.checkpoint import CheckpointConfig
 from flame.errors import UserError
 
@@ -50,7 +52,9 @@ def lock_checkpoint_folder(
     config: CheckpointConfig, run_folder: Path
 ) -> contextlib.AbstractContextManager[object]:
     """Even inside the run folder, since another run's checkpoint.folder may lead there."""
-    folder = run_folder / config.folder
+    folder = locate(config.folder, run_folder)
+    if isinstance(folder, Url):  # The engine takes a lease on it.
+        return contextlib.nullcontext()
     if not config.enable_checkpoint or os.path.realpath(folder) == os.path.realpath(run_folder):
         return contextlib.nullcontext()
     return _lock(folder, "checkpoint.folder")

@@ -219,7 +219,7 @@ def _kill_at_each_file_operation(root, scenario):
     resumed = []
     for fatal in itertools.count(1):
         run = root / str(fatal)
-        save_steps(run, *{"next": [1], "again": [2], "rewind": [1, 2, 3]}[scenario])
+        save_steps(run, *{"next": [1], "again": [2], "rewind": [1, 2, 3, 4]}[scenario])
         if (child := os.fork()) == 0:
             _die_during(run, scenario, fatal)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -252,7 +252,7 @@ def _die_during(run, scenario, fatal):
 
 
 @pytest.mark.parametrize(
-    ("scenario", "outcomes"), [("next", [1, 2]), ("again", [2]), ("rewind", [3, 1])]
+    ("scenario", "outcomes"), [("next", [1, 2]), ("again", [2]), ("rewind", [4, 1])]
 )
 def test_a_kill_at_any_instant_leaves_a_whole_checkpoint(tmp_path, scenario, outcomes):
     [resumed] = run_ranks(1, _kill_at_each_file_operation, tmp_path, scenario, init_group=False)

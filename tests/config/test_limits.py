@@ -16,12 +16,32 @@ from flame.engine.preflight import preflight
 from flame.errors import UserError
 
 PATH_KEYS = [name for name in KEYS if name.endswith(("folder", "_path", "_file", ".encoder"))]
+URL_KEYS = ["checkpoint.folder", "checkpoint.initial_load_path"]
 
 
-@pytest.mark.parametrize("name", [*PATH_KEYS, "model.config", "model.pretrained"])
+@pytest.mark.parametrize(
+    "name", sorted({*PATH_KEYS, "model.config", "model.pretrained"} - {*URL_KEYS})
+)
 def test_a_key_for_a_local_path_refuses_a_url(name):
     with pytest.raises(UserError, match=f"{name} takes no URL, but is s3://bucket/run"):
         load_config([f"--{name}", "s3://bucket/run"])
+
+
+@pytest.mark.parametrize("name", URL_KEYS)
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("s3://id:hush/hush@bucket/run", "no password or query"),
+        ("az://container/run?sig=hush", "no password or query"),
+        ("s3://bucket/run*", "one folder"),
+        ("s3://", "one folder"),
+    ],
+)
+def test_a_stores_url_names_one_folder_and_holds_no_secret(name, url, message):
+    with pytest.raises(UserError, match=message) as refusal:
+        load_config([f"--{name}", url])
+    assert "hush" not in str(refusal.value)
+    load_config([f"--{name}", "abfs://container@account.example/run:1"])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Trying a remote read again, and telling a passing failure from a lasting one."""
+"""Trying a request again, and telling a passing failure from a lasting one."""
 
 import logging
 import random
@@ -18,6 +18,8 @@ LONGEST_RETRY_AFTER_SECONDS = 600
 MOST_RATE_LIMITS = 12
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, ImportError)
 _LASTING_NAMES = ("NoCredentialsError", "ParamValidationError", "InvalidURL", "TooManyRedirects")
+# S3 answers an upload that stalled with one of these, and status 400.
+_CUT_UPLOADS = ("RequestTimeout", "IncompleteBody")
 
 Result = TypeVar("Result")
 
@@ -41,6 +43,9 @@ class Retrier:
     retries: int
     first_pause: float
     closed: threading.Event = field(default_factory=threading.Event)
+    # For messages: what is tried, and the key that sets `retries`.
+    verb: str = "read"
+    key: str | None = "training.data_retries"
 
     def call(self, what: str, action: Callable[[], Result]) -> Result:
         failures = rate_limits = 0
@@ -67,14 +72,15 @@ class Retrier:
     def _pause(self, what: str, error: Exception, failures: int) -> float:
         status, headers, said = _http_answer(error)
         reason = f"HTTP {status}{said and ': '}{_shortened(said)}" if status else _describe(error)
-        if status in (401, 403) or (status == 400 and "token" in said.lower()):
+        is_forbidden = str(error).startswith("Forbidden: ")  # gcsfs's 403 has no status.
+        if is_forbidden or status in (401, 403) or (status == 400 and "token" in said.lower()):
             raise UserError(f"Access to {what} is denied ({reason}). Check your login.") from error
-        if _is_lasting(error, status):
-            raise UserError(f"Cannot read {what} ({reason}). Check its name.") from error
+        if _is_lasting(error, status) and not said.startswith(_CUT_UPLOADS):
+            raise UserError(f"Cannot {self.verb} {what} ({reason}). Check its name.") from error
         if failures > self.retries_for(error):
             raise Unreachable(
-                f"Cannot read {what} after {failures} tries ({reason}). Run the same command "
-                "when the server is back, or raise training.data_retries."
+                f"Cannot {self.verb} {what} after {failures} tries ({reason}). Run the same "
+                f"command when the server is back{f', or raise {self.key}' if self.key else ''}."
             ) from error
         # Jitter keeps all the ranks from coming back at the same moment.
         pause = min(self.first_pause * 2 ** min(failures - 1, 30), LONGEST_PAUSE_SECONDS)
@@ -82,7 +88,8 @@ class Retrier:
         asked = str(headers.get("Retry-After") or headers.get("retry-after") or "")
         if asked.isdigit():
             pause = max(pause, min(int(asked), LONGEST_RETRY_AFTER_SECONDS))
-        logger.warning("Reading %s failed (%s); trying again in %.1f s.", what, reason, pause)
+        message = "Could not %s %s (%s); trying again in %.1f s."
+        logger.warning(message, self.verb, what, reason, pause)
         return pause
 
 
@@ -103,7 +110,7 @@ def _is_lasting(error: Exception, status: int | None) -> bool:
 
 
 def _http_answer(error: BaseException) -> tuple[int | None, Any, str]:
-    """The status, headers and stated reason behind an error of requests, httpx, aiohttp or boto."""
+    """The status, headers and stated reason behind an error of any of the HTTP clients."""
     for cause in _causes(error):
         response = getattr(cause, "response", None)
         if isinstance(response, dict):
@@ -116,6 +123,8 @@ def _http_answer(error: BaseException) -> tuple[int | None, Any, str]:
             return status, headers, said or ""
         if isinstance(status := getattr(cause, "status", None), int):
             return status, getattr(cause, "headers", None) or {}, ""
+        if type(cause).__name__ == "HttpError":  # gcsfs's
+            return getattr(cause, "code", None), {}, str(cause)
     return None, {}, ""
 
 

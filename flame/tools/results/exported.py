@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flame.checkpoint.folder import SUPERSEDED, complete_steps, step_path
+from flame.checkpoint.folder import SUPERSEDED, own_entries
 from flame.checkpoint.manifest import has_manifest, read_manifest
+from flame.checkpoint.store import Location
 from flame.errors import UserError
 from flame.export.source import RunSettings, find_source
 from flame.run_folder import EXPORT_RECORD, JOB_FILE, read_record
@@ -23,7 +24,7 @@ class Choice:
     step: int | None  # None for a model folder that flame did not write
     # Where the export is, or else the checkpoint to make it from.
     export: Path | None
-    checkpoint: Path | None = None
+    checkpoint: Location | None = None
 
     def is_trusted(self, by_flag: bool) -> bool:
         """Code that the run was told to train with may run again, as in an export."""
@@ -36,10 +37,10 @@ def choose(path: Path, step: int | None) -> Choice:
         raise UserError(f"{path} is not a folder. Give a run's job.dump_folder.")
     if has_manifest(path):
         source = find_source(path, step)
-        path, step, saved = source.run, source.step, {source.step: source.checkpoint}
+        path, step, saved = Path(str(source.run)), source.step, {source.step: source.checkpoint}
     else:
         folder = RunSettings.read(path).checkpoints
-        saved = {number: step_path(folder, number) for number in complete_steps(folder)}
+        saved = {entry.step: entry.path for entry in own_entries(folder)}
     require_feature(RunSettings.read(path).task, "language_model", "This command")
     exports = _exports(path, saved)
     steps = sorted(number for number in {*saved, *exports} if number is not None)
@@ -82,10 +83,10 @@ def load(folder: Path, trust_remote_code: bool) -> "PreTrainedModel":
     return model.cuda()
 
 
-def _exports(run: Path, saved: dict[int | None, Path]) -> dict[int, Path]:
+def _exports(run: Path, saved: dict[int | None, Location]) -> dict[int, Path]:
     """Whole exports by step, without those of a step that a rewind dropped or trained again."""
-    shelved = (RunSettings.read(run).checkpoints / SUPERSEDED).glob("step-*")
-    dropped = {read_manifest(path).checksum for path in shelved if has_manifest(path)}
+    shelved = own_entries(RunSettings.read(run).checkpoints / SUPERSEDED)
+    dropped = {read_manifest(entry.path).checksum for entry in shelved}
     found = {}
     for folder in [*sorted(run.glob("export/step-*")), run]:
         record = read_record(folder / EXPORT_RECORD)

@@ -1,0 +1,94 @@
+"""One live run for each folder of an object store, which has no locks.
+
+The run keeps rewriting a small object. Another start watches it: if it changes, the run is alive.
+No two machines' clocks are compared.
+"""
+
+import itertools
+import logging
+import os
+import secrets
+import socket
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from flame.checkpoint.url import Url
+from flame.errors import FlameError, UserError
+
+logger = logging.getLogger(__name__)
+
+LEASE_FILE = ".lease"
+_RENEWALS = 6  # in the time that a lease lasts
+
+
+class Lease:
+    def __init__(self, folder: Url, seconds: float) -> None:
+        self._file, self._seconds = folder / LEASE_FILE, seconds
+        # A renewal that fails is followed by the next, and an exit must not wait out an outage.
+        self._file_tried_once = replace(self._file, retries=False)
+        self._holder = f"process {os.getpid()} on {socket.gethostname()}, {secrets.token_hex(4)}"
+        self._released = threading.Event()
+        self._renewing = threading.Thread(target=self._renew, daemon=True)
+
+    def acquire(self) -> None:
+        self._outwait_holder()
+        self._file.write_bytes(f"{self._holder}\n".encode())
+        # Of two that begin together, the one that wrote last goes on.
+        time.sleep(self._seconds / 30)
+        self.require()
+        self._renewing.start()
+
+    def require(self) -> None:
+        """Call before writing: a run that was out of touch for a while may have a successor."""
+        if (holder := _holder(_read(self._file))) != self._holder:
+            raise UserError(
+                f"Another run has taken over {self._file.parent} ({holder or 'it has ended'}), so "
+                "this one writes no more there. Two runs need a checkpoint.folder each."
+            )
+
+    def release(self) -> None:
+        if not self._renewing.is_alive():
+            return
+        self._released.set()
+        self._renewing.join()
+        with suppress(FlameError):
+            if self._is_held():
+                self._file_tried_once.unlink()
+
+    def _outwait_holder(self) -> None:
+        seen, since, changes = _read(self._file), time.monotonic(), 0
+        if seen:
+            message = "Waiting up to %g s to see whether %s is still in use (by %s)."
+            logger.info(message, self._seconds, self._file.parent, _holder(seen))
+        while seen and time.monotonic() - since < self._seconds:
+            time.sleep(self._seconds / _RENEWALS / 2)
+            if (found := _read(self._file)) != seen:
+                seen, since, changes = found, time.monotonic(), changes + 1
+            if seen and changes == 2:  # The first may be a killed run's last request.
+                raise UserError(
+                    f"{self._file.parent} is in use by a live run ({_holder(seen)}). "
+                    "Stop that run, or choose another checkpoint.folder."
+                )
+
+    def _renew(self) -> None:
+        count = itertools.count(1)
+        while not self._released.wait(self._seconds / _RENEWALS):
+            with suppress(FlameError):
+                if self._is_held():
+                    self._file_tried_once.write_bytes(f"{self._holder}\n{next(count)}\n".encode())
+
+    def _is_held(self) -> bool:
+        return _holder(_read(self._file_tried_once)) == self._holder
+
+
+def _read(file: Url) -> str:
+    try:
+        return file.read_bytes().decode(errors="replace")
+    except FileNotFoundError:
+        return ""
+
+
+def _holder(content: str) -> str:
+    return content.partition("\n")[0]
