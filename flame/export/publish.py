@@ -2,15 +2,15 @@
 
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
 import xxhash
 
 from flame.errors import UserError
 from flame.files import is_same_file, sync_path
+from flame.locks import Locked, locked
 from flame.run_folder import EXPORT_RECORD, move_aside, read_record, write_record
 
 # Which run, step and checkpoint an export is of.
@@ -49,10 +49,10 @@ def publishing(
     """
     is_new = not output.exists()
     output.mkdir(parents=True, exist_ok=True)
-    staging, lock = output / ".export.partial", filelock.FileLock(output / ".export.lock")
+    staging, lock = output / ".export.partial", ExitStack()
     try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
+        lock.enter_context(locked(output / ".export.lock"))
+    except Locked:
         raise UserError(f"Another export is writing to {output}. Wait for it to end.") from None
     try:
         shutil.rmtree(staging, ignore_errors=True)
@@ -65,7 +65,7 @@ def publishing(
         raise
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-        lock.release()
+        lock.close()
 
 
 def _move_in(

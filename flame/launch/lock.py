@@ -1,8 +1,6 @@
 """One live run a folder. The kernel drops the lock with its holder, so a dead run blocks nobody."""
 
 import contextlib
-import fcntl
-import logging
 import os
 import socket
 import time
@@ -13,21 +11,20 @@ from flame.checkpoint.store import locate
 from flame.checkpoint.url import Url
 from flame.config.checkpoint import CheckpointConfig
 from flame.errors import UserError
+from flame.locks import Locked, take_lock
 
 LOCK_NAME = ".lock"
 # A run that has just been killed needs a moment to die.
 PATIENCE_SECONDS = 1.5
-
-logger = logging.getLogger(__name__)
 
 
 def _acquire(descriptor: int, folder: Path, key: str) -> None:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            take_lock(descriptor, folder)
             return
-        except BlockingIOError:
+        except Locked:
             if time.monotonic() > deadline:
                 holder = os.pread(descriptor, 300, 0).decode(errors="replace").strip()
                 raise UserError(
@@ -35,13 +32,6 @@ def _acquire(descriptor: int, folder: Path, key: str) -> None:
                     f"Stop that run, or choose another {key}."
                 ) from None
             time.sleep(0.05)
-        except OSError as error:
-            logger.warning(
-                "The file system of %s has no locks (%s). Take care that no other run uses it.",
-                folder,
-                error.strerror,
-            )
-            return
 
 
 def lock_run_folder(run_folder: Path) -> contextlib.AbstractContextManager[int]:

@@ -11,13 +11,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
-from filelock import FileLock, Timeout
 
 from flame.data.sources.spec import SHARDS_MANIFEST
 from flame.data.sources.storage import cache_folder
 from flame.data.tokenizers.tokenizer import Tokenizer
 from flame.errors import UserError
 from flame.files import write_text_atomically
+from flame.locks import Locked, locked
 
 logger = logging.getLogger(__name__)
 
@@ -163,16 +163,16 @@ def verify_shards(folder: Path, shards: list[Shard], dtype: np.dtype) -> None:
     if unchecked := sum(not note.exists() for note in passed):
         logger.info("Checking %d shards in %s against their digests, once.", unchecked, folder)
     # First those that no other rank is at, and then waiting for the rest.
-    for patience in (0, -1):
+    for wait in (False, True):
         for shard, note in zip(shards, passed, strict=True):
             if note.exists():
                 continue
             try:
-                with FileLock(f"{note}.lock", timeout=patience):
+                with locked(Path(f"{note}.lock"), wait):
                     if not note.exists():
                         _verify(folder / shard["file"], shard, dtype)
                         note.touch()
-            except Timeout:
+            except Locked:
                 continue
 
 

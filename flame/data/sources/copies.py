@@ -2,17 +2,18 @@
 
 import logging
 import os
+import secrets
 import shutil
 from functools import partial
 from pathlib import Path
 
 import xxhash
-from filelock import FileLock
 
 from flame.data.sources.hub_files import hub_file, is_offline
 from flame.data.sources.storage import DataFile, Storage, cache_folder
 from flame.data.threads import parallel_map
 from flame.errors import FlameError, UserError
+from flame.locks import locked
 
 logger = logging.getLogger(__name__)
 
@@ -68,9 +69,9 @@ def _download(storage: Storage, file: DataFile) -> None:
 def _copy(storage: Storage, file: DataFile, target: Path) -> None:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{target}.lock"):
+        with locked(Path(f"{target}.lock"), wait=True) as is_alone:
             if not target.exists():
-                draft = target.with_suffix(".partial")
+                draft = target.with_suffix(".partial" if is_alone else f".{secrets.token_hex(8)}")
                 with storage.open(file) as source, draft.open("wb") as copy:
                     shutil.copyfileobj(source, copy, 16 << 20)
                     copy.flush()

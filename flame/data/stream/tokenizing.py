@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from flame.config.data import DataConfig
 from flame.config.schema import ModelConfig
@@ -39,6 +38,7 @@ from flame.data.threads import Pool
 from flame.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from flame.errors import FlameError, UserError
 from flame.files import sync_path, write_text_atomically
+from flame.locks import Locked, locked
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def tokenize_sources(
     opener = SourceOpener(config, tokenizer, lanes=1, known=(known := Known()))
     try:
         draft.mkdir(parents=True, exist_ok=True)
-        with FileLock(draft / _LOCK, timeout=0):
+        with locked(draft / _LOCK):
             progress = _Progress(draft)
             known.commits = progress.commits
             sources = [opener.open(spec) for spec in specs]
@@ -88,7 +88,7 @@ def tokenize_sources(
         for path in [*output.rglob(".*"), *output.rglob(f"*{UNFINISHED_OFFSETS}")]:
             path.unlink(missing_ok=True)
         sync_path(output.parent)
-    except Timeout:
+    except Locked:
         raise UserError(f"Another flame data tokenize is writing {output}.") from None
     except BaseException as error:
         if (draft / _PROGRESS).exists():
