@@ -33,7 +33,9 @@ def job(folder, pod="run", store=STORE, **settings):
 
 def _on_its_own_disk(argv, folder):
     own = f"--job.dump_folder={folder}-{os.environ['RANK']}"
-    argv = [flag for flag in argv if not flag.startswith("--job.dump_folder")]
+    # As on a restart, only rank 0 knows whether checkpoint.load_step holds.
+    left_out = ("--job.dump_folder", *["--checkpoint.load_step"] * int(os.environ["RANK"]))
+    argv = [flag for flag in argv if not flag.startswith(left_out)]
     return run_job(load_config([*argv, own]), lambda: False)
 
 

@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -32,9 +33,7 @@ def settings(request, monkeypatch, tmp_path):
     def settings(launch, restarts):
         monkeypatch.setenv(request.param[0], launch)
         monkeypatch.setenv(request.param[1], str(restarts))
-        answers = {settings_for_this_start(REWIND, tmp_path, rank) for rank in (1, 0, 2)}
-        assert len(answers) == 1
-        return answers.pop()
+        return settings_for_this_start(REWIND, tmp_path, 0)
 
     return settings
 
@@ -51,3 +50,15 @@ def test_a_new_launch_rewinds_again(settings, tmp_path, restarts):
     settings("a", 0)
     save(tmp_path, 30, when=3)
     assert settings("b", restarts) == REWIND
+
+
+def test_on_a_store_a_restart_needs_no_disk(tmp_path, monkeypatch):
+    store = tmp_path / "store"
+    rewind = replace(REWIND, folder=f"file://{store}/checkpoint")
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    save(store, 20, when=1)
+    assert settings_for_this_start(rewind, tmp_path / "a", 0) == rewind
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert settings_for_this_start(rewind, tmp_path / "b", 0) == rewind
+    (store / "checkpoint/step-20" / MANIFEST).write_text('{"saved": "again"}')
+    assert settings_for_this_start(rewind, tmp_path / "c", 0).load_step == -1
