@@ -1,10 +1,10 @@
 """How long a save holds up training: async against sync, on a Llama with AdamW's state.
 
-    python benchmarks/async_save.py [--folder DIR]
+    python benchmarks/async_save.py [--folder DIR] [--store s3://bucket/scratch]
     torchrun --nproc-per-node 2 benchmarks/async_save.py
 
-Both modes run in one process, by turns. Forward and backward passes run beside each background
-save, and the time that they lose to it is reported too.
+All kinds of save run in one process, by turns. Forward and backward passes run beside each
+background save, and the time that they lose to it is reported too.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import shutil
 import statistics
 import tempfile
 import time
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from flame.checkpoint.checkpointer import Checkpointer
 from flame.checkpoint.folder import complete_steps
+from flame.checkpoint.store import store_of
 from flame.config.checkpoint import CheckpointConfig
 
 TIMEOUT = timedelta(minutes=30)
@@ -85,6 +87,21 @@ def timed(group, function, *args):
     return largest(time.perf_counter() - began, group)
 
 
+def time_save(checkpointer, step, tensors, work, group):
+    """Seconds for which training is blocked, by which it is slowed, and until the step is there."""
+    work_s = statistics.median(timed(group, work) for _ in range(3))
+    began = time.perf_counter()
+    blocked_s, lost_s = timed(group, checkpointer.save, step, tensors, {"step": step}), 0.0
+    while largest(step not in complete_steps(checkpointer.folder), group):
+        checkpointer.check()
+        lost_s += timed(group, work) - work_s
+    checkpointer.close()
+    saved_s = time.perf_counter() - began
+    if group.rank() == 0:  # not keep_latest_k, whose deletions would count against sync
+        store_of(checkpointer.folder).remove(checkpointer.folder / f"step-{step}")
+    return blocked_s, lost_s, saved_s
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--hidden", type=int, default=768)
@@ -92,31 +109,23 @@ def main():
     parser.add_argument("--saves", type=int, default=5, help="in each mode, after the first")
     parser.add_argument("--mode", choices=["async", "async_with_pinned_mem"], default="async")
     parser.add_argument("--folder", help="on the disk to measure; default: the temporary folder")
+    parser.add_argument("--store", metavar="URL", help="also save in the background to here")
     args = parser.parse_args()
 
     device, group = join_ranks()
     tensors, work = trained_for_a_step(args.hidden, args.layers, device)
     shared = [tempfile.mkdtemp(dir=args.folder) if group.rank() == 0 else None]
     dist.broadcast_object_list(shared, src=0, group=group)
-    sync, background = (
-        Checkpointer(CheckpointConfig(async_mode=mode), Path(shared[0], mode), group, TIMEOUT)
-        for mode in ("disabled", args.mode)
-    )
-    rounds = []
+    run = Path(shared[0])
+    kinds = {"sync": CheckpointConfig(), "async": CheckpointConfig(async_mode=args.mode)}
+    if args.store:
+        kinds["async, store"] = replace(kinds["async"], folder=f"{args.store}/{run.name}")
+    checkpointers = {kind: Checkpointer(kinds[kind], run, group, TIMEOUT) for kind in kinds}
+    rounds = {kind: [] for kind in kinds}
     try:
         for step in range(1, args.saves + 2):
-            sync_s = timed(group, sync.save, step, tensors, {"step": step})
-            work_s = statistics.median(timed(group, work) for _ in range(3))
-            async_s = timed(group, background.save, step, tensors, {"step": step})
-            lost_s = 0.0
-            while largest(step not in complete_steps(background.folder), group):
-                background.check()
-                lost_s += timed(group, work) - work_s
-            background.close()
-            rounds.append((sync_s, async_s, lost_s))
-            if group.rank() == 0:  # not keep_latest_k, whose deletions would count against sync
-                shutil.rmtree(sync.folder)
-                shutil.rmtree(background.folder)
+            for kind, checkpointer in checkpointers.items():
+                rounds[kind].append(time_save(checkpointer, step, tensors, work, group))
     finally:
         if group.rank() == 0:
             shutil.rmtree(shared[0])
@@ -125,10 +134,14 @@ def main():
         parameters = sum(tensor.numel() for tensor in tensors["model"].values())
         size = sum(t.numel() * t.element_size() for part in tensors.values() for t in part.values())
         print(f"{parameters / 1e6:.0f}M parameters, {size / 1e9:.2f} GB, {group.size()} rank(s)")
-        print("save            sync s  async s  ratio  lost meanwhile s")
-        later = [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
-        for name, (sync_s, async_s, lost_s) in (("first", rounds[0]), ("later (median)", later)):
-            print(f"{name:14} {sync_s:7.2f} {async_s:8.2f} {async_s / sync_s:6.2f} {lost_s:17.2f}")
+        print("kind          save    blocked s  ratio to the kind above  slowed s  saved after s")
+        for name, part in (("first", slice(1)), ("later", slice(1, None))):
+            above = None
+            for kind, times in rounds.items():
+                blocked, lost, saved = map(statistics.median, zip(*times[part], strict=True))
+                ratio = f"{blocked / above:.2f}" if above else ""
+                print(f"{kind:13} {name:6} {blocked:10.3f} {ratio:>24} {lost:9.2f} {saved:14.2f}")
+                above = blocked
     dist.destroy_process_group()
 
 

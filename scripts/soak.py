@@ -1,18 +1,23 @@
 """Kill a 2-rank run with SIGKILL at random moments, and compare its end with an unbroken run's.
 
-    python scripts/soak.py [--kills 30] [--seed 0] [--modes disabled async] [--launcher]
+    python scripts/soak.py [--kills 30] [--seed 0] [--modes disabled async] [--launcher] [--s3]
 
 Ranks are forked from a process that has imported torch, which saves seconds a start. With
 --launcher each start is a whole `flame train`, and the launcher is among the victims.
+
+With --s3 the checkpoints go to moto on loopback, and each kill also wipes the run folder. Some
+requests fail with a 5xx, some uploads are cut short, and one stored shard is truncated.
 """
 
 import argparse
 import contextlib
 import functools
 import json
+import logging
 import multiprocessing
 import os
 import random
+import re
 import shutil
 import signal
 import socket
@@ -27,6 +32,7 @@ from pathlib import Path
 import psutil
 
 from flame.checkpoint.folder import complete_steps, step_path
+from flame.checkpoint.url import Url
 
 RANKS = 2
 INTERVAL = 3
@@ -83,15 +89,97 @@ def forked_rank(environment: dict[str, str], flags: list[str], output: Path) -> 
     sys.exit(run_command(main, flags))
 
 
+class OnDisk:
+    """A run whose checkpoints are in its folder. Its moments are measured in seconds."""
+
+    def __init__(self, run: Path, spans: dict[str, float]) -> None:
+        self.run, self.spans, self.flags = run, spans, []
+        self.checkpoints, self.export = run / "checkpoint", run
+        self.now = time.monotonic
+
+    def latest_step(self) -> int:
+        return max(complete_steps(self.checkpoints), default=0)
+
+    def is_saving(self, since: float) -> bool:
+        return any(path.stat().st_mtime > since for path in self.checkpoints.glob(".step-*"))
+
+    def is_exporting(self, steps: int) -> bool:
+        return self.latest_step() == steps
+
+    def after_kill(self, is_last_of_training: bool) -> None:
+        """The disk stays as it is."""
+
+    def summary(self) -> str:
+        return ""
+
+
+class InBucket:
+    """A run on S3, watched through the server's requests, which also measure its moments."""
+
+    def __init__(self, run: Path, server, steps: int, seed: str) -> None:
+        self.run, self.checkpoints = run, Url(f"s3://soak/{run.name}")
+        self.export = self.checkpoints / "export" / f"step-{steps}"
+        self.spans = {"starting": 150, "training": 80, "saving": 40, "exporting": 8}
+        self.flags = [f"--checkpoint.folder={self.checkpoints}", "--checkpoint.lease_seconds=2"]
+        self.flags.append("--checkpoint.keep_latest_k=2")  # for the truncated one
+        self._chance, self._seen = random.Random(seed), Counter()
+        self._latest, self._unfinished = 0, ""
+        server.fault = self._answer
+
+    def _answer(self, method: str, path: str) -> str | None:
+        self._seen["requests"] += not path.endswith(".lease")
+        if self._chance.random() < 0.01:
+            self._seen["5xx"] += 1
+            return self._chance.choice(["InternalError", "ServiceUnavailable"])
+        if method == "PUT" and path.endswith(".distcp"):
+            self._seen["shards"] += 1
+            if self._seen["shards"] % 25 == 3:
+                self._seen["cut"] += 1
+                return "truncate"
+        if path.endswith(".unfinished"):
+            self._unfinished = path if method == "PUT" else ""
+        if method == "PUT" and (step := re.fullmatch(r"/soak/\w+/step-(\d+)/manifest.json", path)):
+            self._latest = int(step[1])
+        return None
+
+    def now(self) -> int:
+        return self._seen["requests"]
+
+    def latest_step(self) -> int:
+        return self._latest
+
+    def is_saving(self, since: float) -> bool:
+        return bool(self._unfinished)
+
+    def is_exporting(self, steps: int) -> bool:
+        return "/export/" in self._unfinished
+
+    def after_kill(self, is_last_of_training: bool) -> None:
+        shutil.rmtree(self.run, ignore_errors=True)
+        self._unfinished = ""
+        if is_last_of_training:
+            shard = step_path(self.checkpoints, self._latest) / "__0_0.distcp"
+            content = shard.read_bytes()
+            shard.write_bytes(content[: len(content) // 2])
+
+    def summary(self) -> str:
+        if not complete_steps(self.checkpoints / "damaged"):
+            raise SoakFailure("The step with a truncated shard has not been set aside.")
+        return "; {5xx} 5xx replies, {cut} cut uploads, 1 truncated object".format_map(self._seen)
+
+
+Place = OnDisk | InBucket
+
+
 class Start:
     """One start of the run."""
 
-    def __init__(self, run: Path, flags: list[str], through_launcher: bool) -> None:
-        self.run, self.output = run, run.with_suffix(".log")
+    def __init__(self, place: Place, flags: list[str], through_launcher: bool) -> None:
+        self.place, self.output = place, place.run.with_suffix(".log")
         self.launcher: subprocess.Popen | None = None
         self.ranks = []
         self.began = time.time()  # Forking first waits for the imports, so it is set again.
-        flags = [*flags, f"--job.dump_folder={run}"]
+        flags = [*flags, *place.flags, f"--job.dump_folder={place.run}"]
         if through_launcher:
             command = [sys.executable, "-m", "flame", "train", *flags]
             with self.output.open("a") as file:
@@ -127,8 +215,7 @@ class Start:
         self.wait_for(lambda: False, pause=0.05)
 
     def is_saving(self) -> bool:
-        unfinished = (self.run / "checkpoint").glob(".step-*")
-        return any(path.stat().st_mtime > self.began for path in unfinished)
+        return self.place.is_saving(self.began)
 
     def kill(self, chance: random.Random) -> None:
         """Kill one process. The others get a moment to do damage, and are then killed too."""
@@ -147,93 +234,104 @@ class Start:
             rank.join()
 
 
-def latest_step(run: Path) -> int:
-    return max(complete_steps(run / "checkpoint"), default=0)
-
-
-def time_unbroken_run(start: Start, steps: int) -> tuple[float, float]:
-    """Seconds until the first checkpoint, and between two."""
-    start.wait_for(lambda: latest_step(start.run) > 0, pause=0.02)
+def time_unbroken_run(start: Start, steps: int) -> dict[str, float]:
+    """How many seconds each kind of moment may be put off by."""
+    start.wait_for(lambda: start.place.latest_step() > 0, pause=0.02)
     first = time.time()
-    start.wait_for(lambda: latest_step(start.run) == steps, pause=0.02)
+    start.wait_for(lambda: start.place.latest_step() == steps, pause=0.02)
     cycle = (time.time() - first) / (steps / INTERVAL - 1)
     start.finish()
-    return first - start.began, cycle
+    start_up = first - start.began
+    return {"starting": start_up, "training": cycle, "saving": cycle / 4, "exporting": cycle / 4}
 
 
 def await_moment(start: Start, moment: str, steps: int, delay: float) -> None:
-    saved = latest_step(start.run)
+    place = start.place
+    saved = max(place.latest_step(), INTERVAL)
     if moment == "training":
-        start.wait_for(lambda: latest_step(start.run) > saved)
+        start.wait_for(lambda: place.latest_step() > saved)
     elif moment == "saving":
         start.wait_for(start.is_saving)
     elif moment == "exporting":
-        start.wait_for(lambda: latest_step(start.run) == steps)
-    until = time.monotonic() + delay
-    start.wait_for(lambda: time.monotonic() > until)
+        start.wait_for(lambda: place.is_exporting(steps))
+    until = place.now() + delay
+    start.wait_for(lambda: place.now() > until)
 
 
-def soak(
-    begin: Callable[[], Start], kills: int, steps: int, timing: tuple[float, float], seed: str
-) -> Counter:
+def soak(place: Place, begin: Callable[[], Start], kills: int, steps: int, seed: str) -> Counter:
     chance = random.Random(seed)
-    start_up, cycle = timing
-    spans = {"starting": start_up, "training": cycle, "saving": cycle / 4, "exporting": cycle / 4}
-    moments = (["saving", "training", "saving", "starting", "training"] * kills)[: kills - 1]
+    moments = (["saving", "starting", "saving", "training", "training"] * kills)[: kills - 2]
     chance.shuffle(moments)
     seen: Counter = Counter()
     best = 0
-    for moment in [*moments, "exporting"]:
+    for moment in [*moments, "training", "exporting"]:
         start = begin()
         try:
-            await_moment(start, moment, steps, chance.uniform(0, spans[moment]))
+            await_moment(start, moment, steps, chance.uniform(0, place.spans[moment]))
             if None not in start.statuses():
                 raise SoakFailure("The run ended before its last kill.")
         finally:
             start.kill(chance)
         seen["killed"] += 1
         seen["inside a save"] += start.is_saving()
-        if latest_step(start.run) < best:
+        if (latest := max(complete_steps(place.checkpoints), default=0)) < best:
             raise SoakFailure(f"Step {best} had been saved, and is lost.")
-        best = latest_step(start.run)
+        best = latest
+        place.after_kill(is_last_of_training=seen["killed"] == kills - 1)
     begin().finish()
     return seen
 
 
-def results(run: Path, steps: int) -> dict[str, object]:
-    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+def results(place: Place, steps: int) -> dict[str, object]:
+    def contents(folder, suffix: str) -> list[bytes]:
+        return [p.read_bytes() for p in sorted(folder.iterdir()) if p.name.endswith(suffix)]
+
+    metrics = place.run / "metrics.jsonl"
+    lines = [json.loads(line) for line in metrics.read_text().splitlines()]
     if [line["step"] for line in lines] != list(range(1, steps + 1)):
-        raise SoakFailure(f"{run}/metrics.jsonl does not have each step once.")
-    weights = sorted(run.glob("*.safetensors"))
-    shards = sorted(step_path(run / "checkpoint", steps).rglob("*.distcp"))
+        raise SoakFailure(f"{metrics} does not have each step once.")
+    weights = contents(place.export, ".safetensors")
+    shards = contents(step_path(place.checkpoints, steps), ".distcp")
     if not weights or not shards:
-        raise SoakFailure(f"{run} lacks its export or its last checkpoint.")
+        raise SoakFailure(f"{place.run} lacks its export or its last checkpoint.")
     return {
         "metrics": [[line[name] for name in COMPARED_METRICS] for line in lines],
-        "exported weights": [path.read_bytes() for path in weights],
-        "last checkpoint": [path.read_bytes() for path in shards],
+        "exported weights": weights,
+        "last checkpoint": shards,
     }
 
 
-def run_soak(folder: Path, arguments: argparse.Namespace) -> None:
-    # A start rarely gets through more than one checkpoint before its kill.
-    steps = INTERVAL * (2 * arguments.kills + 6)
+def run_soak(folder: Path, arguments: argparse.Namespace, server) -> None:
+    # A start rarely gets through more than one checkpoint before its kill. Timed kills vary more.
+    steps = INTERVAL * (arguments.kills + 3) * (1 if server else 2)
     flags = job_flags(folder, steps)
-    timing = time_unbroken_run(Start(folder / "unbroken", flags, arguments.launcher), steps)
-    expected = results(folder / "unbroken", steps)
+    unbroken = OnDisk(folder / "unbroken", {})
+    spans = time_unbroken_run(Start(unbroken, flags, arguments.launcher), steps)
+    expected = results(unbroken, steps)
     for mode in arguments.modes:
-        run = folder / mode
+        run, seed = folder / mode, f"{arguments.seed} {mode}"
+        place = InBucket(run, server, steps, seed) if server else OnDisk(run, spans)
         own_flags = [*flags, f"--checkpoint.async_mode={mode}"]
-        begin = functools.partial(Start, run, own_flags, arguments.launcher)
-        seen = soak(begin, arguments.kills, steps, timing, f"{arguments.seed} {mode}")
-        found = results(run, steps)
+        begin = functools.partial(Start, place, own_flags, arguments.launcher)
+        seen = soak(place, begin, arguments.kills, steps, seed)
+        found = results(place, steps)
         if differing := [name for name in expected if found[name] != expected[name]]:
             raise SoakFailure(f"async_mode {mode}: not equal to the unbroken run: {differing}")
         print(
-            f"async_mode {mode}: {seen['killed']} kills, {seen['inside a save']} inside a save; "
-            f"{steps} steps, bitwise equal to the unbroken run",
+            f"async_mode {mode}: {seen['killed']} kills, {seen['inside a save']} inside a save"
+            f"{place.summary()}; {steps} steps, bitwise equal to the unbroken run",
             flush=True,
         )
+
+
+def start_s3(servers: contextlib.ExitStack):
+    sys.path.append(str(Path(__file__).parents[1]))
+    from tests.support.s3 import serve_s3
+
+    server = servers.enter_context(serve_s3("soak"))
+    os.environ.update(server.environment)
+    logging.getLogger("flame").setLevel(logging.ERROR)  # This process's requests are retried too.
+    return server
 
 
 def main() -> int:
@@ -244,12 +342,14 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--modes", nargs="+", default=["disabled", "async"])
     parser.add_argument("--launcher", action="store_true")
+    parser.add_argument("--s3", action="store_true")
     arguments = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
-    FORKS.set_forkserver_preload(PRELOAD)
+    FORKS.set_forkserver_preload(PRELOAD + ["s3fs"] * arguments.s3)
     folder = Path(tempfile.mkdtemp(prefix="flame-soak-"))
     try:
-        run_soak(folder, arguments)
+        with contextlib.ExitStack() as servers:
+            run_soak(folder, arguments, start_s3(servers) if arguments.s3 else None)
     except SoakFailure as failure:
         print(f"FAILED: {failure}\nThe runs are kept in {folder}", file=sys.stderr)
         return 1

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import signal
 import socket
 import sys
@@ -173,3 +174,10 @@ def test_the_chosen_rank_waits_for_a_debugger_on_loopback(launch, run):
 def test_a_short_soak(start):
     output = start(sys.executable, ROOT / "scripts/soak.py", "--kills", 5, "--seed", 1).expect(0)
     assert output.count(": 5 kills") == output.count("bitwise equal") == 2
+
+
+@pytest.mark.slow
+def test_a_short_soak_on_s3(start):
+    flags = ["--s3", "--kills", 3, "--seed", 1, "--modes", "async"]
+    output = start(sys.executable, ROOT / "scripts/soak.py", *flags).expect(0)
+    assert re.search(r"3 kills.* [1-9]\d* 5xx replies.*1 truncated object.*bitwise equal", output)
