@@ -17,6 +17,7 @@ from flame.config.schema import JobConfig
 from flame.config.writing import to_toml
 from flame.engine.preflight import preflight
 from flame.errors import EXIT_BAD_INPUT, EXIT_STOPPED, FlameError, UserError
+from flame.launch.cluster import is_a_rank
 from flame.launch.launcher import TRAINING_MODULE, launch, world_size
 from flame.plugins import OPTIMIZERS, SOURCES, TASKS, TRANSFORMS
 from flame.run_folder import METRICS_FILE
@@ -78,12 +79,11 @@ def train(job: JobConfig) -> Run:
 
     A job of one rank runs in this process, as one under torchrun does.
     """
-    is_a_rank = "RANK" in os.environ
-    ranks = int(os.environ.get("WORLD_SIZE", 1)) if is_a_rank else world_size()
+    ranks = int(os.environ.get("WORLD_SIZE", 1)) if is_a_rank() else world_size()
     preflight(job, ranks)
     if job.job.dry_run:
         return Run(Path(job.job.dump_folder), [])
-    if is_a_rank or ranks == 1:
+    if is_a_rank() or ranks == 1:
         from flame.train import train_here
 
         status = train_here(job)

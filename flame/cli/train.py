@@ -9,7 +9,8 @@ from flame.launch.launcher import TRAINING_MODULE, describe_launch, launch, worl
 from flame.redaction import redact
 
 DESCRIPTION = """Check the config, launch the ranks, train and export.
-Reads NNODE, NGPU, LOG_RANK, MASTER_ADDR, MASTER_PORT and NODE_RANK."""
+Reads NNODE, NGPU, LOG_RANK, MASTER_ADDR, MASTER_PORT and NODE_RANK, or else the variables of
+PyTorchJob, torchrun or srun."""
 
 
 def main(argv: list[str]) -> int:

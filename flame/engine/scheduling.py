@@ -1,7 +1,8 @@
-"""How the operating system schedules ranks that share a few CPU cores."""
+"""What ranks ask of the operating system: their scheduling, and their limit of open files."""
 
 import contextlib
 import os
+import resource
 
 
 def calm_gloo_threads() -> None:
@@ -13,3 +14,10 @@ def calm_gloo_threads() -> None:
     if hasattr(os, "SCHED_BATCH"):
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def allow_many_open_files() -> None:
+    """A store or a gloo group takes a socket for each rank, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS reports no hard limit, and refuses that.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -16,11 +16,10 @@ from flame.log import Failure, FailureKind
 
 # A file that asks for a stop by existing. Unlike a signal, it cannot arrive too early.
 STOP_FILE_VARIABLE = "FLAME_STOP_FILE"
-TICK_SECONDS = 0.05
 # After a failure, how long the other ranks have to write their dumps and reports.
 GRACE_SECONDS = 5.0
-# After a failure, how long a launcher waits to hear from the others.
-NODE_PATIENCE_SECONDS = 60.0
+# After a failure, how long another node's launcher may be silent before it counts as lost.
+NODE_PATIENCE_SECONDS = 20.0
 
 _CONSEQUENCE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
@@ -92,24 +91,26 @@ class Attempt:
         self.failed_at: float | None = None
         self.own_failure: Failure | None = None
         self.reports: list[dict] = []
-        self.announced_stop = False
+        self.announced_stop = self.reported = False
+        self.polled_at = time.monotonic()
+        nodes.patience_seconds = ranks.comm.train_timeout_seconds
 
-    def watch(self) -> Outcome:
-        reported = False
+    def close(self) -> None:
+        self.ranks.close()
+
+    def poll(self) -> Outcome | None:
+        """Call it once a tick. None while the ranks of any node are running."""
+        # Time for which the launcher was itself suspended does not count against the ranks.
+        elapsed, self.polled_at = min(time.monotonic() - self.polled_at, 1.0), time.monotonic()
+        if self.reported:
+            self._heed_requests()
+        elif self._local_ranks_are_over(elapsed):
+            self.reported = True
+            self._report()
         while len(self.reports) < self.nodes.count:
-            began = time.monotonic()
-            self._take(self.nodes.receive(TICK_SECONDS) or {})
-            # Time for which the launcher was itself suspended does not count against the ranks.
-            elapsed = min(time.monotonic() - began, 1.0)
-            if not reported and self._local_ranks_are_over(elapsed):
-                reported = True
-                self._report()
-            if reported and self.nodes.count > len(self.reports):
-                if self._seconds_failing() > NODE_PATIENCE_SECONDS:
-                    self.own_failure = lost("another node")
-                self._heed_requests()
-                if self.own_failure and self.nodes.count > 1:
-                    return Outcome(self.own_failure)
+            if (message := self.nodes.receive()) is None:
+                return Outcome(self.own_failure) if self.reported and self.own_failure else None
+            self._take(message)
         failures = [Failure(**report["failure"]) for report in self.reports if report["failure"]]
         cause = root_cause(failures)
         final = cause is None or cause.kind in ("mistake", "interrupt", "lost")
@@ -129,6 +130,7 @@ class Attempt:
             self.own_failure = self.own_failure or lost(message["lost"])
         if self.failed_at is None and ("failing" in message or "lost" in message):
             self.failed_at = time.monotonic()
+            self.nodes.patience_seconds = min(self.nodes.patience_seconds, NODE_PATIENCE_SECONDS)
             if message.get("failing") not in ("mistake", "interrupt"):
                 self.ranks.ask_for_dumps()
 

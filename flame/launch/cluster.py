@@ -1,17 +1,27 @@
-"""The shape of a launch, read from the environment."""
+"""The shape of a launch, read from flame's variables or those of whatever started it."""
 
 import math
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from flame.errors import UserError
 from flame.log import log_ranks
 
 DEFAULT_PORT = 29500
 MOST_RANKS_ON_A_NODE = 256
+# The first of these that is set gives the number of nodes. Beside it is this node's number.
+_NODE_VARIABLES = {
+    "NNODE": "NODE_RANK",
+    "PET_NNODES": "PET_NODE_RANK",  # torchrun's, which Kubeflow sets
+    "NNODES": "NODE_RANK",
+    "WORLD_SIZE": "RANK",  # An older PyTorchJob counts its pods in these.
+    "SLURM_STEP_NUM_NODES": "SLURM_NODEID",
+}
 
 
 @dataclass(frozen=True)
@@ -28,25 +38,94 @@ class Cluster:
 
     @classmethod
     def from_environment(cls) -> "Cluster":
-        nodes = whole_number("NNODE", 1) or 1
-        ranks = whole_number("NGPU", 1, MOST_RANKS_ON_A_NODE) or visible_gpus() or 1
-        address = os.environ.get("MASTER_ADDR", "").strip()
-        port = whole_number("MASTER_PORT", 0, 65535)
-        if nodes > 1 and not address:
+        counter, nodes = _count_nodes()
+        ranks = _count_ranks()
+        check_log_ranks(nodes * ranks)
+        if nodes == 1:
+            address = _text("MASTER_ADDR") or "127.0.0.1"
+            return cls(1, ranks, 0, address, whole_number("MASTER_PORT", 0, 65535) or 0)
+        address, port = _meeting_point(counter)
+        if not address:
             raise UserError(
-                f"NNODE is {nodes}, but MASTER_ADDR is not set. "
+                f"{counter} is {nodes}, but MASTER_ADDR is not set. "
                 "Set it on every node to the name of the first."
             )
-        if nodes > 1 and port == 0:
+        if port == 0:
             raise UserError(
                 "MASTER_PORT=0 picks a free port, which the other nodes cannot know. "
                 f"Set it on every node to one port, such as {DEFAULT_PORT}."
             )
-        check_log_ranks(nodes * ranks)
-        if nodes == 1:
-            return cls(1, ranks, 0, address or "127.0.0.1", port or 0)
-        node_rank = whole_number("NODE_RANK", 0, nodes - 1)
+        node_rank = whole_number(_first_set("NODE_RANK", _NODE_VARIABLES[counter]), 0, nodes - 1)
         return cls(nodes, ranks, node_rank, address, port or DEFAULT_PORT)
+
+
+def is_a_rank() -> bool:
+    """Whether a launcher has started this process as a rank. PyTorchJob's RANK numbers pods."""
+    return "RANK" in os.environ and ("LOCAL_RANK" in os.environ or "PET_NNODES" not in os.environ)
+
+
+def unused_nodes_warning() -> str | None:
+    allocated = os.environ.get("SLURM_NNODES", "1")
+    if allocated == "1" or _count_nodes()[0]:
+        return None
+    return (
+        f"SLURM has given this job {allocated} nodes, and this launch uses one. To use them all, "
+        "put `srun --ntasks-per-node=1` before the command."
+    )
+
+
+def _text(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _first_set(*names: str) -> str:
+    return next(filter(_text, names), "")
+
+
+def _count_nodes() -> tuple[str, int]:
+    """The variable that gives the number of nodes, if any, and that number."""
+    # Within a rank WORLD_SIZE counts ranks, and of `srun --pty` only one task is a shell.
+    unusable = {"WORLD_SIZE": "LOCAL_RANK", "SLURM_STEP_NUM_NODES": "SLURM_PTY_PORT"}
+    name = _first_set(*(name for name in _NODE_VARIABLES if not _text(unusable.get(name, ""))))
+    if name == "PET_NNODES" and (span := re.fullmatch(r"([1-9]\d*):(\d+)", _text(name))):
+        if span[1] != span[2]:
+            raise UserError(
+                f"PET_NNODES is {span[0]}, but flame train needs a fixed number of nodes. Set "
+                "minReplicas to maxReplicas, or start `torchrun -m flame.train`."
+            )
+        return name, int(span[1])
+    nodes = whole_number(name, 1) or 1
+    if name == "SLURM_STEP_NUM_NODES" and (whole_number("SLURM_STEP_NUM_TASKS", 1) or 1) > nodes:
+        raise UserError(
+            "srun has started several tasks on a node, and each would start that node's ranks. "
+            "Give it --ntasks-per-node=1, or set NNODE=1 if each task is a run of its own."
+        )
+    return name, nodes
+
+
+def _count_ranks() -> int:
+    name = _first_set("NGPU", "PET_NPROC_PER_NODE", "NPROC_PER_NODE")
+    word = _text(name) if name != "NGPU" else ""
+    if word not in ("auto", "gpu", "cpu"):  # As torchrun reads them.
+        return whole_number(name, 1, MOST_RANKS_ON_A_NODE) or visible_gpus() or 1
+    gpus = 0 if word == "cpu" else visible_gpus()
+    if word == "gpu" and not gpus:
+        raise UserError(f"{name} is 'gpu', but no GPU is visible. Ask for some, or give a number.")
+    return gpus or min(usable_cores(), MOST_RANKS_ON_A_NODE)
+
+
+def _meeting_point(counter: str) -> tuple[str, int | None]:
+    address = _text(_first_set("MASTER_ADDR", "PET_MASTER_ADDR"))
+    port = whole_number(_first_set("MASTER_PORT", "PET_MASTER_PORT"), 0, 65535)
+    if not address and (endpoint := _text("PET_RDZV_ENDPOINT")):
+        try:
+            return (place := urlsplit(f"//{endpoint}")).hostname or "", place.port
+        except ValueError:
+            raise UserError(f"PET_RDZV_ENDPOINT is {endpoint!r}. Set it to HOST:PORT.") from None
+    if not address and counter == "SLURM_STEP_NUM_NODES":
+        # The first of a list such as gpu[07-09,12],big1.
+        address = re.sub(r"\[(\d+).*?\]", r"\1", _text("SLURM_STEP_NODELIST")).partition(",")[0]
+    return address, port
 
 
 def check_log_ranks(world_size: int) -> None:
@@ -58,7 +137,7 @@ def check_log_ranks(world_size: int) -> None:
 
 
 def whole_number(name: str, lowest: int, highest: float = math.inf) -> int | None:
-    text = os.environ.get(name, "").strip()
+    text = _text(name)
     if not text:
         return None
     if not (text.isdecimal() and lowest <= int(text) <= highest):

@@ -1,8 +1,7 @@
-"""Starting a job's ranks on this node, and starting them again when one dies.
+"""Starting a job's ranks on this node, and turning their end into one message and a status.
 
-This stands in for torchrun's agent and sets the same variables. The agent imports torch before it
-reads an argument, turns every exit status into 1 with a traceback, dies of SIGUSR1, and gives
-ranks 30 seconds to save.
+With several nodes or with restarts, torch's elastic agent drives this. One attempt on one node
+does without, and so without the seconds that importing torch takes.
 """
 
 import contextlib
@@ -18,22 +17,26 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from flame.config.schema import JobConfig
 from flame.config.writing import to_dict
+from flame.engine.scheduling import allow_many_open_files
 from flame.errors import EXIT_STOPPED, FlameError, UserError
-from flame.launch.attempt import TICK_SECONDS, Attempt, Outcome, Requests, catching_signals, lost
+from flame.launch.attempt import Attempt, Outcome, Requests, catching_signals, lost
 from flame.launch.checkouts import ROOT, import_paths, is_installed
-from flame.launch.cluster import Cluster, allocator_environment, usable_cores
+from flame.launch.cluster import Cluster, allocator_environment, unused_nodes_warning, usable_cores
 from flame.launch.debug import patient_timeouts
 from flame.launch.lock import lock_run_folder
-from flame.launch.nodes import Nodes, meet
+from flame.launch.nodes import TICK_SECONDS, Nodes
 from flame.launch.ranks import LocalRanks
 from flame.launch.restart import LAUNCH_VARIABLE, RESTART_VARIABLE
 from flame.launch.stop import DEADLINE_VARIABLE
 from flame.log import Failure, log_to_file, report_failure, setup_logging
 
 TRAINING_MODULE = "flame.train"
+# Tells torch that rank 0 need not open the ranks' store.
+_HOSTED_STORE_VARIABLE = "TORCHELASTIC_USE_AGENT_STORE"
 
 logger = logging.getLogger(__name__)
 
@@ -82,20 +85,47 @@ def _reserved_port(port: int) -> Iterator[int]:
         yield port
 
 
+def _import_torch_quietly() -> None:
+    """Else its store prints a stack trace of C++ for each lost connection. The ranks' still do."""
+    variable = "TORCH_CPP_LOG_LEVEL"
+    if variable not in os.environ:
+        os.environ[variable] = "FATAL"
+        import torch  # noqa: F401
+
+        del os.environ[variable]
+
+
+@dataclass
+class _NotStarted(Exception):
+    failure: Failure
+
+
 @dataclass
 class _Launch:
     config: JobConfig
     cluster: Cluster
     command: list[str]
-    nodes: Nodes
     requests: Requests
     run_folder: Path | None
     deadline: float | None
+    # What the launch keeps until its end.
+    held: contextlib.ExitStack
+    nodes: Nodes = field(default_factory=Nodes)
     lock: int | None = None
+    ranks_store: Any = None
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    def environments(self, port: int, restarts: int) -> list[dict[str, str]]:
-        local = self.cluster.ranks_per_node
+    @property
+    def max_restarts(self) -> int:
+        return self.config.job.max_restarts if self.run_folder else 0
+
+    @property
+    def speaks(self) -> bool:
+        """Under SLURM all nodes write to one log, where one copy of a message is enough."""
+        return self.nodes.rank == 0 or "SLURM_STEP_ID" not in os.environ
+
+    def environments(self, ranks: list[int], port: int, restarts: int) -> list[dict[str, str]]:
+        local = len(ranks)
         paths = [*import_paths(), "" if is_installed() else str(ROOT), os.getenv("PYTHONPATH", "")]
         shared = {
             "OMP_NUM_THREADS": str(max(1, usable_cores() // local)),
@@ -111,26 +141,30 @@ class _Launch:
             "GROUP_WORLD_SIZE": str(self.nodes.count),
             LAUNCH_VARIABLE: self.name,
             RESTART_VARIABLE: str(restarts),
+            _HOSTED_STORE_VARIABLE: str(self.nodes.count > 1),
         }
-        shared.pop("TORCHELASTIC_USE_AGENT_STORE", None)
         if self.deadline is not None:
             shared[DEADLINE_VARIABLE] = str(self.deadline)
-        first = self.nodes.rank * local
-        return [{**shared, "RANK": str(first + n), "LOCAL_RANK": str(n)} for n in range(local)]
+        return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(n)} for n, rank in enumerate(ranks)]
 
-    def prepare(self, held: contextlib.ExitStack) -> None:
+    def prepare(self) -> None:
         """On node 0: lock the run folder, and tell all nodes the port of the ranks' store."""
         try:
             if self.run_folder is not None and self.lock is None:
-                self.lock = held.enter_context(lock_run_folder(self.run_folder))
+                self.lock = self.held.enter_context(lock_run_folder(self.run_folder))
                 self.open_log(self.run_folder)
-            # With several nodes, MASTER_PORT is where the launchers meet.
-            port = held.enter_context(
-                _reserved_port(0 if self.nodes.count > 1 else self.cluster.port)
-            )
-            self.nodes.send({"port": port, "launch": self.name})
+            self.nodes.send({"port": self.ranks_port(), "launch": self.name})
         except FlameError as error:
             self.nodes.send({"refused": asdict(Failure.of(error))})
+
+    def ranks_port(self) -> int:
+        if self.nodes.count == 1:
+            return self.held.enter_context(_reserved_port(self.cluster.port))
+        from torch.distributed import TCPStore
+
+        # Here it spares rank 0 a socket for each rank. A new one holds no earlier attempt's keys.
+        self.ranks_store = TCPStore("localhost", 0, is_master=True)
+        return self.ranks_store.port
 
     def open_log(self, run_folder: Path) -> None:
         colour = not self.config.metrics.disable_color_printing
@@ -139,20 +173,23 @@ class _Launch:
         except OSError as error:
             raise FlameError(f"Cannot write to {run_folder / 'logs'}: {error.strerror}.") from None
 
-    def attempt(self, held: contextlib.ExitStack, restarts: int) -> Outcome:
+    def start(self, ranks: list[int], earlier: list[Outcome]) -> Attempt:
+        if earlier and earlier[-1].failure and self.speaks:
+            cause = self.explain(earlier[-1].failure).message
+            logger.warning("%s\nRestart %d of %d.", cause, len(earlier), self.max_restarts)
         if self.nodes.rank == 0:
-            self.prepare(held)
-        while (start := self.nodes.receive(TICK_SECONDS)) is None:
+            self.prepare()
+        while (start := self.nodes.receive()) is None:
             if self.requests.interrupts > 1:
-                return Outcome(Failure.of(KeyboardInterrupt()))
+                raise _NotStarted(Failure.of(KeyboardInterrupt()))
+            time.sleep(TICK_SECONDS)
         if "port" not in start:
-            return Outcome(lost(start["lost"]) if "lost" in start else Failure(**start["refused"]))
+            failure = lost(start["lost"]) if "lost" in start else Failure(**start["refused"])
+            raise _NotStarted(failure)
         self.name = start["launch"]
-        environments = self.environments(start["port"], restarts)
-        ranks = LocalRanks(self.command, environments, self.config.comm, self.run_folder, self.lock)
-        with contextlib.closing(ranks):
-            resumable = self.run_folder is not None
-            return Attempt(ranks, self.nodes, self.requests, resumable=resumable).watch()
+        environments = self.environments(ranks, start["port"], len(earlier))
+        local = LocalRanks(self.command, environments, self.config.comm, self.run_folder, self.lock)
+        return Attempt(local, self.nodes, self.requests, resumable=self.run_folder is not None)
 
     def explain(self, failure: Failure) -> Failure:
         if self.run_folder is None or failure.kind not in ("killed", "hang", "crash"):
@@ -165,20 +202,37 @@ class _Launch:
             )
         return dataclasses.replace(failure, message=f"{failure.message}\n{where}")
 
-    def run(self, held: contextlib.ExitStack) -> int:
-        allowed = self.config.job.max_restarts if self.run_folder else 0
-        # Under SLURM all nodes write to one log, where one copy of a message is enough.
-        speaks = self.nodes.rank == 0 or "SLURM_STEP_ID" not in os.environ
-        restarts = 0
-        while (outcome := self.attempt(held, restarts)).failure is not None:
-            failure = self.explain(outcome.failure)
-            if not outcome.may_restart or restarts == allowed:
-                if speaks or failure.kind in ("lost", "interrupt"):
-                    report_failure(failure)
-                return failure.status
-            restarts += 1
-            if speaks:
-                logger.warning("%s\nRestart %d of %d.", failure.message, restarts, allowed)
+    def run_once(self) -> Outcome:
+        with contextlib.closing(self.start(list(range(self.cluster.world_size)), [])) as attempt:
+            while (outcome := attempt.poll()) is None:
+                time.sleep(TICK_SECONDS)
+        return outcome
+
+    def run_under_agent(self) -> Outcome:
+        _import_torch_quietly()
+        from flame.launch.agent import run_agent
+        from flame.launch.meeting import meet
+
+        cluster, comm = self.cluster, self.config.comm
+        if cluster.nodes > 1:
+            settings = _settings(self.config, cluster)
+            nodes = meet(cluster, settings, comm, lambda: self.requests.cancelled)
+            self.nodes = self.held.enter_context(contextlib.closing(nodes))
+        timeout = comm.init_timeout_seconds
+        return run_agent(
+            cluster, self.nodes, self.start, max_restarts=self.max_restarts, timeout=timeout
+        )
+
+    def run(self) -> int:
+        try:
+            needs_agent = self.cluster.nodes > 1 or self.max_restarts
+            outcome = self.run_under_agent() if needs_agent else self.run_once()
+        except _NotStarted as error:
+            outcome = Outcome(error.failure)
+        if failure := outcome.failure:
+            if self.speaks or failure.kind in ("lost", "interrupt"):
+                report_failure(self.explain(failure))
+            return failure.status
         status = EXIT_STOPPED if outcome.stopped_early else 0
         log_to_file(logging.INFO, f"The ranks ended with status {status}.")
         return status
@@ -193,11 +247,11 @@ def launch(config: JobConfig, module: str, argv: list[str], *, training: bool = 
     limit = config.job.time_limit_seconds()
     deadline = None if limit is None else time.time() + limit
     cluster = Cluster.from_environment()
+    if warning := unused_nodes_warning():
+        logger.warning("%s", warning)
     config = patient_timeouts(config, cluster.world_size)
     run_folder = Path(config.job.dump_folder) if training else None
+    command = rank_command(module, argv)
+    allow_many_open_files()
     with catching_signals() as requests, contextlib.ExitStack() as held:
-        timeout = config.comm.init_timeout_seconds
-        nodes = meet(cluster, _settings(config, cluster), timeout, lambda: requests.cancelled)
-        held.callback(nodes.close)
-        command = rank_command(module, argv)
-        return _Launch(config, cluster, command, nodes, requests, run_folder, deadline).run(held)
+        return _Launch(config, cluster, command, requests, run_folder, deadline, held).run()

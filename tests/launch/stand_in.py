@@ -70,7 +70,7 @@ def engine(config, stop):
 
 
 def main(argv):
-    if "RANK" in os.environ:
+    if "LOCAL_RANK" in os.environ:
         from flame.launch import rank, stop, watchdog
 
         guard = watchdog.Watchdog(stop.StopFlag())

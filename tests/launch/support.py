@@ -14,7 +14,8 @@ import psutil
 ROOT = Path(__file__).resolve().parents[2]
 PATIENCE_SECONDS = 300
 LAUNCH_VARIABLES = ("NNODE", "NGPU", "NODE_RANK", "LOG_RANK", "MASTER_", "OMP_NUM", "SLURM_")
-LAUNCH_VARIABLES += ("RANK", "LOCAL_RANK", "WORLD_SIZE", "FLAME_", "TORCHELASTIC_")
+LAUNCH_VARIABLES += ("RANK", "LOCAL_RANK", "WORLD_SIZE", "FLAME_", "TORCHELASTIC_", "PET_")
+LAUNCH_VARIABLES += ("NPROC_PER_NODE", "SBATCH_")
 
 
 def clean_environment(**variables):
@@ -23,6 +24,14 @@ def clean_environment(**variables):
     # With this Python active, train.sh installs nothing.
     kept["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{kept['PATH']}"
     return kept | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""} | given
+
+
+def pod_variables(index, pods, port, ranks=1):
+    """What Kubeflow's training operator sets in a PyTorchJob's pod. The master is pod 0."""
+    place = {"MASTER_ADDR": "localhost", "MASTER_PORT": port}
+    own = {"PET_NNODES": pods, "PET_NODE_RANK": index, "PET_NPROC_PER_NODE": ranks}
+    own |= {f"PET_{name}": value for name, value in place.items()}
+    return place | own | {"WORLD_SIZE": pods * ranks, "RANK": index, "PYTHONUNBUFFERED": 0}
 
 
 def wait_until(condition, seconds=PATIENCE_SECONDS, pause=0.03):

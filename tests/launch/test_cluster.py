@@ -3,8 +3,14 @@ import os
 import pytest
 
 from flame.errors import UserError
-from flame.launch.cluster import Cluster, visible_gpus
-from tests.launch.support import LAUNCH_VARIABLES
+from flame.launch.cluster import (
+    Cluster,
+    is_a_rank,
+    unused_nodes_warning,
+    usable_cores,
+    visible_gpus,
+)
+from tests.launch.support import LAUNCH_VARIABLES, pod_variables
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +35,61 @@ def test_gpus_are_counted_as_cuda_counts_them(monkeypatch, visible, count):
     assert Cluster.from_environment().world_size == (count or 1)
 
 
+@pytest.fixture
+def given(monkeypatch):
+    def given(variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+
+    return given
+
+
+AT_A = {"MASTER_ADDR": "a"}
+BATCH = {"SLURM_NNODES": 3, "SLURM_NODEID": 0, "SLURM_JOB_NODELIST": "gpu[07-08],big1"}
+STEP = BATCH | {"SLURM_STEP_NUM_NODES": 3, "SLURM_STEP_NUM_TASKS": 3, "SLURM_NODEID": 2}
+STEP |= {"SLURM_STEP_NODELIST": "r1-gpu[07,12-13],big1"}
+ALONE = Cluster(1, 4, 0, "127.0.0.1", 0)
+LAUNCHERS = {
+    "PyTorchJob": (pod_variables(2, 3, 23456, ranks=8), Cluster(3, 8, 2, "localhost", 23456)),
+    "older PyTorchJob": (AT_A | {"WORLD_SIZE": 3, "RANK": 1}, Cluster(3, 4, 1, "a", 29500)),
+    "elastic PyTorchJob": (
+        {"PET_NNODES": "2:2", "PET_RDZV_ENDPOINT": "worker-0:23456", "PET_NPROC_PER_NODE": "auto"},
+        Cluster(2, 4, None, "worker-0", 23456),
+    ),
+    "torchrun's defaults": (
+        {"PET_NNODES": 2, "PET_NODE_RANK": 1, "PET_MASTER_ADDR": "a", "PET_MASTER_PORT": 7}
+        | {"PET_NPROC_PER_NODE": "cpu"},
+        Cluster(2, min(usable_cores(), 256), 1, "a", 7),
+    ),
+    "NNODES": (
+        AT_A | {"NNODES": 2, "NODE_RANK": 1, "NPROC_PER_NODE": 2},
+        Cluster(2, 2, 1, "a", 29500),
+    ),
+    "srun": (STEP, Cluster(3, 4, 2, "r1-gpu07", 29500)),
+    "srun --pty": (STEP | {"SLURM_PTY_PORT": 1, "SLURM_STEP_NUM_TASKS": 24}, ALONE),
+    "sbatch without srun": (BATCH, ALONE),
+    "flame's own come first": (
+        STEP | pod_variables(1, 3, 7) | {"NNODE": 2, "NGPU": 5},
+        Cluster(2, 5, None, "localhost", 7),
+    ),
+    "within a rank": ({"WORLD_SIZE": 8, "RANK": 5, "LOCAL_RANK": 5}, ALONE),
+}
+
+
+@pytest.mark.parametrize(("variables", "cluster"), LAUNCHERS.values(), ids=LAUNCHERS)
+def test_other_launchers_variables_are_read(given, variables, cluster):
+    given(variables)
+    assert Cluster.from_environment() == cluster
+    assert bool(unused_nodes_warning()) == ("SLURM_NNODES" in variables and cluster == ALONE)
+
+
+def test_a_pod_is_no_rank_until_torchrun_has_started_one(given):
+    given(pod_variables(1, 2, 23456, ranks=8))
+    assert not is_a_rank()
+    given({"LOCAL_RANK": 0})
+    assert is_a_rank()
+
+
 @pytest.mark.parametrize(
     ("variables", "words"),
     [
@@ -39,13 +100,17 @@ def test_gpus_are_counted_as_cuda_counts_them(monkeypatch, visible, count):
         ({"NNODE": "2"}, "MASTER_ADDR is not set"),
         ({"NNODE": "2", "MASTER_ADDR": "localhost", "MASTER_PORT": "0"}, "cannot know"),
         ({"NNODE": "2", "MASTER_ADDR": "localhost", "NODE_RANK": "2"}, "from 0 to 1"),
+        ({"NNODES": "2"}, "NNODES is 2, but MASTER_ADDR"),
+        ({"PET_NNODES": "1:4"}, "a fixed number of nodes"),
+        ({"PET_NNODES": "2", "PET_RDZV_ENDPOINT": "a:b"}, "PET_RDZV_ENDPOINT is 'a:b'"),
+        ({"PET_NPROC_PER_NODE": "gpu", "CUDA_VISIBLE_DEVICES": ""}, "no GPU is visible"),
+        (STEP | {"SLURM_STEP_NUM_TASKS": 24}, "--ntasks-per-node=1"),
         ({"MASTER_PORT": "70000"}, "MASTER_PORT is '70000'"),
         ({"LOG_RANK": "4"}, "0 to 3"),
         ({"LOG_RANK": "all"}, "LOG_RANK is 'all'"),
     ],
 )
-def test_bad_variables_are_named(monkeypatch, variables, words):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
+def test_bad_variables_are_named(given, variables, words):
+    given(variables)
     with pytest.raises(UserError, match=words):
         Cluster.from_environment()

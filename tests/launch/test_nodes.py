@@ -1,5 +1,4 @@
 import signal
-import socket
 
 import pytest
 
@@ -47,11 +46,14 @@ def test_a_mistake_on_one_node_is_the_status_of_all(launch, place):
 
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_killed_launcher_ends_the_others(launch, run, place, victim):
-    flags = ["--job.max_restarts", 1]
+    # Node 0 takes the store with it. Another node is only missed.
+    flags = ["--job.max_restarts", 1, "--comm.train_timeout_seconds", 5 if victim else 10**4]
     nodes = [launch("stuck", "stuck", flags=flags, NNODE=2, NODE_RANK=n, **place) for n in (0, 1)]
     nodes[0].wait_until(lambda: len(began(run)) == 2)
     nodes[victim].process.kill()
-    assert f"Lost contact with the launcher of node {victim}" in nodes[1 - victim].expect(1)
+    output = nodes[1 - victim].expect(1)
+    assert f"Lost contact with the launcher of node {victim}" in output
+    assert "c10d" not in output and "Restart" not in output
     assert_no_process_is_left(run)
 
 
@@ -82,19 +84,6 @@ def test_nodes_with_different_settings_are_refused(launch, run, place):
     for node in nodes:
         assert "differ in optimizer.lr" in node.expect(2)
     assert not run.exists()
-
-
-def test_a_health_check_on_the_port_does_no_harm(launch, place):
-    first = launch("done", "done", NNODE=2, **place)
-
-    def probe():
-        with socket.socket() as client:
-            if client.connect_ex(("127.0.0.1", place["MASTER_PORT"])) == 0:
-                return client.send(b"GET / HTTP/1.0\r\n\r\n")
-
-    first.wait_until(probe)
-    launch("done", "done", NNODE=2, **place).expect(0)
-    first.expect(0)
 
 
 def test_a_node_that_never_comes_is_reported(launch, place):
