@@ -63,8 +63,7 @@ class Checkpointer:
         self._failure: FlameError | None = None
         self._saved_at = time.monotonic()
         if config.async_mode != "disabled":
-            # Two threads cannot share a group: their collectives would interleave.
-            self._writers = Ranks(dist.new_group(backend="gloo", timeout=timeout))
+            self._writers = Ranks(group, tag=1)
             self._stager = Stager(pinned=config.async_mode == "async_with_pinned_mem")
         if config.async_mode == "async_with_pinned_mem" and not torch.cuda.is_available():
             logger.info("Without a GPU, checkpoint.async_mode async_with_pinned_mem is async.")

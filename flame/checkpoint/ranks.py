@@ -2,11 +2,14 @@
 
 import errno
 import logging
+import pickle
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from flame.errors import FlameError
 from flame.log import log_to_file
@@ -30,10 +33,14 @@ def explain(error: Exception, doing: str) -> FlameError:
 
 
 class Ranks:
-    """The ranks of a gloo group, or this process alone if there is none."""
+    """The ranks of a gloo group, or this process alone if there is none.
 
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
-        self.group = group
+    They send messages and use no collectives. With a `tag` of its own, a second thread can
+    therefore share the group, where another group would cost each rank a socket for each rank.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None, tag: int = 0) -> None:
+        self.group, self._tag = group, tag
         self.rank = group.rank() if group else 0
         self.size = group.size() if group else 1
 
@@ -66,18 +73,32 @@ class Ranks:
         return self.reduce(doing, lambda: None, lambda _: work())
 
     def _gather(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.size > 1:
-            into = values if self.rank == 0 else None
-            dist.gather_object(value, into, group=self.group, group_dst=0)
-        return values
+        if self.rank == 0:
+            return [value, *self._receive(range(1, self.size))]
+        self._send([value], [0])
+        return []
 
     def _scatter(self, values: list[Any]) -> Any:
-        if self.size == 1:
-            return values[0]
-        received: list[Any] = [None]
-        dist.scatter_object_list(received, values, group=self.group, group_src=0)
-        return received[0]
+        if self.rank != 0:
+            return self._receive([0])[0]
+        self._send(values[1:], range(1, self.size))
+        return values[0]
+
+    def _send(self, values: list[Any], peers: Sequence[int]) -> None:
+        parcels = [torch.frombuffer(bytearray(pickle.dumps(v)), dtype=torch.uint8) for v in values]
+        self._move("send", [torch.tensor([len(each)], device="cpu") for each in parcels], peers)
+        self._move("send", parcels, peers)
+
+    def _receive(self, peers: Sequence[int]) -> list[Any]:
+        sizes = self._move("recv", [torch.tensor([0], device="cpu") for _ in peers], peers)
+        parcels = [torch.empty(int(size), dtype=torch.uint8, device="cpu") for size in sizes]
+        return [pickle.loads(each.numpy().data) for each in self._move("recv", parcels, peers)]
+
+    def _move(self, way: str, tensors: list[Tensor], peers: Sequence[int]) -> list[Tensor]:
+        pairs = zip(tensors, peers, strict=True)
+        for work in [getattr(self.group, way)([each], peer, self._tag) for each, peer in pairs]:
+            work.wait()
+        return tensors
 
 
 def _attempt(work: Callable[[], Result], doing: str) -> Result | FlameError:

@@ -11,10 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from flame.checkpoint.ranks import Ranks
 from flame.config.data import DataConfig
 from flame.config.layout import BatchPlan
+from flame.data.sources.retry import Unreachable
 from flame.data.stream.batch import Batch
 from flame.data.stream.packed import check_bad_records, merge_states
+from flame.data.stream.position import part_to_merge
 from flame.data.stream.ragged import is_ragged
 from flame.data.stream.resolving import Known
 from flame.engine.task import BatchStream, Task
@@ -42,7 +45,9 @@ class Step:
     data_hash: str
     source_tokens: dict[str, int]
     flops: float | None
+    # For data: on the rank that waited longest, and on this one.
     wait_s: float
+    own_wait_s: float
 
 
 class DataLoader:
@@ -80,6 +85,8 @@ class DataLoader:
         world.patiently(lambda: open_stream(known))
         self._sources = world.from_first(lambda: self._stream.source_names if self._stream else [])
         self._has_fed = False
+        # The ranks' reports on the next step, which travel while this one runs.
+        self._ahead: Callable[[], np.ndarray] | None = None
         # Alike on all ranks. The position is then still that after the last step.
         self.has_failed = False
 
@@ -92,30 +99,29 @@ class DataLoader:
             raise
 
     def _next(self, stop: Callable[[], bool]) -> Step | None:
-        wait_s = self._wait_for_all(stop)
-        if wait_s is None:
+        reports = self._wait_for_all(stop)
+        if reports is None:
             return None
-        batch, failure = None, None
-        try:
-            batch = self._stream.peek() if self._stream else None
-        except FlameError as error:
-            failure = error
-        totals = self._world.add_up([failure is not None, *self._totals(batch)])
-        failures, weight, digest, flops, bad_records, *tokens = totals
+        # Sums wrap around as 64-bit integers do.
+        failures, weight, digest, flops, bad_records, *tokens = reports[:, 1:].sum(0).tolist()
         if failures:
-            self._world.raise_any(failure)
+            self._world.together(lambda: self._stream and self._stream.peek())
         check_bad_records(bad_records, self._config.max_bad_records)
-        if self._stream:
-            next(self._stream)
+        batch = next(self._stream) if self._stream else None
+        # Not during the first step, which may compile for minutes: a stop should come right after.
+        if self._has_fed and self._config.num_workers:
+            self._ahead = self._report(self._is_ready(0), stop())
         self._has_fed = True
         arrays = self._shared_with_peers(batch.arrays if batch else None)
+        waits = reports[:, 0] / 1e6
         return Step(
             microsteps=self._microsteps(arrays, self._plan.accumulation),
             weight=weight,
             data_hash=f"{digest % 2**64:016x}",
             source_tokens=dict(zip(self._sources, tokens, strict=True)),
             flops=float(flops * FLOP_UNIT) or None,
-            wait_s=wait_s,
+            wait_s=float(waits.max()),
+            own_wait_s=float(waits[self._world.host.rank()]),
         )
 
     def deal(self, arrays: Arrays | None) -> Arrays:
@@ -140,34 +146,60 @@ class DataLoader:
             yield from self._microsteps(part, 1)
 
     def state(self) -> dict[str, Any]:
-        """Collective: the whole run's position after the last step."""
-        states = self._world.share(self._stream.state() if self._stream else None)
-        return merge_states([state for state in states if state is not None])
+        """Collective: the whole run's position after the last step. Only rank 0 gets it."""
+        ranks = Ranks(self._world.host)
+
+        def own() -> dict[str, Any] | None:
+            state = self._stream and self._stream.state()
+            return part_to_merge(state) if state and ranks.rank else state
+
+        def merged(states: list[Any]) -> list[dict[str, Any]]:
+            return [merge_states(list(filter(None, states))), *[{}] * (ranks.size - 1)]
+
+        return ranks.exchange("gather the position in the data", own, merged)
 
     def close(self) -> None:
         if self._stream:
             self._stream.close()
 
-    def _wait_for_all(self, stop: Callable[[], bool]) -> float | None:
-        """The longest wait for data in seconds, or None to stop."""
+    def _wait_for_all(self, stop: Callable[[], bool]) -> np.ndarray | None:
+        """For each rank, microseconds waited, whether it failed, and `_totals`. None to stop."""
         began, waited = time.monotonic(), 0.0
+        pending, self._ahead = self._ahead, None
         while True:
             asked = time.monotonic()
-            is_ready = self._stream is None or self._stream.wait(HEARTBEAT_SECONDS)
-            waited += time.monotonic() - asked
-            is_late = not is_ready and asked - began > self._world.host_timeout.total_seconds()
-            flags = [not is_ready, is_late, stop(), round(waited * 1e6)]
-            waiting, late, stopping, microseconds = self._world.largest(flags)
+            if pending is None:
+                is_ready = self._is_ready(HEARTBEAT_SECONDS)
+                waited += time.monotonic() - asked
+                is_late = not is_ready and asked - began > self._world.host_timeout.total_seconds()
+                pending = self._report(is_ready, stop(), is_late, waited)
+            reports, pending = pending(), None
+            waiting, stopping, late = reports[:, :3].any(0)
             # A start takes one step if it can, so that a job with a short time limit advances.
             if stopping and (waiting or self._has_fed):
                 return None
             if not waiting:
-                return microseconds / 1e6
+                return reports[:, 3:]
             if late:
-                raise FlameError(
+                raise Unreachable(
                     f"No data came from {', '.join(self._sources)} for {asked - began:.0f} s. "
                     "Check the source, or raise comm.host_timeout_seconds."
                 )
+
+    def _is_ready(self, within_seconds: float) -> bool:
+        return self._stream is None or self._stream.wait(within_seconds)
+
+    def _report(
+        self, is_ready: bool, is_stopping: bool, is_late: bool = False, waited: float = 0.0
+    ) -> Callable[[], np.ndarray]:
+        """Tell all ranks how this one stands for the next step."""
+        batch, has_failed = None, False
+        try:
+            batch = self._stream.peek() if self._stream and is_ready else None
+        except Exception:  # It is raised again if the step is taken.
+            has_failed = True
+        flags = [not is_ready, is_stopping, is_late, round(waited * 1e6), has_failed]
+        return self._world.start_gather([*flags, *self._totals(batch)])
 
     def _totals(self, batch: Batch | None) -> list[int]:
         if batch is None:

@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -34,6 +35,7 @@ from flame.export.restore import restore_run_files
 from flame.export.run import latest_step
 from flame.export.sample import sample_text
 from flame.files import write_text_atomically
+from flame.metrics.peers import Peers
 from flame.metrics.recorder import Recorder
 from flame.profiling.steps import Profiler
 from flame.run_folder import JOB_FILE, hand_over, move_foreign_aside
@@ -207,8 +209,7 @@ def _train(trainer: Trainer, validator: Validator, saver: Saver, stop: Callable[
         first_step=trainer.progress.step + 1,
         last_step=config.training.steps,
         device=world.device,
-        world_size=world.size,
-        group=world.step_group,
+        peers=Peers(world.rank, world.share(socket.gethostname()), world.gather),
         recipe=shareable_recipe(config),
     )
 

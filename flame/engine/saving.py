@@ -2,9 +2,11 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+import numpy as np
 
 from flame.checkpoint.checkpointer import Checkpointer
 from flame.checkpoint.folder import complete_steps, step_path
@@ -39,6 +41,7 @@ class Saver:
         self._world = world
         self._task = task
         self._has_frozen = False
+        self._votes: Callable[[], np.ndarray] | None = None
         folder = locate(config.folder, run)
         self._store = folder if isinstance(folder, Url) else None
         self._lease = Lease(self._store, config.lease_seconds) if self._store else None
@@ -69,9 +72,12 @@ class Saver:
 
     def is_due(self, step: int) -> bool:
         is_due = self.checkpointer.is_due(step)
-        if self._config.interval_type == "seconds":
-            return bool(self._world.largest([is_due])[0])
-        return is_due
+        if self._config.interval_type != "seconds":
+            return is_due
+        # The ranks' clocks differ. They vote a step ahead, so that no step waits for the count.
+        was_due = bool(self._votes and self._votes().any())
+        self._votes = self._world.start_gather([is_due and not was_due])
+        return was_due
 
     def save(self, trainer: Trainer) -> None:
         # A step that ends the run with an error must not be saved.
@@ -80,7 +86,7 @@ class Saver:
         self._world.meet()
         state = capture_state(trainer, self._task)
         state["run_id"] = run_id(self._run)
-        for line in describe_progress(state["data"]):
+        for line in describe_progress(state["data"]) if self._world.rank == 0 else ():
             logger.info("%s", line)
         if not self._config.enable_checkpoint:
             return

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -11,6 +11,8 @@ from flame.config.schema import JobConfig
 from flame.engine.dataloader import DataLoader
 from flame.engine.world import World
 from flame.metrics.report import StepReport
+from flame.metrics.timer import BlockTimer
+from flame.models.build import block_names
 from flame.optim.base import Optimizer
 from flame.optim.guard import StepGuard
 from flame.optim.schedule import lr_factor
@@ -45,7 +47,8 @@ class Trainer:
         """Train up to step `until`, or until `stop()` is true on any rank."""
         training, progress = self.config.training, self.progress
         first = progress.step + 1
-        with _manual_garbage_collection():
+        timer = BlockTimer(self._timed_blocks(), self.world.device)
+        with _manual_garbage_collection(), closing(timer):
             while progress.step < until and (batch := self.dataloader.next(stop)):
                 step = progress.step + 1
                 self._seed_dropout(step)
@@ -74,10 +77,17 @@ class Trainer:
                     step_flops=batch.flops,
                     data_hash=batch.data_hash,
                     data_wait_s=batch.wait_s,
+                    own_data_wait_s=batch.own_wait_s,
+                    own_compute_s=timer.step_seconds(),
                     source_tokens=batch.source_tokens,
                     scalars=self.model.step_scalars,
                 )
         self.guard.review()
+
+    def _timed_blocks(self) -> list[torch.nn.Module]:
+        """A rank that is alone has no others to be compared with."""
+        root = self.model.root
+        return list(map(root.get_submodule, block_names(root))) if self.world.size > 1 else []
 
     def _learning_rate(self, step: int) -> float:
         start, steps = self.progress.schedule_start, self.config.training.steps

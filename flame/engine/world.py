@@ -6,6 +6,7 @@ from concurrent import futures
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from huggingface_hub import constants as hub_constants
@@ -13,7 +14,7 @@ from huggingface_hub import constants as hub_constants
 from flame.config.launch import CommConfig
 from flame.data.threads import in_background
 from flame.engine.allocators import tune_allocators
-from flame.engine.scheduling import calm_gloo_threads
+from flame.engine.scheduling import allow_many_open_files, calm_gloo_threads
 from flame.errors import FlameError, UserError
 from flame.torch_compat import set_group_timeout
 
@@ -26,13 +27,14 @@ class World:
 
     def __init__(self, comm: CommConfig, is_stopping: Callable[[], bool] = lambda: False) -> None:
         tune_allocators()
+        allow_many_open_files()
         self.is_stopping = is_stopping
         self._comm = comm
         self.device = _own_device()
         self.host_timeout = timedelta(seconds=comm.host_timeout_seconds)
-        timeout = timedelta(seconds=comm.init_timeout_seconds)
+        self._timeout = timeout = timedelta(seconds=comm.init_timeout_seconds)
         if not dist.is_initialized():
-            backend = "cuda:nccl,cpu:gloo" if self.device.type == "cuda" else "gloo"
+            backend = "nccl" if self.device.type == "cuda" else "gloo"
             alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
             is_launched = int(os.environ.get("WORLD_SIZE", "1")) > 1
             if is_launched and self.device.type == "cpu":
@@ -42,11 +44,10 @@ class World:
         self.size = dist.get_world_size()
         if self.rank:  # It costs each process a call of the hub's API, which has a quota.
             hub_constants.HF_HUB_DISABLE_TELEMETRY = True
-        # For work that may be slow on one rank: start-up, saves and the export.
+        # The one group of all ranks on the host: each gloo group costs a socket for each member.
+        # Its timeout is for work that may be slow on one rank: start-up, saves and the export.
         self.host: Any = dist.new_group(backend="gloo", timeout=self.host_timeout)
-        # For each step's few numbers. Its short timeout is what ends a hang between collectives.
-        self.step_group: Any = dist.new_group(backend="gloo", timeout=timeout)
-        self._watched: list[Any] = [dist.group.WORLD, self.step_group]
+        self._watched: list[Any] = [dist.group.WORLD]
 
     def watch(self, groups: Iterable[dist.ProcessGroup]) -> None:
         """Put groups under the comm timeouts, beginning with the long one of the first step."""
@@ -64,25 +65,31 @@ class World:
         self._set_timeouts(self._comm.train_timeout_seconds)
 
     def _set_timeouts(self, seconds: int) -> None:
+        self._timeout = timedelta(seconds=seconds)
         for group in self._watched:
-            set_group_timeout(group, timedelta(seconds=seconds))
+            set_group_timeout(group, self._timeout)
 
     def meet(self) -> None:
         """Wait for all ranks, for no longer than the comm timeout."""
-        self.largest([0])
+        self.gather([0])
 
-    def add_up(self, numbers: Sequence[int]) -> list[int]:
-        """The sums over all ranks, which wrap around as 64-bit integers do."""
-        return self._reduce(numbers, dist.ReduceOp.SUM)
+    def gather(self, numbers: Sequence[int]) -> np.ndarray:
+        """Every rank's integers, a row for each. The comm timeout ends a wait for a hung rank."""
+        return self.start_gather(numbers)()
 
-    def largest(self, numbers: Sequence[int]) -> list[int]:
-        return self._reduce(numbers, dist.ReduceOp.MAX)
+    def start_gather(self, numbers: Sequence[int]) -> Callable[[], np.ndarray]:
+        """`gather` in the background. Returns a function that waits for the result."""
+        own = np.array(numbers, dtype=np.int64)
+        if self.host.size() == 1:
+            return lambda: own[None]
+        rows = torch.empty(self.host.size(), len(own), dtype=torch.int64)
+        work = self.host.allgather(list(rows), torch.from_numpy(own), self._timeout)
 
-    def _reduce(self, numbers: Sequence[int], operation: Any) -> list[int]:
-        values = torch.tensor(numbers, dtype=torch.int64)
-        if self.size > 1:
-            dist.all_reduce(values, operation, group=self.step_group)
-        return values.tolist()
+        def result() -> np.ndarray:
+            work.wait()
+            return rows.numpy()
+
+        return result
 
     def share(self, value: Result) -> list[Result]:
         """Every rank's value, on every rank."""

@@ -51,7 +51,7 @@ class StopFlag:
         # The first two spans hold start-up and compilation, which do not come again.
         if self.calls > 2:
             self.longest_step = max(self.longest_step, latest)
-        # Going on costs up to the next call, and then that step and its save.
+        # Ranks agree a step ahead, so going on costs this step and the next, with their saves.
         if now + 2 * max(self.longest_step, latest) + self.reserve >= self.deadline:
             self.request("job.time_limit is near")
         if self.reason is not None and not self.announced:

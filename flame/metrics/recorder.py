@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from flame.config.metrics import MetricsConfig
 from flame.metrics.hardware import device_peak_flops, peak_memory_gib
 from flame.metrics.lines import MetricsFile
+from flame.metrics.peers import Peers
 from flame.metrics.progress import ProgressDisplay, validation_lines
 from flame.metrics.report import Score, StepReport, ValidationReport
 from flame.metrics.sinks import Sinks
@@ -29,6 +29,8 @@ class _Window:
     tokens: int = 0
     flops: float = 0.0
     data_wait_s: float = 0.0
+    own_data_wait_s: float = 0.0
+    own_compute_s: float = 0.0
 
 
 class Recorder:
@@ -42,17 +44,16 @@ class Recorder:
         first_step: int,
         last_step: int,
         device: torch.device,
-        world_size: int,
-        group: dist.ProcessGroup | None,
+        peers: Peers,
         recipe: Mapping[str, Any] | None = None,
     ) -> None:
         self._config = config
         self._last_step = last_step
         self._device = device
-        self._group = group if world_size > 1 else None
+        self._peers = peers
+        rank, world_size = peers.rank, len(peers.hosts)
         peak = device_peak_flops(device)
         self._peak_flops = peak and peak * world_size
-        rank = 0 if group is None else group.rank()
         self._file = MetricsFile(run_folder / METRICS_FILE, first_step) if rank == 0 else None
         if rank == 0:
             starts = MetricsFile(run_folder / STARTS_FILE, first_step)
@@ -67,6 +68,8 @@ class Recorder:
         self._window.tokens += report.step_tokens
         self._window.flops += report.step_flops or 0.0
         self._window.data_wait_s += report.data_wait_s
+        self._window.own_data_wait_s += report.own_data_wait_s
+        self._window.own_compute_s += report.own_compute_s
         # Where a run was stopped must not show in the file.
         logged = report.step in (1, self._last_step) or report.step % self._config.log_freq == 0
         if logged or final:
@@ -115,6 +118,9 @@ class Recorder:
         window, self._window = self._window, _Window(time.perf_counter())
         seconds = self._window.began - window.began
         peak = None if report.step_flops is None else self._peak_flops
+        memory_gib, times = self._peers.compare(
+            peak_memory_gib(self._device), window.own_compute_s, window.own_data_wait_s
+        )
         return {
             "step": report.step,
             "loss": loss,
@@ -123,19 +129,14 @@ class Recorder:
             "tokens": report.tokens,
             "tokens_per_s": window.tokens / seconds,
             "mfu": window.flops / seconds / peak if peak else None,
-            "memory_gib": self._largest_memory_gib(),
+            "memory_gib": memory_gib,
             "data_hash": report.data_hash,
             "data_wait_s": window.data_wait_s,
+            **times,
             "skipped_steps": int(report.skipped_steps.item()),
             "source_tokens": report.source_tokens,
             **{name: value.item() for name, value in report.scalars.items()},
         }
-
-    def _largest_memory_gib(self) -> float:
-        memory = torch.tensor(peak_memory_gib(self._device), dtype=torch.float64, device="cpu")
-        if self._group is not None:
-            dist.all_reduce(memory, dist.ReduceOp.MAX, group=self._group)
-        return memory.item()
 
     def _seconds_left(self, step: int) -> float | None:
         """From the mean pace since the first line: the steps before it include compilation."""

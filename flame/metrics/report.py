@@ -10,7 +10,10 @@ import torch
 
 @dataclass(frozen=True, kw_only=True)
 class StepReport:
-    """The same on every rank. Reading a tensor waits for the device, so only log steps do."""
+    """The same on every rank, but for `own_*`.
+
+    Reading a tensor waits for the device, so only log steps do.
+    """
 
     step: int
     loss: torch.Tensor
@@ -22,6 +25,8 @@ class StepReport:
     step_flops: float | None  # of all ranks together; None where the model is not described
     data_hash: str
     data_wait_s: float  # on the rank that waited longest
+    own_data_wait_s: float = 0.0
+    own_compute_s: float = 0.0  # as BlockTimer gives it
     source_tokens: dict[str, int]  # of this step
     # What else the model measures, such as router_loss: means over the global batch.
     scalars: dict[str, torch.Tensor] = field(default_factory=dict)

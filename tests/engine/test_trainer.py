@@ -99,13 +99,15 @@ def wait_with_slow_source(argv):
         if dist.get_rank() == 1:
             ready_at = time.monotonic() + 4
             trainer.dataloader._stream.wait = lambda s: time.sleep(s) or time.monotonic() > ready_at
-        return next(steps).data_wait_s
+        report = next(steps)
+        return report.data_wait_s, report.own_data_wait_s
 
 
 @pytest.mark.slow
 def test_data_that_is_slower_than_the_comm_timeout_is_waited_for(tmp_path):
     waits = on_ranks(2, wait_with_slow_source, tiny_job(tmp_path, comm__train_timeout_seconds=3))
-    assert min(waits) > 3
+    (longest, first), (same, second) = waits
+    assert longest == same == second > 3 and first < second
 
 
 def test_a_fault_in_one_ranks_data_ends_every_rank_with_its_name(tmp_path):

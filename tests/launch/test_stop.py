@@ -11,9 +11,11 @@ def simulate(limit, *, start_up, first_step, step, save, interval):
     stop = StopFlag(clock=lambda: now)
     stop.limit_time(JobSection(time_limit=str(limit)))
     now += start_up
-    steps = 0
-    while not stop():
+    steps, is_last = 0, False
+    # As the dataloader asks: before each of the first two steps, and then a step ahead.
+    while not (is_last or (steps < 2 and stop())):
         steps += 1
+        is_last = steps > 1 and stop()
         now += first_step if steps == 1 else step
         now += save * (steps % interval == 0)
     return now + save

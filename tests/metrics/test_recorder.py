@@ -7,15 +7,19 @@ import math
 import resource
 import time
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
+from flame.config.launch import CommConfig
 from flame.config.metrics import MetricsConfig
+from flame.engine.world import World
 from flame.errors import FlameError
 from flame.metrics import recorder as module
 from flame.metrics.hardware import peak_flops, peak_memory_gib
 from flame.metrics.lines import MetricsFile
+from flame.metrics.peers import Peers
 from flame.metrics.progress import duration, progress_line
 from flame.metrics.recorder import Recorder
 from flame.metrics.report import StepReport
@@ -36,15 +40,22 @@ def report(step, **changes):
         "step_flops": 1e9,
         "data_hash": "0123abcd",
         "data_wait_s": 0.25,
+        "own_data_wait_s": 0.125,
+        "own_compute_s": 0.5,
         "source_tokens": {"a.jsonl": 60, "ü": 40},
     }
     return StepReport(**values | changes)
 
 
-def recorder(run, first_step=1, last_step=10, log_freq=4, world_size=1, group=None):
+def recorder(run, first_step=1, last_step=10, log_freq=4, peers=None):
     steps = {"first_step": first_step, "last_step": last_step}
     config = MetricsConfig(log_freq=log_freq)
-    return Recorder(config, run, **steps, device=CPU, world_size=world_size, group=group)
+    return Recorder(config, run, **steps, device=CPU, peers=peers or Peers())
+
+
+def world_peers():
+    world = World(CommConfig())
+    return Peers(world.rank, ["here"] * world.size, world.gather)
 
 
 def record(run, first, stop):
@@ -64,7 +75,7 @@ def test_a_line_holds_the_contracts_values_at_full_precision(tmp_path, monkeypat
     now = 0.0
     monkeypatch.setattr(time, "perf_counter", lambda: now)
     monkeypatch.setattr(module, "device_peak_flops", lambda device: 1e9)
-    recording = recorder(tmp_path, last_step=64, world_size=2)
+    recording = recorder(tmp_path, last_step=64, peers=Peers(hosts=["a", "b"]))
     for step in range(1, 5):
         now += 100 if step == 1 else 2
         recording.record(report(step))
@@ -80,11 +91,33 @@ def test_a_line_holds_the_contracts_values_at_full_precision(tmp_path, monkeypat
         "mfu": 0.25,
         "data_hash": "0123abcd",
         "data_wait_s": 0.75,
+        "rank_compute_s": {"slowest_rank": 0, "slowest": 1.5, "median": 1.5},
+        "rank_data_wait_s": {"slowest_rank": 0, "slowest": 0.375, "median": 0.375},
         "skipped_steps": 1,
         "source_tokens": {"a.jsonl": 60, "ü": 40},
     }
     assert caplog.messages[1].startswith("step  4/64 loss 0.3333 norm 2.5 50 tok/s mfu 25%")
     assert caplog.messages[1].endswith("eta 2m00s")
+
+
+def test_a_slow_rank_is_named_once_with_its_host(caplog):
+    caplog.set_level(logging.INFO, "flame")
+
+    def gather(own):
+        return np.array(own) * [[1, 10, 1], [1, 11, 1], [1, 20, 1], [1, 12, 2]]
+
+    peers = Peers(0, ["a", "a", "b", "b"], gather)
+    peers.compare(1, 0.0625, 0.5)
+    assert caplog.messages == []
+    for _ in range(2):
+        _, times = peers.compare(1, 0.5, 0.5)
+    assert times == {
+        "rank_compute_s": {"slowest_rank": 2, "slowest": 10, "median": 5.5},
+        "rank_data_wait_s": {"slowest_rank": 3, "slowest": 1, "median": 0.5},
+    }
+    assert caplog.messages == [
+        "A slow rank: rank 2 on b computed for 10.000 s, and the median rank for 5.500 s."
+    ]
 
 
 def test_what_is_unknown_or_not_finite_is_null(tmp_path):
@@ -140,7 +173,7 @@ def _record_on_ranks(run):
     before = peak_memory_gib(CPU)
     if dist.get_rank() == 1:
         torch.ones(2**26).sum()
-    recorder(run, world_size=2, group=dist.group.WORLD).record(report(1))
+    recorder(run, peers=world_peers()).record(report(1))
     return before
 
 

@@ -7,27 +7,26 @@ import resource
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from flame.config.metrics import MetricsConfig, check_metrics
 from flame.errors import UserError
 from flame.metrics import sinks
+from flame.metrics.peers import Peers
 from flame.metrics.recorder import Recorder
 from flame.metrics.report import Score, ValidationReport
-from tests.metrics.test_recorder import CPU, lines, report
+from tests.metrics.test_recorder import CPU, lines, report, world_peers
 from tests.support.jobs import run_tiny, tiny_job
 from tests.support.ranks import run_ranks
 
 
-def record(run, first, last, shift=0.0, group=None, **settings):
+def record(run, first, last, shift=0.0, peers=None, **settings):
     recorder = Recorder(
         MetricsConfig(log_freq=1, **settings),
         run,
         first_step=first,
         last_step=9,
         device=CPU,
-        world_size=group.size() if group else 1,
-        group=group,
+        peers=peers or Peers(),
         recipe={"optimizer": {"lr": 0.25}},
     )
     for step in range(first, last + 1):
@@ -71,7 +70,7 @@ def test_a_rewound_training_run_shows_each_step_once(tmp_path):
 
 
 def _record_on_every_rank(run):
-    record(run, 1, 1, group=dist.group.WORLD, enable_tensorboard=True, save_for_all_ranks=True)
+    record(run, 1, 1, peers=world_peers(), enable_tensorboard=True, save_for_all_ranks=True)
 
 
 @pytest.mark.slow

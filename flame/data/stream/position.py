@@ -161,6 +161,12 @@ class StreamPosition:
         return [numbers[index] for index in range(len(opened))]
 
 
+def part_to_merge(state: dict[str, Any]) -> dict[str, Any]:
+    """All that `merge_states` reads of any state but the first. Lists of files are most of one."""
+    prints = [{"identity": {"fingerprint": s["identity"]["fingerprint"]}} for s in state["sources"]]
+    return {"sources": prints, "rows": state["rows"], "lane_states": state["lane_states"]}
+
+
 def merge_states(states: list[dict[str, Any]]) -> dict[str, Any]:
     """Join every replica's position into the one that is saved."""
     merged = {**states[0], "lane_states": {}}

@@ -1,0 +1,108 @@
+"""What the ranks tell each other on the host, and what that costs them."""
+
+import itertools
+import json
+import resource
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+import torch.distributed as dist
+
+from flame.checkpoint.folder import complete_steps
+from flame.config.launch import CommConfig
+from flame.config.loading import load_config
+from flame.engine.run import run_job
+from flame.engine.world import World
+from flame.metrics import timer
+from tests.launch.support import wait_until
+from tests.support.jobs import make_trainer, read_metrics, tiny_job
+from tests.support.ranks import run_ranks
+
+
+def on_ranks(ranks, function, *args):
+    return run_ranks(ranks, function, *args, init_group=False)
+
+
+def _run_with_a_slow_rank_1(argv):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 4096))
+    # Between two readings, this clock moves by a second on rank 0 and by three on rank 1.
+    ticks = itertools.count()
+    timer.time = type(
+        "Clock", (), {"perf_counter": lambda: next(ticks) * (1, 3, 1)[dist.get_rank()]}
+    )
+    assert run_job(load_config(argv), lambda: False) == 0
+    connected = [each for each in psutil.Process().net_connections() if each.raddr]
+    return len(connected), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+@pytest.fixture(scope="module")
+def three_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    settings = {"checkpoint__async_mode": "async", "checkpoint__interval": 1}
+    settings |= {"training__steps": 4, "metrics__log_freq": 2, "training__batch_size": 4}
+    settings |= {"activation_checkpoint__mode": "full"}
+    return folder / "run", on_ranks(3, _run_with_a_slow_rank_1, tiny_job(folder, **settings))
+
+
+def test_a_rank_has_one_host_socket_for_each_other_and_may_open_many_files(three_ranks):
+    # With the two of the group that trains, which on GPUs is NCCL's, and the one to the store.
+    assert three_ranks[1][1:] == [(2 + 2 + 1, 4096)] * 2
+
+
+def test_the_metrics_name_the_rank_that_computes_longest(three_ranks):
+    lines = read_metrics(three_ranks[0])
+    # The model has four blocks, and the last line covers two steps.
+    assert lines[-1]["rank_compute_s"] == {"slowest_rank": 1, "slowest": 24, "median": 8}
+    assert lines[-1]["rank_data_wait_s"].keys() == {"slowest_rank", "slowest", "median"}
+
+
+def _step_alone(argv, flag):
+    trainer = make_trainer(argv)
+    loader, flag = trainer.dataloader, Path(flag)
+    with closing(loader):
+        # However slow this machine is, each batch is loaded by the time that it is asked for.
+        loader._stream.wait = lambda seconds: True
+        for _ in range(2):
+            loader.next(lambda: False)
+        if dist.get_rank() == 1:
+            wait_until(flag.exists, seconds=60)
+        third = loader.next(lambda: dist.get_rank() == 1)
+        flag.touch()
+        return third.data_hash, loader.next(lambda: False), json.dumps(loader.state())
+
+
+def test_a_step_waits_for_no_other_rank_and_only_rank_0_gets_the_position(tmp_path):
+    first, second = on_ranks(2, _step_alone, tiny_job(tmp_path), tmp_path / "rank 0 has its rows")
+    assert first[0] == second[0] and first[1] is second[1] is None
+    position = json.loads(first[2])
+    assert (position["rows"], len(position["lane_states"]), second[2]) == (36, 12, "{}")
+
+
+def _wait_for_a_rank_that_hangs(flag):
+    world = World(CommConfig(train_timeout_seconds=1))
+    world.shorten_timeouts()
+    if world.rank == 0:
+        with pytest.raises(RuntimeError, match="Timed out"):
+            world.start_gather([1])()
+        flag.touch()
+    wait_until(flag.exists, seconds=60)
+    world.lengthen_timeouts()
+
+
+def test_the_comm_timeout_holds_within_the_group_that_has_the_long_one(tmp_path):
+    on_ranks(2, _wait_for_a_rank_that_hangs, tmp_path / "timed out")
+
+
+def _run_with_rank_1s_clock_ahead(argv):
+    from flame.checkpoint.checkpointer import Checkpointer
+
+    Checkpointer.is_due = lambda _, step: dist.get_rank() == 1 and step in (2, 3)
+    return run_job(load_config(argv), lambda: False)
+
+
+def test_an_interval_in_seconds_saves_once_a_step_after_any_rank_finds_it_over(tmp_path):
+    argv = tiny_job(tmp_path, training__steps=6, checkpoint__interval_type="seconds")
+    assert on_ranks(2, _run_with_rank_1s_clock_ahead, argv) == [0, 0]
+    assert complete_steps(tmp_path / "run/checkpoint") == [3, 6]
