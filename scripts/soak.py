@@ -186,8 +186,11 @@ class Start:
                 environment = os.environ | {"NGPU": str(RANKS)}
                 self.launcher = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
             return
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        # Bound but not listening: no connection is handed the port, yet rank 0 can listen on it.
+        self._port = socket.socket()
+        self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._port.bind(("", 0))
+        port = self._port.getsockname()[1]
         for rank in range(RANKS):
             environment = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(RANKS)}
             environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}

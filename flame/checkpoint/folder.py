@@ -7,6 +7,7 @@ from pathlib import Path
 
 from flame.checkpoint.manifest import MANIFEST, has_manifest
 from flame.checkpoint.store import Location, store_of
+from flame.data.threads import parallel_map
 from flame.errors import FlameError
 from flame.files import free_name
 
@@ -38,13 +39,16 @@ def named_steps(folder: Location) -> list[int]:
 
 def list_entries(folder: Location, step: int | None = None) -> list[Entry]:
     """Every step folder that holds anything, oldest first; or only those of `step`."""
-    entries = []
-    for path in store_of(folder).folders(folder):
+    store = store_of(folder)
+
+    def look_into(path: Location) -> Entry | None:
         match = _STEP_NAME.fullmatch(path.name)
-        is_wanted = match and step in (None, int(match[1]))
-        if match and is_wanted and ((own := has_manifest(path)) or any(path.iterdir())):
-            entries.append(Entry(int(match[1]), int(match[2] or 1), path, own))
-    return sorted(entries)
+        if match is None or step not in (None, int(match[1])):
+            return None
+        entry = Entry(int(match[1]), int(match[2] or 1), path, has_manifest(path))
+        return entry if entry.own or any(path.iterdir()) else None
+
+    return sorted(filter(None, parallel_map(look_into, store.folders(folder), store.READERS)))
 
 
 def own_entries(folder: Location, step: int | None = None) -> list[Entry]:

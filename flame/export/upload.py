@@ -1,6 +1,8 @@
 """Copying a run's export to the object store that has its checkpoints."""
 
+import json
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 from flame.checkpoint import bucket
@@ -17,9 +19,9 @@ def upload_export(run: Path, checkpoints: Url) -> None:
     record = read_record(run / EXPORT_RECORD)
     target = checkpoints / "export" / f"step-{record['origin']['step']}"
     bucket.remove_leftovers(target.parent)
-    stored = target / EXPORT_RECORD
-    if stored.is_file() and stored.read_bytes() == (run / EXPORT_RECORD).read_bytes():
-        return
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # Not there, or not ours.
+        if json.loads((target / EXPORT_RECORD).read_bytes())["origin"] == record["origin"]:
+            return
     if target.is_dir():
         logger.warning("What %s held is now in %s.", target, set_aside(target, SUPERSEDED))
     bucket.begin(target)

@@ -14,6 +14,7 @@ from tests.export.support import load_strictly, stock_model, tensors_on_disk
 from tests.support.jobs import read_metrics, run_tiny, tiny_job
 
 # Written by format 1 and never regenerated: step 2 of job.toml, and the metrics of all 4 steps.
+# `store` has step 3 as an object store holds it, with that step's line of metrics.
 VERSION_1 = Path(__file__).parent / "version_1"
 
 
@@ -21,10 +22,11 @@ def curve(run):
     return [(m["step"], m["loss"], m["grad_norm"], m["data_hash"]) for m in read_metrics(run)]
 
 
-def test_a_version_1_checkpoint_resumes(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("folder", "ranks"), [("checkpoint", 2), ("file://store", 1)])
+def test_a_version_1_checkpoint_resumes(tmp_path, monkeypatch, folder, ranks):
     monkeypatch.chdir(shutil.copytree(VERSION_1, tmp_path / "fixture"))
     flags = ["--job.config_file=job.toml", "--training.mixed_precision_param=float32"]
-    assert run_tiny(flags, ranks=2) == 0
+    assert run_tiny([*flags, f"--checkpoint.folder={folder}"], ranks) == 0
     expected = json.loads(Path("expected.json").read_text())[2:]
     found = curve(Path("run"))
     assert [(step, digest) for step, _, _, digest in found] == [(e[0], e[3]) for e in expected]

@@ -185,6 +185,34 @@ def test_a_run_on_a_disk_starts_from_a_step_in_a_store(tmp_path, memory):
         open_checkpointer(tmp_path, initial_load_path=memory).find_start()
 
 
+def test_a_save_takes_no_more_requests_after_a_thousand_steps(tmp_path, memory, monkeypatch):
+    requests, call = [], Url._call
+    monkeypatch.setattr(Url, "_call", lambda *args: requests.append(args) or call(*args))
+    save_steps(tmp_path, 1, folder=memory)
+    first = len(requests)
+    for step in range(2, 1000):
+        (Url(memory) / f"step-{step}" / "manifest.json").write_bytes(b"")
+    requests.clear()
+    save_steps(tmp_path, 1000, folder=memory)
+    assert len(requests) == first
+
+
+class HttpError(Exception):
+    """As gcsfs has it."""
+
+    code = 401
+
+
+@pytest.mark.parametrize("error", [OSError("Forbidden: b/o\nNo access"), HttpError("No access")])
+def test_a_refusal_by_gcs_is_not_retried(error, caplog):
+    def refuse(system, path):
+        raise error
+
+    with pytest.raises(UserError, match=r"denied .*No access"):
+        Url("memory://run")._call("write", refuse)
+    assert "trying again" not in caplog.text
+
+
 class Killed(BaseException):
     pass
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from flame.checkpoint.folder import complete_steps, step_path
-from flame.checkpoint.manifest import read_state
+from flame.checkpoint.manifest import FileRecord, Manifest, read_state
 from flame.errors import FlameError, UserError
 from tests.checkpoint.support import (
     SHAPES,
@@ -70,6 +70,14 @@ def test_no_flipped_bit_in_the_manifest_goes_unnoticed(tmp_path):
         with pytest.raises(FlameError, match="damaged"):
             open_checkpointer(tmp_path).find_start()
         flip_byte(manifest, position)
+
+
+@pytest.mark.parametrize("name", ["run/assets/../../../file", "/file"])
+def test_a_manifest_may_name_only_files_within_its_step(tmp_path, name):
+    step = save_steps(tmp_path, 2) / "step-2"
+    (step / "manifest.json").write_bytes(Manifest(2, (FileRecord(name, "run", 0, ""),)).to_bytes())
+    with pytest.raises(UserError, match="is corrupt"):
+        read_state(step)
 
 
 def test_a_step_damaged_twice_is_kept_twice(tmp_path):

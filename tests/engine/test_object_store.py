@@ -13,6 +13,7 @@ from flame.config.loading import load_config
 from flame.engine.run import run_job
 from flame.errors import FlameError, UserError
 from flame.export.run import export_run
+from flame.export.upload import upload_export
 from flame.files import write_files
 from flame.tools.results.exported import choose
 from tests.checkpoint.support import assert_same, contents
@@ -71,6 +72,10 @@ def test_a_run_moves_between_pods_and_ends_as_an_unbroken_one(tmp_path, s3):
     assert contents(tmp_path / "c" / "assets") == contents(first / "assets")
     assert top_names(STORE / "export") == ["step-4"]
     assert objects(STORE / "export" / "step-4").keys() == uploaded.keys()
+
+    # Its card has another title than the first pod's, yet the export is the same one.
+    upload_export(first, STORE)
+    assert top_names(STORE / "export") == ["step-4"]
 
     expected = exported_weights(export_run(unbroken, step=2))
     assert choose(first, 2).checkpoint == STORE / "step-2"
