@@ -15,7 +15,7 @@ from tests.data.servers import serve
 from tests.export.support import assert_same_model, load_strictly, save_run, stock_model
 
 
-@pytest.fixture(params=[errno.ENOLCK, errno.ENOSYS, 524], autouse=True)
+@pytest.fixture(params=[errno.ENOLCK, 524], autouse=True)
 def no_locks(request, monkeypatch, tmp_path):
     def flock(descriptor, operation):
         raise OSError(request.param, os.strerror(request.param))

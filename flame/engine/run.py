@@ -5,6 +5,7 @@ import shlex
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -55,8 +56,7 @@ def run_job(
     """
     world = World(config.comm, is_stopping)
     run = Path(config.job.dump_folder)
-    # Whether this is a restart that skips checkpoint.load_step is in a file that rank 0 keeps.
-    config = config.with_section(world.from_first(lambda: config.checkpoint))
+    config = _with_first_ranks_start(config, world)
     world.together(lambda: preflight(config, world.size))
     config = world.together(lambda: with_first_tokenizer(config))
     if config.job.description:
@@ -98,6 +98,15 @@ def _run(
             saver.checkpointer.close()  # Lets a background save land.
             raise
     return _finish(trainer, saver)
+
+
+def _with_first_ranks_start(config: JobConfig, world: World) -> JobConfig:
+    """Only rank 0 knows whether this is a restart, to which these keys no longer apply."""
+    first = world.from_first(lambda: config.checkpoint)
+    step, excluded = first.load_step, first.exclude_from_loading
+    return config.with_section(
+        replace(config.checkpoint, load_step=step, exclude_from_loading=excluded)
+    )
 
 
 def _last_step(config: JobConfig) -> int:

@@ -104,9 +104,11 @@ class Saver:
         if self._has_frozen:
             return
         folder = self.checkpointer.folder
-        if not self._world.from_first(
-            lambda: any(complete_steps(folder)) and complete_steps(folder / FROZEN)
-        ):
+
+        def is_saved() -> bool:
+            return any(complete_steps(folder)) and bool(complete_steps(folder / FROZEN))
+
+        if not self._world.from_first(is_saved):
             self._one_off(folder / FROZEN).save(0, {"model": frozen}, None)
         self._has_frozen = True
 

@@ -1,5 +1,6 @@
 """One live run a store folder. The clock is the test's, so a busy machine changes nothing."""
 
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -9,13 +10,13 @@ from flame.checkpoint.lease import Lease
 from flame.checkpoint.url import Url
 from flame.errors import UserError
 
-FOLDER = Url("s3://corpus/run")
+FOLDER = Url("memory://leased")
 FILE = FOLDER / ".lease"
 NEVER_RENEWED = 10**6
 
 
 @pytest.fixture
-def clock(monkeypatch, s3):
+def clock(monkeypatch):
     """`meanwhile` is called during each sleep."""
 
     def sleep(seconds):
@@ -25,14 +26,14 @@ def clock(monkeypatch, s3):
     clock = SimpleNamespace(now=0.0, meanwhile=lambda: None, sleep=sleep)
     clock.monotonic = lambda: clock.now
     monkeypatch.setattr(module, "time", clock)
-    return clock
+    yield clock
+    FOLDER.remove_tree()
 
 
 def test_a_live_holder_is_named_and_keeps_the_folder(clock):
     def await_renewal():
         seen = FILE.read_bytes()
-        while FILE.read_bytes() == seen:
-            pass
+        assert any(time.sleep(0.01) or FILE.read_bytes() != seen for _ in range(6000))
 
     (first := Lease(FOLDER, 0.3)).acquire()
     clock.meanwhile = await_renewal

@@ -74,6 +74,7 @@ def test_a_step_is_the_same_on_a_disk_and_in_a_bucket(tmp_path, s3):
     assert_same(tensors, tensors_at(3))
 
 
+@pytest.mark.exhaustive
 def test_a_file_of_several_parts_is_uploaded_and_read_back(tmp_path, s3):
     """Past 100 MiB, s3fs uploads in parts."""
     saved = {"model": {"weight": torch.arange(27 << 20, dtype=torch.int32)}}
@@ -135,29 +136,26 @@ def test_an_outage_fails_the_save_and_harms_no_earlier_step(tmp_path, s3, last):
     assert objects(folder) == {f"step-1/{name}": content for name, content in before.items()}
 
 
-@pytest.mark.parametrize("failing", ["/corpus", "manifest.json", "__0_0.distcp"])
-def test_an_outage_passes_neither_for_damage_nor_for_an_empty_folder(tmp_path, s3, failing):
+def test_an_outage_passes_neither_for_damage_nor_for_an_empty_folder(tmp_path, s3):
     folder = save_steps(tmp_path, 1, 2, folder=PREFIX)
-    s3.fault = lambda method, path: "InternalError" if path.endswith(failing) else None
-    with pytest.raises(FlameError, match="HTTP 500"):
-        open_checkpointer(tmp_path, folder=PREFIX).find_start()
+    for failing in ("/corpus", "manifest.json", "__0_0.distcp"):
+        s3.fault = lambda _, path, end=failing: "InternalError" if path.endswith(end) else None
+        with pytest.raises(FlameError, match="HTTP 500"):
+            open_checkpointer(tmp_path, folder=PREFIX).find_start()
     s3.fault = lambda method, path: None
     assert top_names(folder) == ["step-1", "step-2"]
 
 
-@pytest.mark.parametrize(
-    ("fault", "place", "reason"),
-    [
+def test_a_store_that_cannot_be_read_gives_its_reason(tmp_path, s3):
+    for fault, place, reason in [
         (None, "s3://absent/run", "NoSuchBucket The specified bucket does not exist"),
         ("ExpiredToken", PREFIX, "ExpiredToken The provided token has expired"),
         ("AccessDenied", PREFIX, "denied .HTTP 403: AccessDenied"),
-    ],
-)
-@pytest.mark.parametrize("key", ["folder", "initial_load_path"])
-def test_a_store_that_cannot_be_read_gives_its_reason(tmp_path, s3, fault, place, reason, key):
-    s3.fault = lambda method, path: fault
-    with pytest.raises(UserError, match=reason):
-        open_checkpointer(tmp_path, **{key: place}).find_start()
+    ]:
+        s3.fault = lambda method, path, fault=fault: fault
+        for key in ("folder", "initial_load_path"):
+            with pytest.raises(UserError, match=reason):
+                open_checkpointer(tmp_path, **{key: place}).find_start()
 
 
 def test_a_missing_bucket_is_not_made(s3):

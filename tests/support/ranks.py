@@ -21,6 +21,7 @@ PRELOAD = [
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
     "pytest",
+    "s3fs",
     "tests.support.jobs",
 ]
 CONTEXT = multiprocessing.get_context("forkserver")
