@@ -120,7 +120,7 @@ def main():
     kinds = {"sync": CheckpointConfig(), "async": CheckpointConfig(async_mode=args.mode)}
     if args.store:
         kinds["async, store"] = replace(kinds["async"], folder=f"{args.store}/{run.name}")
-    checkpointers = {kind: Checkpointer(kinds[kind], run, group, TIMEOUT) for kind in kinds}
+    checkpointers = {kind: Checkpointer(kinds[kind], run, group) for kind in kinds}
     rounds = {kind: [] for kind in kinds}
     try:
         for step in range(1, args.saves + 2):

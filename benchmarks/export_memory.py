@@ -9,7 +9,6 @@ import argparse
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -32,7 +31,7 @@ def save_run(run, layers):
         model = LlamaForCausalLM(config)
     weights = {name: torch.ones(tensor.shape) for name, tensor in model.state_dict().items()}
     store_assets(run, lambda folder: write_assets(folder, config, load_tokenizer("bytes")))
-    checkpointer = Checkpointer(CheckpointConfig(), run, None, timedelta(minutes=10))
+    checkpointer = Checkpointer(CheckpointConfig(), run, None)
     checkpointer.save(1, {"model": weights, "optimizer": weights}, {"step": 1})
     return sum(tensor.nbytes for tensor in weights.values())
 

@@ -114,7 +114,7 @@ def steps(job: JobConfig) -> Iterator[Report]:
     )
     world = World(job.comm)
     preflight(job, world.size)
-    checkpointer = Checkpointer(settings, Path(os.devnull), world.host, world.host_timeout)
+    checkpointer = Checkpointer(settings, Path(os.devnull), world.host)
     start = checkpointer.find_start()
     share_tokenizer(job, world)
     trainer = build_trainer(job, world, build_task(job), (checkpointer, start) if start else None)

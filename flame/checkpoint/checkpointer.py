@@ -6,7 +6,6 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Collection
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +48,7 @@ class Checkpointer:
         config: CheckpointConfig,
         run_folder: Path,
         group: dist.ProcessGroup,
-        timeout: timedelta,
+        *,
         may_write: Callable[[], None] = lambda: None,
     ) -> None:
         self.config = config

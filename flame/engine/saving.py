@@ -119,8 +119,7 @@ class Saver:
         )
 
     def _checkpointer(self, config: CheckpointConfig) -> Checkpointer:
-        world = self._world
-        return Checkpointer(config, self._run, world.host, world.host_timeout, self._require_lease)
+        return Checkpointer(config, self._run, self._world.host, may_write=self._require_lease)
 
     def _require_lease(self) -> None:
         if self._lease:

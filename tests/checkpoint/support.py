@@ -1,7 +1,5 @@
 """Small checkpoints whose every value follows from the step."""
 
-from datetime import timedelta
-
 import torch
 import torch.distributed as dist
 
@@ -13,7 +11,7 @@ SHAPES = {"embed.weight": (37, 12), "layers.0.weight": (12, 12), "layers.1.weigh
 
 def open_checkpointer(run, **settings):
     group = dist.group.WORLD if dist.is_initialized() else None
-    return Checkpointer(CheckpointConfig(**settings), run, group, timedelta(seconds=60))
+    return Checkpointer(CheckpointConfig(**settings), run, group)
 
 
 def tensors_at(step, shapes=SHAPES):
