@@ -117,8 +117,8 @@ def run(size: int, steps: int, step_seconds: float) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[8, 32, 64])
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--step-seconds", type=float, default=0.5)
+    parser.add_argument("--steps", type=int, default=9)
+    parser.add_argument("--step-seconds", type=float, default=2.0, help="Time for all ranks' CPU.")
     arguments = parser.parse_args()
     print(f"| Ranks | {' | '.join(COLUMNS.values())} |\n{'|---' * (len(COLUMNS) + 1)}|")
     rows = []
@@ -129,8 +129,9 @@ def main() -> None:
     if len(rows) > 1:
         slopes, starts = np.polyfit(arguments.ranks, rows, 1)
         for size in (512, 4096):
-            cells = " | ".join(f"{value:.0f}" for value in starts + slopes * size)
-            print(f"| {size}, extrapolated | {cells} |")
+            line = dict(zip(COLUMNS, map("{:.0f}".format, starts + slopes * size), strict=True))
+            line["blocked_ms"] = ""  # It does not grow, until the exchange outlasts a step.
+            print(f"| {size}, extrapolated | {' | '.join(line.values())} |")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,10 @@ class FlameError(Exception):
     exit_status = EXIT_FAILED
 
 
+class Unreachable(FlameError):
+    """A server went on failing after every retry. The same command may work later."""
+
+
 class UserError(FlameError):
     """Bad config or input. The message names the cause and the cure."""
 

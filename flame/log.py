@@ -15,7 +15,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from flame.errors import EXIT_FAILED, FlameError, UserError
+from flame.errors import EXIT_FAILED, FlameError, Unreachable, UserError
 from flame.files import write_text_atomically
 from flame.redaction import redact
 
@@ -23,7 +23,7 @@ from flame.redaction import redact
 FAILURE_FILE_VARIABLE = "FLAME_FAILURE_FILE"
 
 # In the order in which they are taken for the cause, when several ranks fail.
-FailureKind = Literal["mistake", "interrupt", "lost", "killed", "hang", "error", "crash"]
+FailureKind = Literal["mistake", "interrupt", "lost", "killed", "hang", "outage", "error", "crash"]
 
 _QUIET_LIBRARIES = {
     "TRANSFORMERS_VERBOSITY": "error",
@@ -188,6 +188,8 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
+        if isinstance(error, Unreachable):
+            return cls("outage", str(error))
         if isinstance(error, FlameError):
             mistake = isinstance(error, UserError)
             return cls("mistake" if mistake else "error", str(error), error.exit_status)

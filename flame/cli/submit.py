@@ -11,7 +11,7 @@ from flame.config.task_keys import sections_of_other_tasks
 from flame.config.writing import split_secrets, to_toml
 from flame.engine.preflight import preflight
 from flame.errors import UserError
-from flame.launch import slurm, snapshot
+from flame.launch import sbatch, slurm, snapshot
 from flame.launch.cluster import MOST_RANKS_ON_A_NODE, check_log_ranks, whole_number
 from flame.launch.debug import check_debug_rank
 from flame.redaction import redact
@@ -23,7 +23,7 @@ DESCRIPTION = "Submit a job to SLURM. It runs from a snapshot of the code, until
 def _ranks_per_node(config: JobConfig) -> int:
     """The launcher's variables must not contradict `[slurm]`, which replaces them."""
     ranks, nodes = whole_number("NGPU", 1, MOST_RANKS_ON_A_NODE), whole_number("NNODE", 1)
-    gpus = config.slurm.gpus_per_node
+    gpus = sbatch.gpus_per_node(config.slurm)
     for variable, given, key, value in (
         ("NGPU", ranks, "slurm.gpus_per_node", gpus),
         ("NNODE", nodes, "slurm.nodes", config.slurm.nodes),
@@ -70,8 +70,10 @@ def main(argv: list[str]) -> int:
         for key in hidden
         if not key.startswith("slurm.") and key not in flags
     }
+    options = sbatch.options_of(config.slurm, run_folder, ranks)
     script = slurm.render_script(
         config.slurm,
+        options,
         run_folder=run_folder,
         code=folder / snapshot.CODE_FOLDER,
         ranks=ranks,
@@ -92,16 +94,16 @@ def main(argv: list[str]) -> int:
     snapshot.take_snapshot(config, folder)
     try:
         (folder / "job.sbatch").write_text(redact(script), encoding="utf-8")
-        slurm.log_path(run_folder).parent.mkdir(exist_ok=True)
+        sbatch.log_path(run_folder).parent.mkdir(exist_ok=True)
         variables = {
             name: hidden[key] if isinstance(hidden[key], str) else json.dumps(hidden[key])
             for key, name in names.items()
         }
-        job = slurm.sbatch(script, variables)
+        job = sbatch.submit(script, options, variables)
     except Exception:
         shutil.rmtree(folder)
         raise
-    if not config.slurm.gpus_per_node:
+    if not sbatch.gpus_per_node(config.slurm):
         print("slurm.gpus_per_node is 0, so no GPUs are asked for.")
-    print(f"Submitted batch job {job}\nIts log is {slurm.log_path(run_folder)}")
+    print(f"Submitted batch job {job}\nIts log is {sbatch.log_path(run_folder)}")
     return 0

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from flame.config.option import option
 from flame.errors import UserError
@@ -9,6 +10,7 @@ from flame.errors import UserError
 _SECONDS = re.compile(r"\d+(\.\d*)?([eE]\+?\d)?")
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]?\d):([0-5]?\d)")
 _SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+_GPUS = re.compile(r"(?:[\w.+-]+:)?([0-9]{1,9})")
 
 
 def _seconds(days: str | None, hours: str | None, minutes: str | None, seconds: str | None) -> int:
@@ -72,8 +74,8 @@ class CommConfig:
 @dataclass(frozen=True, kw_only=True)
 class SlurmConfig:
     nodes: int = option(1, "Nodes to ask for.", at_least=1)
-    gpus_per_node: int = option(
-        0, "GPUs, and so ranks, on each node. 0: no GPUs, and NGPU ranks on the CPU.", at_least=0
+    gpus_per_node: Any = option(
+        0, "GPUs, and so ranks, on each node: 8, or h100:8. 0: no GPUs, and NGPU ranks on the CPU."
     )
     cpus_per_node: int | None = option(
         None, "CPUs on each node. Unset: 4 for each GPU, or 1 for each CPU rank.", at_least=1
@@ -91,6 +93,9 @@ class SlurmConfig:
         at_most=65535,
     )
     requeue: bool = option(True, "Queue the job again after an early stop, until the run is done.")
+    max_requeues: int = option(
+        5, "How often to queue the job again after a lost node or an outage.", at_least=0
+    )
     setup: tuple[str, ...] = option(
         (), "Shell lines to run first, such as module load cuda.", split_at_commas=False
     )
@@ -100,6 +105,16 @@ class SlurmConfig:
 
     def __post_init__(self) -> None:
         self.time_seconds()
+        self.gpus()
+
+    def gpus(self) -> int:
+        """The count in `gpus_per_node`."""
+        if not (match := _GPUS.fullmatch(str(self.gpus_per_node))):
+            raise UserError(
+                f"slurm.gpus_per_node is {self.gpus_per_node!r}. Give a count such as 8, or a type "
+                "and a count such as h100:8."
+            )
+        return int(match[1])
 
     def time_seconds(self) -> int | None:
         """An allocation's length. None: the partition's default, or no limit."""

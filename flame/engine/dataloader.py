@@ -14,7 +14,6 @@ from torch import Tensor
 from flame.checkpoint.ranks import Ranks
 from flame.config.data import DataConfig
 from flame.config.layout import BatchPlan
-from flame.data.sources.retry import Unreachable
 from flame.data.stream.batch import Batch
 from flame.data.stream.packed import check_bad_records, merge_states
 from flame.data.stream.position import part_to_merge
@@ -22,7 +21,7 @@ from flame.data.stream.ragged import is_ragged
 from flame.data.stream.resolving import Known
 from flame.engine.task import BatchStream, Task
 from flame.engine.world import World
-from flame.errors import FlameError
+from flame.errors import FlameError, Unreachable
 from flame.parallel.mesh import Mesh
 from flame.parallel.sharded import Microstep
 

@@ -35,6 +35,8 @@ from flame.launch.stop import DEADLINE_VARIABLE
 from flame.log import Failure, log_to_file, report_failure, setup_logging
 
 TRAINING_MODULE = "flame.train"
+# A file that the launcher makes after a failure that a later start, on other nodes, may not meet.
+RETRY_FILE_VARIABLE = "FLAME_RETRY_FILE"
 # Tells torch that rank 0 need not open the ranks' store.
 _HOSTED_STORE_VARIABLE = "TORCHELASTIC_USE_AGENT_STORE"
 
@@ -232,6 +234,9 @@ class _Launch:
         if failure := outcome.failure:
             if self.speaks or failure.kind in ("lost", "interrupt"):
                 report_failure(self.explain(failure))
+            if failure.kind in ("lost", "outage") and RETRY_FILE_VARIABLE in os.environ:
+                with contextlib.suppress(OSError):
+                    Path(os.environ[RETRY_FILE_VARIABLE]).touch()
             return failure.status
         status = EXIT_STOPPED if outcome.stopped_early else 0
         log_to_file(logging.INFO, f"The ranks ended with status {status}.")

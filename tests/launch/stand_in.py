@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from flame.config.loading import load_config
-from flame.errors import EXIT_STOPPED, FlameError, UserError
+from flame.errors import EXIT_STOPPED, FlameError, Unreachable, UserError
 from flame.files import write_text_atomically
 from flame.log import run_command
 
@@ -55,6 +55,8 @@ def engine(config, stop):
             raise UserError("line 7 is not JSON.")
         case "error":
             raise FlameError("The disk is full.")
+        case "outage":
+            raise Unreachable("The server is down.")
         case "consequence":
             raise RuntimeError("Connection closed by peer")
         case "crash":

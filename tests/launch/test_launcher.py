@@ -50,9 +50,11 @@ def test_a_mistake_on_any_rank_is_one_message_and_is_not_retried(launch, run, pl
     assert not began(run, attempt=1)
 
 
-def test_an_error_is_one_message_with_status_1(launch):
-    output = launch("error", "error").expect(1)
-    assert output.count("The disk is full.") == 1 and "Traceback" not in output
+@pytest.mark.parametrize(("play", "words"), [("error", "disk is full"), ("outage", "is down")])
+def test_an_error_is_one_message_with_status_1(launch, tmp_path, play, words):
+    output = launch(play, play, FLAME_RETRY_FILE=tmp_path / "retry").expect(1)
+    assert output.count(words) == 1 and "Traceback" not in output
+    assert (tmp_path / "retry").exists() == (play == "outage")
 
 
 def test_a_crash_shows_its_cause_and_not_the_failures_that_follow(launch):
@@ -97,6 +99,16 @@ def test_a_signal_stops_every_rank_with_status_75(launch, run, number, target):
     os.kill(command.process.pid if target == "launcher" else command.rank(1).pid, number)
     assert "Traceback" not in command.expect(75)
     assert_no_process_is_left(run)
+
+
+def test_torchrun_passes_on_a_signal_that_it_is_told_to_handle(start, run):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    torchrun += ["--signals-to-handle=SIGTERM,SIGUSR1", "-m", "tests.launch.stand_in"]
+    plays = '[["train"], ["train"]]'
+    command = start(*torchrun, "--job.dump_folder", run, PLAYS=plays, FLAME_RESTART_COUNT=0)
+    command.wait_until(lambda: len(began(run)) == 2)
+    command.process.send_signal(signal.SIGUSR1)
+    assert "Stopping after this step: received SIGUSR1" in command.expect(1)
 
 
 def test_ctrl_c_saves_even_though_it_ends_the_reader_of_the_output(start, run):

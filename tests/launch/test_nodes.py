@@ -48,12 +48,13 @@ def test_a_mistake_on_one_node_is_the_status_of_all(launch, place):
 def test_a_killed_launcher_ends_the_others(launch, run, place, victim):
     # Node 0 takes the store with it. Another node is only missed.
     flags = ["--job.max_restarts", 1, "--comm.train_timeout_seconds", 5 if victim else 10**4]
+    place["FLAME_RETRY_FILE"] = retry = run.with_name("retry")
     nodes = [launch("stuck", "stuck", flags=flags, NNODE=2, NODE_RANK=n, **place) for n in (0, 1)]
     nodes[0].wait_until(lambda: len(began(run)) == 2)
     nodes[victim].process.kill()
     output = nodes[1 - victim].expect(1)
     assert f"Lost contact with the launcher of node {victim}" in output
-    assert "c10d" not in output and "Restart" not in output
+    assert "c10d" not in output and "Restart" not in output and retry.exists()
     assert_no_process_is_left(run)
 
 

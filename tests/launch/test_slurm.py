@@ -12,7 +12,8 @@ from flame.checkpoint.folder import complete_steps
 from flame.cli import submit as submit_command
 from flame.errors import UserError
 from tests.launch.slurm_cluster import running_slurm
-from tests.launch.support import ROOT, is_alive, logged_steps, results, wait_until
+from tests.launch.support import ROOT, began, is_alive, logged_steps, results, wait_until
+from tests.support.ranks import free_port
 
 AWKWARD = """a $(touch ran) `touch ran` "b" 'c' #d %j"""
 
@@ -47,8 +48,29 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(render, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("gpus", "gres", "asked", "ranks"),
+    [
+        ("h100:8", None, ["--gpus-per-node=h100:8"], 8),
+        ("a100_1g.5gb:2", "nvme:1", ["--gpus-per-node=a100_1g.5gb:2", "--gres=nvme:1"], 2),
+        (4, "gpu:4", ["--gres=gpu:4"], 4),
+        (0, "nvme:1,gpu:h100:4", ["--gres=nvme:1,gpu:h100:4"], 4),
+        (0, "gpu:h100", ["--gres=gpu:h100"], 1),
+        (0, "gpumem:8", ["--gres=gpumem:8"], 1),
+    ],
+)
+def test_gpus_are_asked_for_once_and_each_gets_a_rank(render, gpus, gres, asked, ranks):
+    script = render("--slurm.gpus_per_node", gpus, *[f"--slurm.extra=--gres={gres}"] * bool(gres))
+    assert re.findall(r"^#SBATCH (--g.*)", script, re.MULTILINE) == asked
+    assert f"NGPU={ranks}\n" in script
+
+
+@pytest.mark.parametrize(
     ("flags", "words"),
     [
+        (["--slurm.gpus_per_node", "h100"], "a type and a count such as h100:8"),
+        (["--slurm.gpus_per_node=-1"], "a type and a count such as h100:8"),
+        (["--slurm.gpus_per_node=8", "--slurm.extra=--gres=gpu:4"], "only one of the two"),
+        (["--slurm.gpus_per_node=h100:4", "--slurm.extra=--gres=gpu:4"], "only one of the two"),
         (["--slurm.partition", "a\ntouch ran"], "slurm.partition holds a line break"),
         (["--job.dump_folder", "a\ntouch ran"], "job.dump_folder holds a line break"),
         (["--slurm.extra=--qos=a\ntouch ran"], "slurm.extra holds a line break"),
@@ -63,6 +85,28 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(render, tmp_path):
 def test_mistakes_are_refused_before_the_queue(render, flags, words):
     with pytest.raises(UserError, match=words):
         render(*flags)
+
+
+@pytest.mark.parametrize(
+    ("task", "requeues"),
+    [
+        ("exit 75", [1, 1, 1]),
+        ("exit 137", [1, 1, 0]),
+        ('touch "$FLAME_RETRY_FILE"; exit 1', [1, 1, 0]),
+        *((f"exit {status}", [0]) for status in (0, 1, 2, 253)),
+    ],
+)
+def test_which_ends_lead_to_a_requeue_and_how_often(render, start, run, task, requeues):
+    """The script, with functions in the place of SLURM's commands."""
+    commands = [f"srun() ({task})", "squeue() { echo RUNNING; }", 'scontrol() { echo "($*)"; }']
+    flags = ["--job.dump_folder", run, "--slurm.max_requeues", 2, "--slurm.setup", *commands]
+    script = render(*flags)
+    (run / "logs").mkdir(parents=True)
+    status = int(task.split()[-1])
+    outputs = [start("bash", "-c", script, SLURM_JOB_ID=7).expect(status) for _ in requeues]
+    assert [output.count("(requeue 7)") for output in outputs] == requeues
+    assert ("slurm.max_requeues" in outputs[-1]) == (requeues == [1, 1, 0])
+    assert [path.name for path in run.iterdir()] == ["logs"]
 
 
 @pytest.fixture(scope="module")
@@ -148,14 +192,43 @@ def launchers_of(run):
 
 
 @pytest.mark.slurm
-def test_one_failed_task_ends_the_job(slurm, submit, run):
-    job = submit(run, "--training.steps", 10**6)
-    wait_for_steps(slurm, job, run, 1)
+def test_a_killed_task_leads_to_a_requeue_and_a_finished_run(slurm, submit, run, unbroken):
+    job = submit(run, "--checkpoint.interval", 10)
+    wait_for_steps(slurm, job, run, 12)
     processes, launchers = launchers_of(run)
-    launchers[-1].kill()
-    assert slurm.wait_for_end(job) == "FAILED"
-    assert slurm.field(job, "RestartCnt") == "0"
+    next(each for each in launchers if each.environ()["SLURMD_NODENAME"] == "n1").kill()
+    assert slurm.wait_for_end(job) == "COMPLETED", log_of(run)
+    assert slurm.field(job, "RestartCnt") == "1"
+    assert "Lost contact with the launcher" in log_of(run) and "Resuming from" in log_of(run)
+    assert results(run) == unbroken
     assert not [process for process in processes if is_alive(process.pid)]
+
+
+@pytest.mark.slurm
+def test_the_submitting_shell_does_not_overrule_the_settings(slurm, submit, run):
+    shell = {"SBATCH_TIMELIMIT": 5, "SBATCH_NO_REQUEUE": 1, "SBATCH_CPUS_PER_GPU": 2}
+    shell |= {"SBATCH_OUTPUT": run.with_name("elsewhere"), "SBATCH_JOB_NAME": "other"}
+    # What `srun --pty bash` leaves in its shell, and a default that [slurm] says nothing about.
+    shell |= {"SLURM_JOB_ID": 999, "SLURM_CPU_BIND": "quiet,mask_cpu:0x100", "SLURM_GPUS": 1}
+    shell |= {"SBATCH_ACCOUNT": "lab"}
+    job = submit(run, "--slurm.time", 30, "--slurm.setup", "env | grep ^SLURM_", "exit", **shell)
+    assert slurm.wait_for_end(job) == "COMPLETED"
+    fields = [slurm.field(job, name) for name in ("TimeLimit", "Requeue", "Name", "Account")]
+    assert fields == ["30:00", "1", run.name, "lab"]
+    assert "SLURM_JOB_NAME=" in log_of(run)
+    assert not re.search(r"SLURM_CPU_BIND|SLURM_GPUS=", log_of(run))
+
+
+@pytest.mark.slurm
+def test_under_a_users_own_srun_each_task_is_a_node(slurm, start, run):
+    words = ["srun", "--nodes=2", "--ntasks-per-node=1", sys.executable, "-m"]
+    words += ["tests.launch.stand_in", "--job.dump_folder", run]
+    # The nodes' names are not in DNS here.
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "SLURM_CONF": slurm.config}
+    start(*words, PLAYS='[["done"], ["done"]]', NGPU=1, **place).expect(0)
+    seen = [each["environment"] for each in began(run)]
+    found = [(each["RANK"], each["WORLD_SIZE"], each["SLURMD_NODENAME"]) for each in seen]
+    assert found == [("0", "2", "n1"), ("1", "2", "n2")]
 
 
 @pytest.mark.slurm

@@ -14,10 +14,10 @@ from flame.data.formats.blocks import END
 from flame.data.formats.decoding import NOT_UTF8, UTF16_MARKS, clean_text, decompressed
 from flame.data.formats.records import Malformed
 from flame.data.formats.tar import BLOCK, Member, is_tar_header, skip, tar_members
-from flame.data.sources.retry import Doubtful, Unreachable
+from flame.data.sources.retry import Doubtful
 from flame.data.sources.splits import is_ignored
 from flame.data.sources.storage import DataFile, Storage
-from flame.errors import UserError
+from flame.errors import Unreachable, UserError
 
 _MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2", b"\xfd7zXZ": "xz"}
 _LITTER = re.compile(r"(^|/)(__MACOSX/|\.ipynb_checkpoints/|Thumbs\.db$|[Dd]esktop\.ini$)")

@@ -15,10 +15,9 @@ from huggingface_hub import constants
 from huggingface_hub.errors import EntryNotFoundError
 
 from flame.data.sources.hub_files import HubFile, is_offline
-from flame.data.sources.retry import Unreachable
 from flame.data.sources.splits import card_configs
 from flame.data.sources.storage import Storage, cache_folder
-from flame.errors import FlameError, UserError
+from flame.errors import FlameError, Unreachable, UserError
 from flame.files import write_text_atomically
 
 logger = logging.getLogger(__name__)

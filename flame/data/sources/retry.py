@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from flame.errors import FlameError, UserError
+from flame.errors import FlameError, Unreachable, UserError
 
 logger = logging.getLogger(__name__)
 
@@ -22,10 +22,6 @@ _LASTING_NAMES = ("NoCredentialsError", "ParamValidationError", "InvalidURL", "T
 _CUT_UPLOADS = ("RequestTimeout", "IncompleteBody")
 
 Result = TypeVar("Result")
-
-
-class Unreachable(FlameError):
-    """A server went on failing after every retry."""
 
 
 class Doubtful(Exception):
