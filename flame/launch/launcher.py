@@ -22,7 +22,7 @@ from typing import Any
 from flame.config.schema import JobConfig
 from flame.config.writing import to_dict
 from flame.engine.scheduling import allow_many_open_files
-from flame.errors import EXIT_STOPPED, FlameError, UserError
+from flame.errors import EXIT_STOPPED, FlameError, Unreachable, UserError
 from flame.launch.attempt import Attempt, Outcome, Requests, catching_signals, lost
 from flame.launch.checkouts import ROOT, import_paths, is_installed
 from flame.launch.cluster import Cluster, allocator_environment, unused_nodes_warning, usable_cores
@@ -231,6 +231,8 @@ class _Launch:
             outcome = self.run_under_agent() if needs_agent else self.run_once()
         except _NotStarted as error:
             outcome = Outcome(error.failure)
+        except Unreachable as error:  # A node never came.
+            outcome = Outcome(Failure.of(error))
         if failure := outcome.failure:
             if self.speaks or failure.kind in ("lost", "interrupt"):
                 report_failure(self.explain(failure))

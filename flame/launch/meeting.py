@@ -18,7 +18,7 @@ from torch.distributed import DistError, TCPStore
 
 from flame.config.launch import CommConfig
 from flame.data.threads import in_background
-from flame.errors import FlameError, UserError
+from flame.errors import FlameError, Unreachable, UserError
 from flame.launch.cluster import Cluster
 from flame.launch.nodes import POLL_SECONDS, TICK_SECONDS, Channel, Message, SeveralNodes, leave
 
@@ -157,7 +157,7 @@ def meet(
         return nodes
     if cancelled():
         raise FlameError("Stopped while waiting for the other nodes. No rank had started.")
-    raise FlameError(
+    raise Unreachable(
         f"{meeting.problem} {place} within {seconds} s. Start the same command on every node, "
         "check MASTER_ADDR and MASTER_PORT, or raise comm.init_timeout_seconds."
     )

@@ -34,7 +34,7 @@ def test_two_pods_are_preempted_and_one_finishes_their_run(start, tmp_path, s3, 
 
     assert "Resuming from" in pod("alone", pod_variables(0, 1, port, ranks=2)).expect(0)
     assert results(tmp_path / "pods/alone/run") == unbroken
-    assert (STORE / "export/model.safetensors").read_bytes() == unbroken[1]
+    assert (STORE / f"export/step-{STEPS}/model.safetensors").read_bytes() == unbroken[1]
 
 
 def test_the_example_manifest_gives_each_pod_a_command_that_loads(tmp_path, monkeypatch):

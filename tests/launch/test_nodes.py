@@ -87,6 +87,8 @@ def test_nodes_with_different_settings_are_refused(launch, run, place):
     assert not run.exists()
 
 
-def test_a_node_that_never_comes_is_reported(launch, place):
+def test_a_node_that_never_comes_is_reported(launch, place, tmp_path):
+    place["FLAME_RETRY_FILE"] = retry = tmp_path / "retry"
     flags = ["--comm.init_timeout_seconds", 1]
     assert "Only 1 of 2 nodes" in launch("done", "done", flags=flags, NNODE=2, **place).expect(1)
+    assert retry.exists()
