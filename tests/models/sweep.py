@@ -62,7 +62,7 @@ def own_gradients(argv, weights):
 
 
 def _mismatch(argv, weights, gradients, expected):
-    """Within 1e-5, or as `flame verify` has it, within 3 times what rounding does to one process."""
+    """Within 1e-5, or as in `flame verify`, within 3 times what rounding does to one process."""
     with suppress(AssertionError):
         return assert_gradients_match(gradients, expected)
     nudged = {
