@@ -52,7 +52,7 @@ def run(flags):
     task = build_task(config)
     trainer = build_trainer(config, World(config.comm), task)
     with closing(trainer.dataloader):
-        validator = Validator(trainer, task)
+        validator = Validator(trainer)
         loads = [
             step.scalars["expert_load"].item() for step in trainer.steps(config.training.steps)
         ]

@@ -16,6 +16,7 @@ from flame.config.loading import load_settings
 from flame.config.schema import JobConfig
 from flame.config.writing import to_toml
 from flame.engine.preflight import preflight
+from flame.engine.spans import plan_run
 from flame.errors import EXIT_BAD_INPUT, EXIT_STOPPED, FlameError, UserError
 from flame.launch.cluster import is_a_rank
 from flame.launch.launcher import TRAINING_MODULE, launch, world_size
@@ -70,8 +71,7 @@ def load_job(
 ) -> JobConfig:
     """A TOML recipe, with settings such as {"optimizer.lr": 3e-4} on top. None unsets one."""
     plain = json.loads(json.dumps(dict(overrides or {}), default=os.fspath))
-    given = {name: "" if value is None else value for name, value in plain.items()}
-    return load_settings(None if recipe is None else os.fspath(recipe), given)
+    return load_settings(None if recipe is None else os.fspath(recipe), plain)
 
 
 def train(job: JobConfig) -> Run:
@@ -107,8 +107,10 @@ def steps(job: JobConfig) -> Iterator[Report]:
     from flame.engine.build import build_task, build_trainer, share_tokenizer
     from flame.engine.world import World
 
+    if job.stages:
+        raise UserError("Stages go on from checkpoints, and api.steps saves none. Use api.train.")
     settings = dataclasses.replace(job.checkpoint, enable_checkpoint=False, load_step=-1)
-    last = min(job.training.steps, job.training.stop_at_step or job.training.steps)
+    stop_at = job.training.stop_at_step
     job = job.with_section(settings).with_section(
         dataclasses.replace(job.training, stop_at_step=None)
     )
@@ -117,6 +119,8 @@ def steps(job: JobConfig) -> Iterator[Report]:
     checkpointer = Checkpointer(settings, Path(os.devnull), world.host)
     start = checkpointer.find_start()
     share_tokenizer(job, world)
+    (job,) = plan_run(job, world.size, start.state if start else None)
+    last = min(job.training.steps, stop_at or job.training.steps)
     trainer = build_trainer(job, world, build_task(job), (checkpointer, start) if start else None)
     with closing(trainer.dataloader), closing(trainer.steps(last)) as reports:
         for each in reports:

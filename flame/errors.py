@@ -15,6 +15,10 @@ class Unreachable(FlameError):
     """A server went on failing after every retry. The same command may work later."""
 
 
+class Diverged(FlameError):
+    """The loss or the gradient is beyond recovery. The same command would end the same way."""
+
+
 class UserError(FlameError):
     """Bad config or input. The message names the cause and the cure."""
 

@@ -27,6 +27,8 @@ SNAPSHOTS = "snapshot"
 METRICS_FILE = "metrics.jsonl"
 # A line for each start of the run, with the step that it began after.
 STARTS_FILE = "logs/starts.jsonl"
+# There while the latest start has ended because the run diverged.
+DIVERGED_FILE = "logs/diverged"
 REPORT_FILE = "report.png"
 WANDB_ID_FILE = "wandb/run-id"
 EXPORT_RECORD = "export.json"
@@ -108,6 +110,12 @@ def write_record(path: Path, **fields: Any) -> None:
 def run_id(run: Path) -> str:
     """Empty for a run that began before runs had ids."""
     return read_record(run / RUN_RECORD).get("id", "")
+
+
+def total_steps(job: dict[str, Any]) -> int | None:
+    """Of a parsed job.toml."""
+    staged = sum(stage.get("steps", 0) for stage in job.get("stages", ()))
+    return staged or job.get("training", {}).get("steps")
 
 
 def home_of(run: Path, wanted: str) -> Path:

@@ -73,6 +73,10 @@ class TaskDefinition:
         """For `flame data show`: the tokenizer, and what opens a stream of batches."""
         raise UserError(f"flame data show prints tokens, and job.task {job.job.task} has none.")
 
+    def epoch_tokens(self, job: "JobConfig") -> int:
+        """For training.epochs: the tokens, with padding, of one pass over all the sources."""
+        raise NotImplementedError
+
     def export_writer(self, request: "Request") -> Callable[[Path], None] | None:
         """What writes the export, if the request's assets are this task's and not transformers'."""
         return None

@@ -61,11 +61,23 @@ class Checkpointer:
         self._thread: threading.Thread | None = None
         self._failure: FlameError | None = None
         self._saved_at = time.monotonic()
+        self._stage_ends: Collection[int] = ()
         if config.async_mode != "disabled":
             self._writers = Ranks(group, tag=1)
             self._stager = Stager(pinned=config.async_mode == "async_with_pinned_mem")
         if config.async_mode == "async_with_pinned_mem" and not torch.cuda.is_available():
             logger.info("Without a GPU, checkpoint.async_mode async_with_pinned_mem is async.")
+
+    def begin_stage(self, config: CheckpointConfig, stage_ends: Collection[int]) -> None:
+        """Not collective. The tensors may lie otherwise from now on."""
+        self.config, self._stage_ends, self._plan = config, stage_ends, None
+        if self._stager:
+            self._stager.shards.clear()
+
+    def is_milestone(self, step: int) -> bool:
+        """Not collective. Such a step is always saved, and never pruned."""
+        every = self.config.keep_every
+        return step in self._stage_ends or (every > 0 and step % every == 0)
 
     def find_start(self) -> Start | None:
         """The checkpoint to start from, with its checksums verified; None for a fresh start."""
@@ -177,7 +189,7 @@ class Checkpointer:
             self._may_write()
             draft.seal(records)
             path = folders.commit(draft.path, step)
-            folders.prune(self.folder, step, self.config.keep_latest_k)
+            folders.prune(self.folder, step, self.config.keep_latest_k, self.is_milestone)
             return path
 
         path = self.folder / self._writers.on_first(f"save step {step} in {self.folder}", begin)

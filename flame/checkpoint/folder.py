@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -92,12 +93,12 @@ def commit(draft: Location, step: int) -> Location:
     return target
 
 
-def prune(folder: Location, newest: int, keep: int) -> None:
+def prune(folder: Location, newest: int, keep: int, is_spared: Callable[[int], bool]) -> None:
     """Keep the `keep` latest of our own steps up to `newest`; all of them if `keep` is 0."""
     entries = own_entries(folder) if keep else []
     doomed = sorted({entry.step for entry in entries if entry.step <= newest})[:-keep]
     for entry in entries:
-        if entry.step in doomed:
+        if entry.step in doomed and not is_spared(entry.step):
             try:
                 store_of(folder).remove(entry.path)
             except (OSError, FlameError) as error:

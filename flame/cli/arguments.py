@@ -1,4 +1,4 @@
-"""The flags that `flame generate` and `flame eval` share."""
+"""The flags that several commands share."""
 
 import argparse
 import math
@@ -12,7 +12,7 @@ def model_parser(prog: str, description: str) -> argparse.ArgumentParser:
     parser.add_argument(
         "run", type=local_path, metavar="RUN", help="a run's folder, one step's, or an export"
     )
-    parser.add_argument("--step", type=_step, metavar="N", help="default: the latest")
+    add_step(parser)
     parser.add_argument(
         "--trust_remote_code",
         "--trust-remote-code",
@@ -20,6 +20,10 @@ def model_parser(prog: str, description: str) -> argparse.ArgumentParser:
         help="run code that comes with the model or the tokenizer",
     )
     return parser
+
+
+def add_step(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--step", type=_step, metavar="N", help="default: the latest")
 
 
 def within(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:

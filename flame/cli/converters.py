@@ -16,7 +16,13 @@ def export_main(argv: list[str], prog: str) -> int:
         metavar="RUN",
         help="a run's folder, the URL of its checkpoint.folder, or one step's folder or URL",
     )
-    parser.add_argument("--step", type=int, metavar="N", help="default: the latest")
+    parser.add_argument(
+        "--step",
+        type=_steps,
+        default=[-1],
+        metavar="N",
+        help="A,B,C for their mean; default: the latest",
+    )
     parser.add_argument("--config", help="a JSON file, folder or hub id; default: the run's own")
     parser.add_argument("--tokenizer", help="as model.tokenizer_path; default: the run's own")
     parser.add_argument(
@@ -35,13 +41,17 @@ def export_main(argv: list[str], prog: str) -> int:
     )
     _add_code_flags(parser)
     args = parser.parse_args(argv)
+    *earlier, step = args.step
+    if earlier and (args.output is None or args.lora):
+        parser.error("the mean of several steps needs --output, and takes no --lora")
     from flame.checkpoint.store import locate
     from flame.export.run import export_run
 
     _import_custom(args.custom_model_path)
     export_run(
         locate(args.path),
-        step=None if args.step == -1 else args.step,
+        step=None if step == -1 else step,
+        averaged_with=earlier,
         config=args.config,
         tokenizer=args.tokenizer,
         output=args.output,
@@ -69,6 +79,17 @@ def import_main(argv: list[str], prog: str) -> int:
     _import_custom(args.custom_model_path)
     import_model(args.model, args.checkpoint, args.trust_remote_code)
     return 0
+
+
+def _steps(text: str) -> list[int]:
+    words = text.split(",")
+    if text != "-1" and not all(word.strip().isdecimal() for word in words):
+        raise argparse.ArgumentTypeError(
+            f"must be a step's number, or several as A,B,C, not {text}"
+        )
+    if len(steps := sorted(set(map(int, words)))) < len(words):
+        raise argparse.ArgumentTypeError(f"names a step twice: {text}")
+    return steps
 
 
 def _import_custom(path: str | None) -> None:

@@ -6,7 +6,7 @@ import logging
 import os
 import shlex
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -22,10 +22,11 @@ from flame.config.writing import to_dict
 from flame.data.sources.retry import Retrier
 from flame.data.stream.batch import Batch
 from flame.data.stream.origins import OriginWriter
-from flame.data.stream.packed import PackedStream, RowOrigins
+from flame.data.stream.packed import RowOrigins
 from flame.data.stream.position import PREPROCESSING
 from flame.data.stream.ragged import is_ragged
 from flame.engine.preflight import with_first_tokenizer
+from flame.engine.spans import jobs_after, plan_run
 from flame.errors import UserError
 from flame.launch.launcher import world_size
 from flame.task_definition import definition_of, require_feature
@@ -62,10 +63,11 @@ def show(argv: list[str]) -> int:
     last = first if arguments.last is None else arguments.last
     if not 1 <= first <= last:
         raise UserError(f"--from {first} --to {last}: steps count from 1, and --to is the later.")
-    tokenizer, open_rows = definition_of(config.job.task).open_rows(with_first_tokenizer(config))
+    config = with_first_tokenizer(config)
+    tokenizer = definition_of(config.job.task).open_rows(config)[0]
     writer = OriginWriter(Retrier(config.training.data_retries, config.training.data_retry_seconds))
     try:
-        for step, batch, origins in replay(config, open_rows, first, last):
+        for step, batch, origins in replay(config, first, last):
             for row, ids in enumerate(batch.arrays["input_ids"].tolist()):
                 line = {"step": step, "row": row, "input_ids": ids, "text": tokenizer.decode(ids)}
                 for name, array in batch.arrays.items():
@@ -82,32 +84,36 @@ def show(argv: list[str]) -> int:
     return 0
 
 
-def replay(
-    config: JobConfig, open_rows: Callable[..., PackedStream], first: int, last: int
-) -> Iterator[tuple[int, Batch, RowOrigins]]:
+def replay(config: JobConfig, first: int, last: int) -> Iterator[tuple[int, Batch, RowOrigins]]:
     """The global batches of steps. Each stretch between checkpoints goes on from the earlier."""
-    saved = _checkpoints(config)
-    while first <= last:
-        before = _state(saved, max((step for step in saved if step < first), default=None))
-        after = _state(saved, min((step for step in saved if step >= first), default=None))
-        done, position = (before["step"], before["data"]) if before else (0, None)
-        if after:
+    saved, jobs = _checkpoints(config), [config]
+    if config.stages:
+        jobs = plan_run(config, world_size(), _state(saved, max(saved, default=None)))
+    done, position = max((step for step in saved if step < first), default=0), None
+    while done < last:
+        job = jobs_after(done, jobs)[0]
+        end = last if job is jobs[-1] else job.span.end
+        ahead = (step for step in saved if done < step and (job is jobs[-1] or step <= end))
+        before = _state(saved, done if done in saved else None)
+        position = before["data"] if before else position
+        if after := _state(saved, min(ahead, default=None)):
             until = min(after["step"], last)
-            global_rows, position = _start_of_stretch(config, done, position, after)
-            _warn_if_other_stage(config, after, first)
+            global_rows, position = _start_of_stretch(job, done, position, after)
+            _warn_if_other_stage(job, after, max(first, done + 1))
         else:
-            layout = resolve_layout(config.parallelism, world_size())
-            resumed = before["global_rows"] if before else None
-            plan = plan_batch(config.training, config.parallelism, layout, resumed)
-            global_rows, until = plan.global_rows, last
-            if "dataloader" in config.checkpoint.exclude_from_loading:
+            layout = resolve_layout(job.parallelism, world_size())
+            resumed = before["global_rows"] if before else job.span.global_rows or None
+            plan = plan_batch(job.training, job.parallelism, layout, resumed)
+            global_rows, until = plan.global_rows, min(end, last)
+            if before and "dataloader" in config.checkpoint.exclude_from_loading:
                 position = None
+        open_rows = definition_of(job.job.task).open_rows(job)[1]
         with closing(open_rows(global_rows=global_rows, state=position)) as stream:
             for step in range(done + 1, until + 1):
                 if step >= first:
                     yield step, stream.peek(), stream.peek_origins()
                 next(stream)
-        first = until + 1
+            done, position = until, stream.state()
 
 
 def tokenize(argv: list[str]) -> int:

@@ -5,14 +5,15 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from flame.config.consistency import check_consistency
 from flame.config.layout import nearest_multiples, resolve_layout
 from flame.config.loading import load_command
 from flame.config.notices import recomputes_per_weight_pass
-from flame.config.schema import JobConfig
+from flame.config.schema import JobConfig, ParallelismConfig
 from flame.config.writing import to_toml
+from flame.engine.spans import plan_run
 from flame.errors import FlameError, UserError
 from flame.families.checks import check_heads, check_split
 from flame.families.derived import Axis
@@ -47,6 +48,8 @@ def main(argv: list[str]) -> int:
     for axis, fault in faults.items():
         if axis != "expert":
             logger.info("No layout has %s parallelism: %s.", axis, fault.rstrip("."))
+    if config.stages:
+        logger.info("The layouts are for the first stage, and the duration is the whole run's.")
     for notice in config.notices:
         logger.info("%s", notice)
     rows = _global_rows(config, cluster.gpus)
@@ -135,12 +138,14 @@ def shape_of(config: JobConfig, tensor_degree: int) -> tuple[Shape, Mapping[Axis
 
 
 def _duration(config: JobConfig, shape: Shape, rows: int, cluster: Hardware, mfu: float) -> str:
-    training = config.training
-    speed = (
-        cluster.gpus * cluster.peak_tflops * 1e12 * mfu / shape.flops_per_token(training.seq_len)
-    )
-    tokens = training.steps * rows * training.seq_len
-    hours = tokens / speed / 3600
+    sized = replace(config, parallelism=ParallelismConfig())
+    sized = sized.with_section(replace(config.training, global_batch_size=rows))
+    tokens, flops = 0, 0.0
+    for job in plan_run(config if config.stages else sized, cluster.gpus, None):
+        own = (job.span.end - job.span.start) * job.span.step_tokens
+        tokens, flops = tokens + own, flops + own * shape.flops_per_token(job.training.seq_len)
+    hours = flops / (cluster.gpus * cluster.peak_tflops * 1e12 * mfu) / 3600
+    speed = tokens / hours / 3600
     return (
         f"At {mfu:.0%} MFU: {speed:,.0f} tokens/s, so {hours / 24:,.1f} days and "
         f"{hours * cluster.gpus:,.0f} GPU-hours for {tokens:,} tokens."
@@ -156,7 +161,8 @@ def warn_if_too_large(config: JobConfig, gpus: int, memory_gib: float) -> None:
         found = estimate(PlacedJob.of(config, shape, gpus), Hardware(gpus, memory_gib))
         if found.memory.peak > memory_gib * GIB:
             logger.warning(
-                "The job needs about %.0f GiB on a GPU, so it will not fit in %g GiB. "
+                "The job needs about %.0f GiB on a GPU, so it will not fit in %g GiB "
+                "(slurm.gpu_memory_gib). "
                 "`flame plan --gpus %d --memory %g` lists the layouts that do.",
                 *(found.memory.peak / GIB, memory_gib, gpus, memory_gib),
             )

@@ -2,11 +2,14 @@
 
 import argparse
 import json
+import re
 import shutil
 from pathlib import Path
 
+from flame.cli.plan import warn_if_too_large
 from flame.config.loading import load_config
 from flame.config.schema import JobConfig
+from flame.config.stages import stage_configs
 from flame.config.task_keys import sections_of_other_tasks
 from flame.config.writing import split_secrets, to_toml
 from flame.engine.preflight import preflight
@@ -35,6 +38,10 @@ def _ranks_per_node(config: JobConfig) -> int:
     return gpus or ranks or 1
 
 
+def world_size(config: JobConfig) -> int:
+    return config.slurm.nodes * _ranks_per_node(config)
+
+
 def _frozen_flags(config: JobConfig, folder: Path) -> dict[str, str]:
     flags = {"job.config_file": str(folder / JOB_FILE)}
     model = config.model
@@ -54,11 +61,13 @@ def main(argv: list[str]) -> int:
     config = load_config(
         argv, argparse.ArgumentParser(prog="flame submit", description=DESCRIPTION), hidden=()
     )
-    ranks = _ranks_per_node(config)
-    world_size = config.slurm.nodes * ranks
-    check_log_ranks(world_size)
-    check_debug_rank(config.job, world_size)
-    preflight(config, world_size)
+    ranks, size = _ranks_per_node(config), world_size(config)
+    check_log_ranks(size)
+    check_debug_rank(config.job, size)
+    preflight(config, size)
+    if sbatch.gpus_per_node(config.slurm):
+        for stage in stage_configs(config):
+            warn_if_too_large(stage, size, config.slurm.gpu_memory_gib)
 
     run_folder = Path(config.job.dump_folder).resolve()
     folder = snapshot.next_folder(run_folder, "submit")
@@ -66,7 +75,7 @@ def main(argv: list[str]) -> int:
     # The snapshot's job.toml has no secrets, so they reach the job through its environment.
     public, hidden = split_secrets(config)
     names = {
-        key: f"FLAME_HIDDEN_{key.replace('.', '_').upper()}"
+        key: f"FLAME_HIDDEN_{re.sub('[.-]', '_', key).upper()}"
         for key in hidden
         if not key.startswith("slurm.") and key not in flags
     }

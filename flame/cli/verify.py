@@ -20,7 +20,7 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="flame verify", description=DESCRIPTION)
     config = load_config(argv, parser, UNUSED_SECTIONS)
     require_feature(config.job.task, "mock_data", "flame verify")
-    preflight(replace(config, training=on_mock_data(config.training)), world_size())
+    preflight(replace(config, training=on_mock_data(config.training), stages=()), world_size())
     if config.job.dry_run:
         print(redact(describe_launch(RANK_MODULE, argv)))
         return 0

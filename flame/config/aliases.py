@@ -77,8 +77,10 @@ VALUE_ALIASES = {
     "model.converters": ("quantize.linear.float8", "float8"),
 }
 
-# Two ways to give one quantity. A source sets one at most, and that replaces both from below.
+LENGTH_KEYS = ("training.steps", "training.tokens", "training.epochs")
+# Ways to give one quantity. A source sets one at most, and that replaces any from below.
 RIVALS = (
+    LENGTH_KEYS,
     ("lr_scheduler.warmup_steps", "lr_scheduler.warmup_fraction"),
     ("lr_scheduler.decay_ratio", "lr_scheduler.decay_steps"),
 )

@@ -24,6 +24,9 @@ class CheckpointConfig:
     interval_type: Literal["steps", "seconds"] = option("steps", "The unit of interval.")
     load_step: int = option(-1, "The step to resume from. -1: the latest, if any.", at_least=-1)
     keep_latest_k: int = option(0, "How many checkpoints to keep. 0 keeps all.", at_least=0)
+    keep_every: int = option(
+        0, "Steps that are multiples of this are saved, and never pruned. 0: none.", at_least=0
+    )
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = option(
         "disabled", "Write checkpoints in the background."
     )

@@ -50,6 +50,11 @@ def check_consistency(config: JobConfig) -> None:
         "training.stop_at_step": config.training.stop_at_step,
         "checkpoint.create_seed_checkpoint": config.checkpoint.create_seed_checkpoint,
     }
+    if config.span.name and not config.checkpoint.enable_checkpoint:
+        raise UserError(
+            "Each stage goes on from the last one's checkpoint, but checkpoint.enable_checkpoint "
+            "is off. Switch it on."
+        )
     for name, is_set in saves.items():
         if is_set and not config.checkpoint.enable_checkpoint:
             raise UserError(

@@ -35,6 +35,14 @@ class DataConfig:
     transforms: tuple[str, ...] = option(
         (), "Registered functions that each record passes through, in order.", needs="transforms"
     )
+    chat_template: str | None = option(
+        None,
+        "For conversations: a Jinja template, or its file. Unset: the tokenizer's.",
+        needs="language_model",
+    )
+    train_on: Literal["assistant", "all"] = option(
+        "assistant", "The turns of a conversation that carry loss.", needs="language_model"
+    )
     mix_by: Literal["tokens", "documents"] = option(
         "tokens", "What data_probs are shares of.", needs="token_shares"
     )

@@ -33,7 +33,7 @@ HINTS = {
 
 
 def read_toml(path: Path, setting: str) -> dict[str, Any]:
-    text = _read_text(path, setting)
+    text = read_text(path, setting)
     try:
         content = tomli.loads(text)
     except tomli.TOMLDecodeError as error:
@@ -58,7 +58,7 @@ def read_json(path: Path, setting: str) -> dict[str, Any]:
             found[name] = value
         return found
 
-    text = _read_text(path, setting)
+    text = read_text(path, setting)
     try:
         content = json.loads(text, object_pairs_hook=without_conflicts)
     except json.JSONDecodeError as error:
@@ -82,7 +82,7 @@ def is_too_deep(value: Any, levels: int = MAX_NESTING) -> bool:
     return levels == 0 or any(is_too_deep(entry, levels - 1) for entry in entries)
 
 
-def _read_text(path: Path, setting: str) -> str:
+def read_text(path: Path, setting: str) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)

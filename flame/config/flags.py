@@ -49,6 +49,13 @@ def split_flags(argv: Sequence[str]) -> tuple[list[tuple[str, Any]], list[str]]:
     return pairs, rest
 
 
+def job_flags(argv: Sequence[str]) -> list[str]:
+    """The job's flags alone, to hand on to another command."""
+    pairs = split_flags(argv)[0]
+    several = ([f"--{n}", *v] if isinstance(v, list) else [f"--{n}={v}"] for n, v in pairs)
+    return [word for words in several for word in words]
+
+
 def unexpected_word(word: str) -> str:
     """The message for a word that neither the job nor the command takes."""
     name = word.lstrip("-\u2013\u2014").partition("=")[0]

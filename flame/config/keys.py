@@ -7,6 +7,8 @@ from flame.config.option import Rules
 from flame.config.schema import CORE_SECTIONS, JobConfig
 from flame.task_definition import definitions
 
+CHAT_TEMPLATE = "training.chat_template"
+
 
 @dataclass(frozen=True)
 class Key:

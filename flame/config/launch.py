@@ -21,6 +21,11 @@ def _seconds(days: str | None, hours: str | None, minutes: str | None, seconds: 
 @dataclass(frozen=True, kw_only=True)
 class JobSection:
     config_file: str | None = option(None, "The TOML recipe. Flags beat it.", local_path="input")
+    extends: tuple[str, ...] = option(
+        (),
+        "In a recipe: recipes that it builds on, relative to it. Later ones win, and it beats all.",
+        local_path="input",
+    )
     dump_folder: str = option(
         "",
         "The run folder. Unset: exp/ plus the recipe's or model config's name.",
@@ -76,6 +81,9 @@ class SlurmConfig:
     nodes: int = option(1, "Nodes to ask for.", at_least=1)
     gpus_per_node: Any = option(
         0, "GPUs, and so ranks, on each node: 8, or h100:8. 0: no GPUs, and NGPU ranks on the CPU."
+    )
+    gpu_memory_gib: float = option(
+        80.0, "A GPU's memory. A job that is estimated to need more gets a warning.", above=0
     )
     cpus_per_node: int | None = option(
         None, "CPUs on each node. Unset: 4 for each GPU, or 1 for each CPU rank.", at_least=1

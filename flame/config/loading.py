@@ -2,22 +2,30 @@
 
 import argparse
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from flame.config import flags, reference, sources, unavailable
-from flame.config.aliases import FLA_ALIASES
+from flame.config import flags, reference, sources, stages, unavailable
+from flame.config.aliases import FLA_ALIASES, LENGTH_KEYS
 from flame.config.copied_run import follow_copied_run
-from flame.config.keys import KEYS, SECTIONS
-from flame.config.schema import BUILTIN_MODEL, JobConfig
+from flame.config.files import read_text
+from flame.config.keys import CHAT_TEMPLATE, KEYS, SECTIONS
+from flame.config.recipe import EXTENDS, Recipe, read_recipe
+from flame.config.schema import BUILTIN_MODEL, JobConfig, Stage
 from flame.config.sources import Settings
+from flame.config.stages import STAGES, WrittenStage
 from flame.config.task_keys import sections_of_other_tasks
 from flame.config.values import show
+from flame.config.writing import or_empty
 from flame.errors import UserError
 from flame.plugins import OPTIMIZERS, TASKS, import_plugins
 
 QUICKSTART_RECIPE = Path(__file__).with_name("quickstart.toml")
+
+Pairs = list[tuple[str, Any]]
 
 
 def load_config(
@@ -40,25 +48,27 @@ def load_command(
         print(f"{parser.format_help()}\n{reference.help_text({*hidden, *others})}")
         raise SystemExit(0)
     pairs, rest = flags.split_flags(argv)
-    faults: list[str] = []
-    given = sources.read_pairs(pairs, flags.SOURCE, faults)
     parser.allow_abbrev = False
     arguments, unexpected = parser.parse_known_args(rest)
     if unexpected:
+        faults: list[str] = []
+        sources.read_pairs(_without_stages(pairs), flags.SOURCE, faults)
         raise UserError("\n".join([*faults, flags.unexpected_word(unexpected[0])]))
-    return arguments, _build(given, faults)
+    return arguments, _build(pairs, flags.SOURCE)
 
 
 def load_settings(recipe: str | None, overrides: Mapping[str, Any]) -> JobConfig:
-    """`overrides` are by dotted key, with values as a recipe would have them."""
-    faults: list[str] = []
+    """`overrides` are by dotted key, in JSON's types. None unsets one."""
     pairs = [*([("job.config_file", recipe)] if recipe else []), *overrides.items()]
-    return _build(sources.read_pairs(pairs, "overrides", faults), faults)
+    return _build([(name, or_empty(value)) for name, value in pairs], "overrides")
 
 
 def _task_for_help(argv: Sequence[str]) -> str:
     try:
-        return _build(sources.read_pairs(flags.split_flags(argv)[0], "", []), []).job.task
+        pairs = flags.split_flags(argv)[0]
+        return _build(
+            [pair for pair in pairs if pair[0].startswith(("job.", "model."))], ""
+        ).job.task
     except UserError:
         return KEYS["job.task"].default
 
@@ -67,40 +77,37 @@ def is_quickstart(config: JobConfig) -> bool:
     return config.model.config == BUILTIN_MODEL
 
 
-def _build(given: Settings, faults: list[str]) -> JobConfig:
-    # An unset shell variable must not start the quickstart in place of the user's job.
-    choices = ("job.config_file", "model.config", "model.pretrained")
-    chosen = {name: given[name].value for name in choices if name in given}
-    if chosen and not any(chosen.values()):
-        raise UserError(f"{flags.SOURCE}: --{next(iter(chosen))} is empty. Give it a value.")
-    base: Settings = {}
-    notices = []
-    if recipe := chosen.get("job.config_file"):
-        base = sources.read_file(Path(recipe), faults)
-    elif not chosen:
-        base = sources.read_file(QUICKSTART_RECIPE, faults)
-        if "training.dataset" in given and "validation.dataset" not in given:
-            # A model of the user's own text is not to be judged on Python source.
-            base = {name: base[name] for name in base if not name.startswith("validation.")}
-        notices.append(
-            "Neither job.config_file nor model.config is given: the quickstart recipe is the base."
-        )
-    settings = sources.overlay(base, given)
+def _without_stages(pairs: Pairs) -> Pairs:
+    return [pair for pair in pairs if not pair[0].startswith(f"{STAGES}.")]
+
+
+def _build(pairs: Pairs, source: str) -> JobConfig:
+    faults: list[str] = []
+    given = sources.read_pairs(general := _without_stages(pairs), source, faults)
+    if EXTENDS in given and given[EXTENDS].value:
+        faults.append(f"{source}: {EXTENDS} belongs in a recipe. Give that as job.config_file.")
+    base, notices = _base_recipe(given, faults)
+    settings = sources.overlay(base.settings, given)
+    for_stages = [pair for pair in pairs if pair not in general]
+    written = stages.with_flags(base.stages or [], for_stages, source, faults)
+    if written:
+        notices += _judge_stages(written, settings, given, faults)
+        settings, written[0] = _with_first_stage(settings, written[0])
     notices += _judge_unavailable(settings, faults)
-    values = {name: setting.value for name, setting in settings.items() if name in KEYS}
+    values = _values(settings)
     _fill_in(values)
+    recipe = values.get("job.config_file")
     if recipe and "job.dump_folder" not in given:
         notices += follow_copied_run(Path(recipe), values)
 
-    if recipe and "model.config" not in given:
-        _find_beside(Path(recipe), values)
     import_plugins(values.get("job.plugins", ()))
     for name, registry in {"job.task": TASKS, "optimizer.name": OPTIMIZERS}.items():
         values[name] = registry.spelling(values.get(name, KEYS[name].default))
 
     has_flas_keys = any(setting.spelling in FLA_ALIASES for setting in settings.values())
     is_from_fla = has_flas_keys or Path(recipe or "").name == "fla.toml"
-    config = JobConfig(notices=tuple(notices), is_from_fla=is_from_fla)
+    staged = tuple(Stage(each.name, _values(each.settings), each.place) for each in written)
+    config = JobConfig(stages=staged, notices=tuple(notices), is_from_fla=is_from_fla)
     for section, kind in SECTIONS.items():
         own = {KEYS[name].field: values[name] for name in values if KEYS[name].section == section}
         try:
@@ -112,11 +119,61 @@ def _build(given: Settings, faults: list[str]) -> JobConfig:
     return config
 
 
-def _find_beside(recipe: Path, values: dict[str, Any]) -> None:
-    """A recipe that was copied with its model's JSON then works from any directory."""
-    model = values["model.config"] or ""
-    if model.endswith(".json") and not os.path.exists(model) and (recipe.parent / model).is_file():
-        values["model.config"] = str(recipe.parent / model)
+def _base_recipe(given: Settings, faults: list[str]) -> tuple[Recipe, list[str]]:
+    # An unset shell variable must not start the quickstart in place of the user's job.
+    choices = ("job.config_file", "model.config", "model.pretrained")
+    chosen = {name: given[name].value for name in choices if name in given}
+    if chosen and not any(chosen.values()):
+        raise UserError(f"{flags.SOURCE}: --{next(iter(chosen))} is empty. Give it a value.")
+    if chosen:
+        recipe = chosen.get("job.config_file")
+        return read_recipe(Path(recipe), faults) if recipe else Recipe({}), []
+    base = read_recipe(QUICKSTART_RECIPE, faults).settings
+    if "training.dataset" in given and "validation.dataset" not in given:
+        # A model of the user's own text is not to be judged on Python source.
+        base = {name: base[name] for name in base if not name.startswith("validation.")}
+    return Recipe(base), [
+        "Neither job.config_file nor model.config is given: the quickstart recipe is the base."
+    ]
+
+
+def _judge_stages(
+    written: list[WrittenStage], settings: Settings, given: Settings, faults: list[str]
+) -> list[str]:
+    """As `_judge_unavailable`."""
+    for setting in (settings[name] for name in LENGTH_KEYS if name in settings):
+        faults.append(
+            f"{setting.source}: {setting.spelling} cannot stand beside [[stages]], whose lengths "
+            "add up to the run's. Set stages.NAME.steps, or end early with training.stop_at_step."
+        )
+    notices, flagged = [], [name for name in given if name in KEYS and not KEYS[name].is_table]
+    for stage in written:
+        stages.check_stage(stage, faults)
+        notices += _judge_unavailable(stage.settings, faults)
+        if beaten := [name for name in flagged if name in stage.settings]:
+            flagged = [name for name in flagged if name not in beaten]
+            notices.append(
+                f"From stage {stage.name} on, its own {', '.join(beaten)} holds, and not the "
+                f"flag's. To change that, give --stages.{stage.name}.{beaten[0]}."
+            )
+    return notices
+
+
+def _with_first_stage(settings: Settings, first: WrittenStage) -> tuple[Settings, WrittenStage]:
+    """A command that trains no whole run, such as `flame verify`, then takes the first stage."""
+    reset = stages.keys_reset_by(first.settings) if "training.dataset" in settings else []
+    changes = dict(first.settings)
+    length = {name: changes.pop(name) for name in LENGTH_KEYS if name in changes}
+    kept = {name: setting for name, setting in settings.items() if name not in reset}
+    return sources.overlay(kept, changes), replace(first, settings=length)
+
+
+def _values(settings: Settings) -> dict[str, Any]:
+    values = {name: setting.value for name, setting in settings.items() if name in KEYS}
+    # The text goes into the run's job.toml, so that the run no longer depends on the file.
+    if (template := values.get(CHAT_TEMPLATE)) and not re.search("{[{%]", template):
+        values[CHAT_TEMPLATE] = read_text(Path(template).expanduser(), CHAT_TEMPLATE)
+    return values
 
 
 def _fill_in(values: dict[str, Any]) -> None:

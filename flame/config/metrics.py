@@ -10,6 +10,11 @@ from flame.errors import UserError
 @dataclass(frozen=True, kw_only=True)
 class MetricsConfig:
     log_freq: int = option(10, "Steps between logged steps.", at_least=1)
+    layer_stats_freq: int = option(
+        0,
+        "Steps between logs of each layer's weight, gradient and update norms. 0: off.",
+        at_least=0,
+    )
     enable_tensorboard: bool = option(False, "Log to TensorBoard too.")
     save_tb_folder: str = option(
         "tb", "TensorBoard's folder, within the run's.", local_path="output"

@@ -105,7 +105,8 @@ def _idle_settings(config: JobConfig, layout: Layout) -> list[str]:
             not config.checkpoint.enable_checkpoint,
             "checkpoint.enable_checkpoint is off",
             "checkpoint",
-            "interval interval_type keep_latest_k async_mode last_save_model_weights_only",
+            "interval interval_type keep_latest_k keep_every async_mode "
+            "last_save_model_weights_only",
         ),
         (
             "://" not in config.checkpoint.folder,
@@ -178,19 +179,21 @@ def _adjustments(config: JobConfig) -> list[str]:
         notices.append(
             f"No effect, as the run ends at step {training.steps}: training.stop_at_step."
         )
-    if schedule.warmup_fraction is None and schedule.warmup_steps > training.steps:
+    steps = config.span.schedule_end - config.span.schedule_start
+    if schedule.warmup_fraction is None and schedule.warmup_steps > steps:
+        length = "the schedule's steps" if config.span.name else "training.steps"
         notices.append(
-            f"lr_scheduler.warmup_steps ({schedule.warmup_steps}) is more than training.steps "
-            f"({training.steps}), so warm-up is cut to the run's length."
+            f"lr_scheduler.warmup_steps ({schedule.warmup_steps}) is more than {length} "
+            f"({steps}), so warm-up is cut to that length."
         )
     warmup = schedule.warmup_steps
     if schedule.warmup_fraction is not None:
-        warmup = round(schedule.warmup_fraction * training.steps)
-    decay = schedule.decay_steps or round((schedule.decay_ratio or 0) * training.steps)
-    if schedule.decay_type != "constant" and decay > max(training.steps - warmup, 0):
+        warmup = round(schedule.warmup_fraction * steps)
+    decay = schedule.decay_steps or round((schedule.decay_ratio or 0) * steps)
+    if schedule.decay_type != "constant" and decay > max(steps - warmup, 0):
         notices.append(
-            f"{warmup} steps of warm-up and {decay} of decay do not fit in {training.steps} "
-            "steps, so the decay is cut short."
+            f"{warmup} steps of warm-up and {decay} of decay do not fit in {steps} steps, so the "
+            "decay is cut short."
         )
     if recomputes_per_weight_pass(config):
         notices.append(

@@ -141,6 +141,18 @@ class TrainingConfig(DataConfig):
         at_least=1,
     )
     steps: int = option(10000, "Optimizer steps in the run.", at_least=1)
+    tokens: int | None = option(
+        None,
+        "The run's length in tokens, in place of steps. Padding counts.",
+        at_least=1,
+        needs="row_length",
+    )
+    epochs: float | None = option(
+        None,
+        "The run's length in passes over its data, in place of steps.",
+        above=0,
+        needs="language_model",
+    )
     stop_at_step: int | None = option(
         None, "Save and stop at this step, with no export.", at_least=1
     )
@@ -269,6 +281,36 @@ class ExperimentalConfig:
     )
 
 
+@dataclass(frozen=True)
+class Stage:
+    """One of `[[stages]]`."""
+
+    name: str
+    # By dotted key. One of them is its length: training.steps, tokens or epochs.
+    changes: dict[str, Any]
+    # Where it is written, for messages.
+    place: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Span:
+    """The steps of a stage. A run without stages has one span, with no name."""
+
+    name: str
+    # It trains the steps after `start`, up to `end`.
+    start: int
+    end: int
+    # The same, of the learning-rate schedule that it is part of.
+    schedule_start: int
+    schedule_end: int
+    global_rows: int = 0
+    step_tokens: int = 0
+    # Of the steps before it, with their padding.
+    tokens_before: int = 0
+    # An epoch's tokens, by a digest of the keys that they were counted with.
+    epoch_tokens: dict[str, int] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, kw_only=True)
 class JobConfig:
     job: JobSection = field(default_factory=JobSection)
@@ -291,6 +333,11 @@ class JobConfig:
     experimental: ExperimentalConfig = field(default_factory=ExperimentalConfig)
     # The sections that tasks bring, by their types.
     task_sections: dict[type, Any] = field(default_factory=dict)
+    # The sections above are those of the first stage.
+    stages: tuple[Stage, ...] = ()
+    # Once the run is planned: all its spans, and which of them these sections are for.
+    spans: tuple[Span, ...] = ()
+    span_index: int = 0
     # No section: what the loader has to tell the user about how it read the sources.
     notices: tuple[str, ...] = field(default=(), compare=False)
     # Whether the recipe has fla-org/flame's spellings, so its user expects that project's ways.
@@ -305,6 +352,11 @@ class JobConfig:
         if name := _CORE_NAMES.get(type(section)):
             return replace(self, **{name: section})
         return replace(self, task_sections=self.task_sections | {type(section): section})
+
+    @property
+    def span(self) -> Span:
+        steps = self.training.steps
+        return self.spans[self.span_index] if self.spans else Span("", 0, steps, 0, steps)
 
     @property
     def uses_float8(self) -> bool:

@@ -5,12 +5,10 @@ Faults are added to a list, so that one message can name them all.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from flame.config import names, unavailable
 from flame.config.aliases import ALIASES, RIVALS, VALUE_ALIASES
-from flame.config.files import read_toml
 from flame.config.keys import KEYS, SECTIONS, Key
 from flame.config.option import Rules
 from flame.config.values import BadValue, Word, convert, show
@@ -30,15 +28,6 @@ class Setting:
 
 # By each key's name in the schema.
 Settings = dict[str, Setting]
-
-
-def read_file(path: Path, faults: list[str]) -> Settings:
-    pairs = _pairs(read_toml(path, "job.config_file"), path, faults)
-    settings = read_pairs(pairs, str(path), faults)
-    included = settings.pop("job.config_file", None)
-    if included and included.value and Path(included.value).name != path.name:
-        faults.append(f"{path}: a recipe cannot include another. Remove job.config_file from it.")
-    return settings
 
 
 def read_pairs(pairs: Iterable[tuple[str, Any]], source: str, faults: list[str]) -> Settings:
@@ -67,18 +56,18 @@ def read_pairs(pairs: Iterable[tuple[str, Any]], source: str, faults: list[str])
             faults.append(_disagreement(earlier, setting))
         settings[name] = setting
     _join_float8_switches(settings, faults)
-    for pair in RIVALS:
-        given = [settings[name] for name in pair if _is_set(settings, name)]
+    for rivals in RIVALS:
+        given = [settings[name] for name in rivals if _is_set(settings, name)]
         if len(given) > 1:
-            faults.append(_disagreement(*given))
+            faults.append(_disagreement(*given[:2]))
     return settings
 
 
 def overlay(below: Settings, above: Settings) -> Settings:
     merged = dict(below)
-    for pair in RIVALS:
-        if any(_is_set(above, name) for name in pair):
-            merged = {name: setting for name, setting in merged.items() if name not in pair}
+    for rivals in RIVALS:
+        if any(_is_set(above, name) for name in rivals):
+            merged = {name: setting for name, setting in merged.items() if name not in rivals}
     for name, setting in above.items():
         if name in merged and name in KEYS and KEYS[name].is_table:
             setting = replace(setting, value=merge_tables(merged[name].value, setting.value))
@@ -98,7 +87,9 @@ def _is_set(settings: Settings, name: str) -> bool:
     return name in settings and settings[name].value is not None
 
 
-def _pairs(document: dict[str, Any], path: Path, faults: list[str]) -> Iterator[tuple[str, Any]]:
+def pairs_of(
+    document: dict[str, Any], path: object, faults: list[str]
+) -> Iterator[tuple[str, Any]]:
     for section, table in document.items():
         if len(faults) >= MOST_FAULTS:
             return

@@ -7,9 +7,10 @@ from typing import Any, Literal, get_origin
 
 import tomli_w
 
-from flame.config.aliases import RIVALS
-from flame.config.keys import KEYS, SECTIONS
-from flame.config.schema import JobConfig
+from flame.config.aliases import LENGTH_KEYS, RIVALS
+from flame.config.keys import CHAT_TEMPLATE, KEYS, SECTIONS
+from flame.config.schema import JobConfig, Stage
+from flame.config.stages import STAGES
 from flame.config.task_keys import sections_of_other_tasks
 from flame.redaction import redact_values
 
@@ -29,32 +30,54 @@ def to_toml(config: JobConfig, only_changes: bool = False, hidden: Collection[st
     Of the `hidden` sections, only changes are.
     """
     left_out = {"job.config_file"}
-    left_out |= {first for first, second in RIVALS if KEYS[second].value_in(config) is not None}
+    for first, *others in RIVALS:
+        left_out |= {first for name in others if KEYS[name].value_in(config) is not None}
+    left_out |= set(LENGTH_KEYS if config.stages else ())
     values = {name: key.value_in(config) for name, key in KEYS.items() if name not in left_out}
     values["float8.enable_float8_linear"] = config.uses_float8
     values["model.converters"] = ("float8",) if config.uses_float8 else ()
 
-    sections: dict[str, dict[str, Any]] = {}
+    sections: dict[str, Any] = {}
     for name, value in values.items():
         key = KEYS[name]
         if value == key.default and (only_changes or value is None or key.section in hidden):
             continue
-        written = [_or_empty(entry) for entry in value] if key.is_list else _or_empty(value)
-        sections.setdefault(key.section, {})[key.field] = written
+        sections.setdefault(key.section, {})[key.field] = or_empty(value)
+    if config.stages:
+        sections[STAGES] = list(map(_stage_table, config.stages))
     return tomli_w.dumps(sections)
+
+
+def _stage_table(stage: Stage) -> dict[str, Any]:
+    table: dict[str, Any] = {"name": stage.name}
+    for name, value in stage.changes.items():
+        key = KEYS[name]
+        home = table if name in LENGTH_KEYS else table.setdefault(key.section, {})
+        home[key.field] = or_empty(value)
+    return table
 
 
 def split_secrets(config: JobConfig) -> tuple[JobConfig, dict[str, Any]]:
     """The config with its secrets redacted, and the true values of the keys that had any."""
     hidden = {}
     for name, key in KEYS.items():
-        value = key.value_in(config)
-        is_ours = value == key.default or get_origin(key.annotation) is Literal
-        if not is_ours and (public := redact_values(value)) != value:
+        if (public := _public(name, value := key.value_in(config))) != value:
             hidden[name] = value
             section: Any = config.section(SECTIONS[key.section])
             config = config.with_section(replace(section, **{key.field: public}))
-    return config, hidden
+    stages = []
+    for stage in config.stages:
+        shown = {name: _public(name, value) for name, value in stage.changes.items()}
+        secret = [name for name in shown if shown[name] != stage.changes[name]]
+        hidden |= {f"{STAGES}.{stage.name}.{name}": stage.changes[name] for name in secret}
+        stages.append(replace(stage, changes=shown))
+    return replace(config, stages=tuple(stages)), hidden
+
+
+def _public(name: str, value: Any) -> Any:
+    is_ours = value == KEYS[name].default or get_origin(KEYS[name].annotation) is Literal
+    # A template sets variables such as eos_token, which are no secrets.
+    return value if is_ours or name == CHAT_TEMPLATE else redact_values(value)
 
 
 def public_toml(config: JobConfig) -> str:
@@ -67,6 +90,8 @@ def dry_run_toml(config: JobConfig) -> str:
     return to_toml(split_secrets(config)[0], hidden=hidden)
 
 
-def _or_empty(value: Any) -> Any:
+def or_empty(value: Any) -> Any:
     """TOML has no null; the loader reads an empty string as unset."""
+    if isinstance(value, list | tuple):
+        return ["" if entry is None else entry for entry in value]
     return "" if value is None else value

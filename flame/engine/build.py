@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 from typing import cast
 
 import torch
@@ -29,6 +30,7 @@ from flame.parallel.apply import Transforms, parallelize
 from flame.parallel.fsdp import Precision
 from flame.parallel.mesh import Mesh
 from flame.parallel.sharded import ShardedModel
+from flame.run_folder import JOB_FILE
 from flame.task_definition import definition_of
 
 logger = logging.getLogger(__name__)
@@ -93,8 +95,7 @@ def build_trainer(
     layout = resolve_layout(config.parallelism, world.size)
     plan = plan_batch(config.training, config.parallelism, layout, resumed.global_rows)
     world.together(lambda: check_capacity(task, config, layout, world.device))
-    mesh = Mesh(layout, world.device)
-    world.watch(mesh.groups)
+    mesh = world.mesh(layout)
     if resumed.task is not None:
         task.restore(resumed.task)
     task.prepare(world)
@@ -116,9 +117,20 @@ def build_trainer(
     except BaseException:
         dataloader.close()
         raise
-    guard = StepGuard(config.training, world.device, resumed.guard)
+    guard = StepGuard(config.training, world.device, resumed.guard, _show_rows(config, plan))
     return Trainer(
-        config, world, model, optimizer, guard, dataloader, resumed.progress, plan.global_rows
+        config, world, task, model, optimizer, guard, dataloader, resumed.progress, plan.global_rows
+    )
+
+
+def _show_rows(config: JobConfig, plan: BatchPlan) -> str | None:
+    if "packing" not in definition_of(config.job.task).features:
+        return None
+    recipe = shlex.quote(os.path.join(config.job.dump_folder, JOB_FILE))
+    # That command has no ranks to derive it from.
+    rows = f" --training.global_batch_size {plan.global_rows}"
+    return f"flame data show --job.config_file {recipe}" + rows * (
+        not config.training.global_batch_size
     )
 
 

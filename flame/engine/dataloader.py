@@ -149,7 +149,7 @@ class DataLoader:
         ranks = Ranks(self._world.host)
 
         def own() -> dict[str, Any] | None:
-            state = self._stream and self._stream.state()
+            state = self._stream.state() if self._stream else None
             return part_to_merge(state) if state and ranks.rank else state
 
         def merged(states: list[Any]) -> list[dict[str, Any]]:
@@ -173,7 +173,7 @@ class DataLoader:
                 is_late = not is_ready and asked - began > self._world.host_timeout.total_seconds()
                 pending = self._report(is_ready, stop(), is_late, waited)
             reports, pending = pending(), None
-            waiting, stopping, late = reports[:, :3].any(0)
+            waiting, stopping, late = (reports[:, column].any() for column in range(3))
             # A start takes one step if it can, so that a job with a short time limit advances.
             if stopping and (waiting or self._has_fed):
                 return None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,10 @@ from flame.config.layout import plan_batch, resolve_layout
 from flame.config.lora import check_lora
 from flame.config.notices import batch_notices, config_notices
 from flame.config.schema import JobConfig
+from flame.config.stages import naming, stage_configs
 from flame.engine.inputs import check_inputs
+from flame.engine.rates import Rates, warn_of_jump
+from flame.engine.spans import describe_stages, jobs_after, plan_run, stage_of
 from flame.errors import UserError
 from flame.task_definition import definition_of
 
@@ -21,10 +25,23 @@ logger = logging.getLogger(__name__)
 
 
 def preflight(config: JobConfig, world_size: int) -> None:
+    state = resumed_state(config)
+    if not config.stages:
+        return _check(config, world_size, state.get("global_rows"))
+    for stage, job in zip(config.stages, stage_configs(config), strict=True):
+        with naming(stage):
+            check_consistency(job)
+    # No check depends on an epoch's size, and counting it reads the data.
+    jobs = plan_run(config, world_size, state, count=lambda job: 1)
+    for job in jobs_after(state.get("step", 0), jobs):
+        with naming(stage_of(job, config)):
+            _check(job, world_size, _earlier_rows(job, state))
+
+
+def _check(config: JobConfig, world_size: int, resumed_rows: int | None) -> None:
     check_consistency(config)
     _check_torch_release(config)
     layout = resolve_layout(config.parallelism, world_size)
-    resumed_rows = _resumed_global_rows(config)
     if resumed_rows or not _may_resume_elsewhere(config):
         plan = plan_batch(config.training, config.parallelism, layout, resumed_rows)
         check_float8_tokens(config, layout, plan)
@@ -33,16 +50,32 @@ def preflight(config: JobConfig, world_size: int) -> None:
     check_inputs(config)
 
 
-def log_notices(config: JobConfig, world_size: int) -> None:
-    parallelism = config.parallelism
-    layout = resolve_layout(parallelism, world_size)
-    notices = config_notices(config, layout)
-    resumed_rows = _resumed_global_rows(config)
-    if resumed_rows or not _may_resume_elsewhere(config):
-        plan = plan_batch(config.training, parallelism, layout, resumed_rows)
-        notices += batch_notices(config, layout, plan)
-    for notice in notices + definition_of(config.job.task).notices(config):
-        logger.info("%s", notice)
+def _earlier_rows(job: JobConfig, state: dict[str, Any]) -> int | None:
+    return job.spans[job.span_index - 1].global_rows if job.span_index else state.get("global_rows")
+
+
+def log_notices(config: JobConfig, world_size: int, jobs: list[JobConfig] | None = None) -> None:
+    """`jobs` are those of `plan_run`."""
+    state, said = resumed_state(config), set[str]()
+    jobs = jobs or plan_run(config, world_size, state)
+    for line in describe_stages(jobs) if config.stages else ():
+        logger.info("%s", line)
+    for job in jobs_after(state.get("step", 0), jobs):
+        layout, resumed_rows = (
+            resolve_layout(job.parallelism, world_size),
+            _earlier_rows(job, state),
+        )
+        notices = config_notices(job, layout)
+        if resumed_rows or not _may_resume_elsewhere(job):
+            plan = plan_batch(job.training, job.parallelism, layout, resumed_rows)
+            notices += batch_notices(job, layout, plan)
+        for notice in notices + definition_of(job.job.task).notices(job):
+            if notice not in said:
+                logger.info("%s%s", f"In stage {job.span.name}: " * bool(job.span_index), notice)
+            said.add(notice)
+    for earlier, job in pairwise(jobs):
+        if earlier.span.end >= state.get("step", 0):
+            warn_of_jump(Rates.of(earlier), earlier.span.end, Rates.of(job), job.span.start)
 
 
 def _check_torch_release(config: JobConfig) -> None:
@@ -68,17 +101,13 @@ def with_first_tokenizer(config: JobConfig) -> JobConfig:
         return config
     from flame.data.stream.older_orders.ranks_files import as_first_read
 
-    position = _resumed_state(config).get("data")
+    position = resumed_state(config).get("data")
     name = as_first_read(name, position, config.training.data_order)
     model = replace(config.model, tokenizer_path=name)
     return replace(config, model=model)
 
 
-def _resumed_global_rows(config: JobConfig) -> int | None:
-    return _resumed_state(config).get("global_rows")
-
-
-def _resumed_state(config: JobConfig) -> dict[str, Any]:
+def resumed_state(config: JobConfig) -> dict[str, Any]:
     """Of the checkpoint that the run will most likely resume from. Empty if there is none."""
     from flame.checkpoint.folder import named_steps, own_entries
     from flame.checkpoint.manifest import DamagedCheckpoint, read_state

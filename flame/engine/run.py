@@ -1,25 +1,32 @@
 """One start of a run, on one rank: resume, train, save, export."""
 
+import gc
 import logging
 import shlex
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import torch
 from transformers.utils.logging import disable_progress_bar
 
 from flame.checkpoint.start import Start, key_for_new_run
 from flame.config.loading import is_quickstart
 from flame.config.schema import JobConfig
 from flame.config.writing import public_toml
+from flame.engine.announcing import announce
 from flame.engine.build import build_task, build_trainer, share_tokenizer
 from flame.engine.inputs import reads_model
+from flame.engine.later_stages import check_later_stages
 from flame.engine.preflight import log_notices, preflight, with_first_tokenizer
 from flame.engine.saving import Saver
+from flame.engine.spans import count_epoch, in_steps, jobs_after, plan_run
 from flame.engine.state import (
+    Resumed,
     changed_settings,
     require_same_optimizer,
     require_same_shape,
@@ -29,7 +36,7 @@ from flame.engine.task import StoppedEarly, Task
 from flame.engine.trainer import Trainer
 from flame.engine.validation import Validator
 from flame.engine.world import World
-from flame.errors import EXIT_STOPPED, FlameError, UserError
+from flame.errors import EXIT_STOPPED, Diverged, FlameError, UserError
 from flame.export.assets import store_assets
 from flame.export.lineage import inherit_base, keep_special_stops, record_base
 from flame.export.restore import restore_run_files
@@ -39,12 +46,14 @@ from flame.files import write_text_atomically
 from flame.metrics.peers import Peers
 from flame.metrics.recorder import Recorder
 from flame.profiling.steps import Profiler
-from flame.run_folder import JOB_FILE, hand_over, move_foreign_aside
+from flame.run_folder import DIVERGED_FILE, JOB_FILE, hand_over, move_foreign_aside
 from flame.task_definition import definition_of
 
 logger = logging.getLogger(__name__)
 
 SAMPLE_PROMPT = "def read("
+# In place of an exit status.
+NEXT_STAGE = -1
 
 
 def run_job(
@@ -55,49 +64,94 @@ def run_job(
     `stop` is asked once a step, and `is_stopping` while the task prepares.
     """
     world = World(config.comm, is_stopping)
-    run = Path(config.job.dump_folder)
     config = _with_first_ranks_start(config, world)
     world.together(lambda: preflight(config, world.size))
     config = world.together(lambda: with_first_tokenizer(config))
     if config.job.description:
         logger.info("Job: %s", config.job.description)
-    log_notices(config, world.size)
     share_tokenizer(config, world)
-    task = world.together(lambda: build_task(config))
-    saver = Saver(config.checkpoint, run, world, task)
+    saver = Saver(config.checkpoint, Path(config.job.dump_folder), world)
     with saver.holding_the_store():
-        return _run(config, world, task, saver, stop)
+        start = saver.checkpointer.find_start()
+        state = start.state if start else None
+        jobs = plan_run(config, world.size, state, partial(_count_epoch, world))
+        log_notices(config, world.size, jobs)
+        run = _Run(in_steps(config, jobs), world, saver, stop)
+        first, *later = jobs_after(Resumed.steps_done(start, config.checkpoint), jobs)
+        status = run.stage(first, start, later)
+        for job in later:
+            if status != NEXT_STAGE:
+                break
+            _release_memory()
+            # These describe the checkpoint that the user resumed from.
+            checkpoint = replace(job.checkpoint, load_step=-1, exclude_from_loading=())
+            saver.begin_stage(job := job.with_section(checkpoint))
+            status = run.stage(job, saver.checkpointer.find_start(), None)
+        return status
 
 
-def _run(
-    config: JobConfig, world: World, task: Task, saver: Saver, stop: Callable[[], bool]
-) -> int:
-    start = saver.checkpointer.find_start()
-    if start is not None:
-        require_same_shape(start, task)
-        if _is_over(config, start, task, saver, world):
-            return 0
-        require_same_optimizer(start, config)
+def _count_epoch(world: World, job: JobConfig) -> int:
+    return world.from_first(lambda: count_epoch(job))
 
-    try:
-        trainer = build_trainer(config, world, task, (saver.checkpointer, start) if start else None)
-    except StoppedEarly as kept:
-        logger.info("Stopped before training. %s Run the same command to go on.", kept)
-        return EXIT_STOPPED
-    with closing(trainer.dataloader):
-        validator = Validator(trainer, task)
-        _log_start(config, start, task)
-        # Only now, so that a start that is refused leaves the folder as it was.
-        world.on_first(lambda: _take_folder(config, start, task))
-        if config.checkpoint.create_seed_checkpoint:
-            saver.save_seed(trainer)
-            return 0
+
+def _release_memory() -> None:
+    """The last stage's model is full of cycles, and its graphs were compiled for its shapes."""
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@dataclass(frozen=True)
+class _Run:
+    # With all its stages.
+    recipe: JobConfig
+    world: World
+    saver: Saver
+    stop: Callable[[], bool]
+
+    def stage(self, config: JobConfig, start: Start | None, later: list[JobConfig] | None) -> int:
+        """Resume and train. `later` are the stages to check: None if an earlier stage has."""
+        world, saver = self.world, self.saver
+        task = world.together(lambda: build_task(config))
+        saver.begin_stage(config)
+        if start is not None:
+            require_same_shape(start, task)
+            if _is_over(config, start, task, saver, world):
+                return 0
+            require_same_optimizer(start, config)
+        if config.span.name:
+            logger.info(
+                "Stage %d of %d: %s.", config.span_index + 1, len(config.spans), config.span.name
+            )
         try:
-            _train(trainer, validator, saver, stop)
-        except FlameError:
-            saver.checkpointer.close()  # Lets a background save land.
-            raise
-    return _finish(trainer, saver)
+            if later:
+                check_later_stages(self.recipe, [config, *later], task, start, world)
+            source = (saver.checkpointer, start) if start else None
+            trainer = build_trainer(config, world, task, source)
+        except StoppedEarly as kept:
+            logger.info("Stopped before training. %s Run the same command to go on.", kept)
+            return EXIT_STOPPED
+        with closing(trainer.dataloader):
+            validator = Validator(trainer)
+            is_start = later is not None
+            about = world.together(lambda: announce(trainer, start) if is_start else None)
+            # Only now, so that a start that is refused leaves the folder as it was.
+            world.on_first(lambda: _take_folder(self.recipe, start, task))
+            if config.checkpoint.create_seed_checkpoint:
+                saver.save_seed(trainer)
+                return 0
+            try:
+                _train(trainer, validator, saver, self.stop, about)
+            except FlameError as error:
+                if isinstance(error, Diverged) and world.rank == 0:
+                    Path(config.job.dump_folder, DIVERGED_FILE).write_text(f"{error}\n", "utf-8")
+                saver.checkpointer.close()  # Lets a background save land.
+                raise
+        step = trainer.progress.step
+        has_next = config.span.end == step < min(config.training.steps, _stop_at(config))
+        if has_next and not any(world.share(self.stop())):
+            return NEXT_STAGE
+        return _finish(trainer, saver)
 
 
 def _with_first_ranks_start(config: JobConfig, world: World) -> JobConfig:
@@ -109,8 +163,12 @@ def _with_first_ranks_start(config: JobConfig, world: World) -> JobConfig:
     )
 
 
+def _stop_at(config: JobConfig) -> int:
+    return config.training.stop_at_step or config.training.steps
+
+
 def _last_step(config: JobConfig) -> int:
-    return min(config.training.steps, config.training.stop_at_step or config.training.steps)
+    return min(config.span.end, _stop_at(config))
 
 
 def _is_over(config: JobConfig, start: Start, task: Task, saver: Saver, world: World) -> bool:
@@ -144,29 +202,13 @@ def _is_over(config: JobConfig, start: Start, task: Task, saver: Saver, world: W
     saver.complete_export(steps)
     logger.info(
         "The run in %s is finished, at step %d. To start another, add --%s and a new folder. To "
-        "train this one further, raise --training.steps.",
+        "train this one further, %s.",
         *(run, steps, key_for_new_run(start.path)),
+        "add a stage" if config.span.name else "raise --training.steps",
     )
     for change in changed_settings(start.state, config, task):
         logger.warning("No effect on a finished run: %s.", change)
     return True
-
-
-def _log_start(config: JobConfig, start: Start | None, task: Task) -> None:
-    if start is None:
-        return
-    if start.state is None:
-        logger.info("Starting from the weights in %s.", start.path)
-        return
-    logger.info("Resuming from %s.", start.path)
-    if excluded := config.checkpoint.exclude_from_loading:
-        logger.warning(
-            "Starting afresh: %s. Leave out checkpoint.exclude_from_loading at the next start, or "
-            "that starts afresh too.",
-            ", ".join(excluded),
-        )
-    for change in changed_settings(start.state, config, task):
-        logger.info("Changed: %s.", change)
 
 
 def _take_folder(config: JobConfig, start: Start | None, task: Task) -> None:
@@ -181,6 +223,7 @@ def _take_folder(config: JobConfig, start: Start | None, task: Task) -> None:
 
     with _writing(run):
         move_foreign_aside(run)
+        (run / DIVERGED_FILE).unlink(missing_ok=True)
         _hand_over(config, start)
         if start and start.own:
             _restore(run, start)
@@ -210,7 +253,13 @@ def _writing(run: Path) -> Iterator[None]:
         raise FlameError(f"Could not write to {run}: {error}") from error
 
 
-def _train(trainer: Trainer, validator: Validator, saver: Saver, stop: Callable[[], bool]) -> None:
+def _train(
+    trainer: Trainer,
+    validator: Validator,
+    saver: Saver,
+    stop: Callable[[], bool],
+    about_start: dict[str, Any] | None,
+) -> None:
     config, world, last = trainer.config, trainer.world, _last_step(trainer.config)
     recorder = Recorder(
         config.metrics,
@@ -220,6 +269,8 @@ def _train(trainer: Trainer, validator: Validator, saver: Saver, stop: Callable[
         device=world.device,
         peers=Peers(world.rank, world.share(socket.gethostname()), world.gather),
         recipe=shareable_recipe(config),
+        spans=config.spans,
+        about_start=about_start,
     )
 
     def save() -> None:
@@ -270,7 +321,7 @@ def _finish(trainer: Trainer, saver: Saver) -> int:
         return 0 if is_planned else EXIT_STOPPED
     saver.export(trainer)
     is_text = "language_model" in definition_of(config.job.task).features
-    if is_quickstart(config) and is_text and trainer.world.rank == 0:
+    if is_quickstart(config) and is_text and not config.span.name and trainer.world.rank == 0:
         disable_progress_bar()
         prompt = SAMPLE_PROMPT if config.training.dataset == ("builtin",) else ""
         logger.info("A sample from the exported model:\n%s", sample_text(run, prompt))

@@ -15,9 +15,9 @@ from flame.checkpoint.lease import Lease
 from flame.checkpoint.store import Location, locate, store_of
 from flame.checkpoint.url import Url
 from flame.config.checkpoint import CheckpointConfig
+from flame.config.schema import JobConfig
 from flame.data.stream.packed import describe_progress
 from flame.engine.state import capture_state
-from flame.engine.task import Task
 from flame.engine.trainer import Trainer
 from flame.engine.weights import Tensors, split_frozen
 from flame.engine.world import World
@@ -35,11 +35,10 @@ EXPORT_STAGING = ".export-weights"
 class Saver:
     """Every method but `failed` is collective."""
 
-    def __init__(self, config: CheckpointConfig, run: Path, world: World, task: Task) -> None:
+    def __init__(self, config: CheckpointConfig, run: Path, world: World) -> None:
         self._config = config
         self._run = run
         self._world = world
-        self._task = task
         self._has_frozen = False
         self._votes: Callable[[], np.ndarray] | None = None
         folder = locate(config.folder, run)
@@ -62,6 +61,10 @@ class Saver:
         finally:
             self._lease.release()
 
+    def begin_stage(self, job: JobConfig) -> None:
+        self._config, self._votes = job.checkpoint, None
+        self.checkpointer.begin_stage(job.checkpoint, [span.end for span in job.spans[:-1]])
+
     def failed(self) -> bool:
         """Whether a background save has failed. The next save, or closing, raises its error."""
         try:
@@ -72,19 +75,20 @@ class Saver:
 
     def is_due(self, step: int) -> bool:
         is_due = self.checkpointer.is_due(step)
+        is_milestone = self._config.enable_checkpoint and self.checkpointer.is_milestone(step)
         if self._config.interval_type != "seconds":
-            return is_due
+            return is_due or is_milestone
         # The ranks' clocks differ. They vote a step ahead, so that no step waits for the count.
         was_due = bool(self._votes and self._votes().any())
         self._votes = self._world.start_gather([is_due and not was_due])
-        return was_due
+        return was_due or is_milestone
 
     def save(self, trainer: Trainer) -> None:
         # A step that ends the run with an error must not be saved.
         trainer.guard.review()
         # A rank that hangs is caught here, and not by the long timeout of a save.
         self._world.meet()
-        state = capture_state(trainer, self._task)
+        state = capture_state(trainer)
         state["run_id"] = run_id(self._run)
         for line in describe_progress(state["data"]) if self._world.rank == 0 else ():
             logger.info("%s", line)
@@ -92,7 +96,7 @@ class Saver:
             return
         step = trainer.progress.step
         tensors = {"model": trainer.model.tensors()}
-        if self._task.saves_frozen_once:
+        if trainer.task.saves_frozen_once:
             frozen, tensors["model"] = split_frozen(trainer.model)
             self._save_once(frozen)
         if step < trainer.config.training.steps or not self._config.last_save_model_weights_only:

@@ -9,6 +9,7 @@ from flame.checkpoint.checkpointer import Start
 from flame.config.checkpoint import CheckpointConfig
 from flame.config.schema import JobConfig
 from flame.config.writing import split_secrets, to_dict
+from flame.engine.spans import padded_tokens
 from flame.engine.task import Task
 from flame.engine.trainer import Progress, Trainer
 from flame.errors import UserError
@@ -19,11 +20,13 @@ logger = logging.getLogger(__name__)
 PER_START_KEYS = {"job.config_file", "job.dump_folder", "training.stop_at_step"}
 
 
-def capture_state(trainer: Trainer, task: Task) -> dict[str, Any]:
+def capture_state(trainer: Trainer) -> dict[str, Any]:
     """Collective."""
+    task = trainer.task
     return {
         **asdict(trainer.progress),
         "global_rows": trainer.global_rows,
+        "spans": list(map(asdict, trainer.config.spans)),
         "guard": trainer.guard.state(),
         "data": trainer.dataloader.state(),
         "config": shareable_recipe(trainer.config),
@@ -49,6 +52,10 @@ class Resumed:
     task: dict[str, Any] | None = None
     has_optimizer: bool = False
 
+    @staticmethod
+    def steps_done(start: Start | None, config: CheckpointConfig) -> int:
+        return start.step if start and "train_state" not in config.exclude_from_loading else 0
+
     @classmethod
     def of(cls, start: Start | None, config: CheckpointConfig) -> "Resumed":
         if start is None or start.state is None:
@@ -69,7 +76,8 @@ class Resumed:
             )
         schedule_start = state["step"] if "lr_scheduler" in excluded else state["schedule_start"]
         commits = state.get("validation_commits", {})
-        progress = Progress(state["step"], state["tokens"], schedule_start, commits)
+        totals = (padded_tokens(state), state.get("flops"))
+        progress = Progress(state["step"], state["tokens"], schedule_start, commits, *totals)
         return cls(
             progress=Progress() if restarts_count else progress,
             global_rows=state["global_rows"],

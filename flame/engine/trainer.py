@@ -8,14 +8,16 @@ from dataclasses import dataclass, field
 import torch
 
 from flame.config.schema import JobConfig
-from flame.engine.dataloader import DataLoader
+from flame.engine.dataloader import DataLoader, Step
+from flame.engine.layer_stats import LayerStats
+from flame.engine.rates import Rates
+from flame.engine.task import Task
 from flame.engine.world import World
 from flame.metrics.report import StepReport
 from flame.metrics.timer import BlockTimer
 from flame.models.build import block_names
 from flame.optim.base import Optimizer
 from flame.optim.guard import StepGuard
-from flame.optim.schedule import lr_factor
 from flame.parallel.sharded import ShardedModel
 from flame.seeds import derive_seed
 
@@ -28,12 +30,22 @@ class Progress:
     schedule_start: int = 0
     # The hub commits that each validation source is read at, so that its scores stay comparable.
     validation_commits: dict[str, dict[str, str]] = field(default_factory=dict)
+    padded_tokens: int = 0
+    # None where those of some steps are not known.
+    flops: float | None = 0.0
+
+    def advance(self, batch: Step, padded_tokens: int) -> None:
+        self.step += 1
+        self.tokens += sum(batch.source_tokens.values())
+        self.padded_tokens += padded_tokens
+        self.flops = None if self.flops is None or not batch.flops else self.flops + batch.flops
 
 
 @dataclass
 class Trainer:
     config: JobConfig
     world: World
+    task: Task
     model: ShardedModel
     optimizer: Optimizer
     guard: StepGuard
@@ -48,6 +60,9 @@ class Trainer:
         training, progress = self.config.training, self.progress
         first = progress.step + 1
         timer = BlockTimer(self._timed_blocks(), self.world.device)
+        rates = Rates.of(self.config, progress.schedule_start)
+        stats_freq = self.config.metrics.layer_stats_freq
+        layers = LayerStats(self.model, self.world) if stats_freq else None
         with _manual_garbage_collection(), closing(timer):
             while progress.step < until and (batch := self.dataloader.next(stop)):
                 step = progress.step + 1
@@ -55,13 +70,13 @@ class Trainer:
                 scale = 1 / max(batch.weight, 1)
                 loss, norm = self.model.compute_gradients(batch.microsteps, scale)
                 clip = (norm / training.max_norm).clamp(min=1) if training.max_norm else None
-                lr = self._learning_rate(step)
+                lr = rates.at(step)
+                layer_norms = layers.before_update() if layers and step % stats_freq == 0 else None
                 self.optimizer.step(lr, clip, self.guard.should_skip(step, loss, norm))
                 # One step late, so that the device always has work queued.
                 self.guard.review(leave=1)
 
-                tokens = sum(batch.source_tokens.values())
-                progress.step, progress.tokens = step, progress.tokens + tokens
+                progress.advance(batch, self.global_rows * training.seq_len)
                 if step == first:
                     self.world.shorten_timeouts()
                 if step % training.gc_freq == 0:
@@ -73,7 +88,8 @@ class Trainer:
                     skipped_steps=self.guard.skipped,
                     lr=lr,
                     tokens=progress.tokens,
-                    step_tokens=tokens,
+                    step_tokens=sum(batch.source_tokens.values()),
+                    flops=progress.flops,
                     step_flops=batch.flops,
                     data_hash=batch.data_hash,
                     data_wait_s=batch.wait_s,
@@ -81,6 +97,7 @@ class Trainer:
                     own_compute_s=timer.step_seconds(),
                     source_tokens=batch.source_tokens,
                     scalars=self.model.step_scalars,
+                    layers=layer_norms() if layer_norms else {},
                 )
         self.guard.review()
 
@@ -88,11 +105,6 @@ class Trainer:
         """A rank that is alone has no others to be compared with."""
         root = self.model.root
         return list(map(root.get_submodule, block_names(root))) if self.world.size > 1 else []
-
-    def _learning_rate(self, step: int) -> float:
-        start, steps = self.progress.schedule_start, self.config.training.steps
-        factor = lr_factor(self.config.lr_scheduler, step - start, steps - start)
-        return self.config.optimizer.lr * factor
 
     def _seed_dropout(self, step: int) -> None:
         """From the step, so that a checkpoint needs no generator state."""

@@ -11,7 +11,6 @@ from flame.config.validation import EVERY_ROW
 from flame.data.sources.held_out import HeldOutSource, held_out_sources, naming_validation_keys
 from flame.data.stream.held_out import HeldOut
 from flame.data.stream.resolving import Known
-from flame.engine.task import Task
 from flame.engine.trainer import Trainer
 from flame.errors import UserError
 from flame.metrics.report import Score, ValidationReport
@@ -29,14 +28,14 @@ class _Dealt:
 class Validator:
     """Every method but `is_due` is collective."""
 
-    def __init__(self, trainer: Trainer, task: Task) -> None:
-        self._trainer, self._task = trainer, task
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._task = trainer, trainer.task
         self._config = trainer.config.validation
         sources = held_out_sources(trainer.config.training, self._config)
         self._sets = {source.spec.name: self._deal(source) for source in sources}
 
     def is_due(self, step: int) -> bool:
-        interval, is_last = self._config.interval, step == self._trainer.config.training.steps
+        interval, is_last = self._config.interval, step == self._trainer.config.span.end
         return is_last or (interval > 0 and step % interval == 0)
 
     def run(self) -> ValidationReport:
@@ -46,11 +45,17 @@ class Validator:
         began = time.perf_counter()
         # Compiled blocks compile again without gradients, and samples take their time.
         world.lengthen_timeouts()
-        scores = {name: self._score(dealt) for name, dealt in self._sets.items()}
+        report = self.score()
         run = Path(self._trainer.config.job.dump_folder)
         self._task.write_samples(self._trainer.model, world, progress.step, run)
         world.shorten_timeouts()
-        return ValidationReport(progress.step, progress.tokens, scores, time.perf_counter() - began)
+        return replace(report, seconds=time.perf_counter() - began)
+
+    def score(self) -> ValidationReport:
+        scores = {name: self._score(dealt) for name, dealt in self._sets.items()}
+        return ValidationReport(
+            self._trainer.progress.step, self._trainer.progress.tokens, scores, 0
+        )
 
     def _score(self, dealt: _Dealt) -> Score:
         microsteps = self._trainer.dataloader.dealt_microsteps(dealt.rows.arrays, dealt.total_rows)

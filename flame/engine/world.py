@@ -12,10 +12,12 @@ import torch.distributed as dist
 from huggingface_hub import constants as hub_constants
 
 from flame.config.launch import CommConfig
+from flame.config.layout import Layout
 from flame.data.threads import in_background
 from flame.engine.allocators import tune_allocators
 from flame.engine.scheduling import allow_many_open_files, calm_gloo_threads
 from flame.errors import FlameError, UserError
+from flame.parallel.mesh import Mesh
 from flame.torch_compat import set_group_timeout
 
 Result = TypeVar("Result")
@@ -48,6 +50,14 @@ class World:
         # Its timeout is for work that may be slow on one rank: start-up, saves and the export.
         self.host: Any = dist.new_group(backend="gloo", timeout=self.host_timeout)
         self._watched: list[Any] = [dist.group.WORLD]
+        self._meshes: dict[Layout, Mesh] = {}
+
+    def mesh(self, layout: Layout) -> Mesh:
+        """Collective. Stages share one, since its groups hold device memory for good."""
+        if layout not in self._meshes:
+            self._meshes[layout] = Mesh(layout, self.device)
+        self.watch(self._meshes[layout].groups)
+        return self._meshes[layout]
 
     def watch(self, groups: Iterable[dist.ProcessGroup]) -> None:
         """Put groups under the comm timeouts, beginning with the long one of the first step."""

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,17 +44,25 @@ _DATA_KEYS = ("dataset", "data_dir", "data_files")
 _SEAL = "<!-- Written by flame ({}). Once edited, this file is kept as it is. -->\n"
 
 
-def write_card(staging: Path, output: Path, source: ExportSource, assets: Path | None) -> None:
+def write_card(
+    staging: Path,
+    output: Path,
+    source: ExportSource,
+    assets: Path | None,
+    averaged_with: Sequence[int] = (),
+) -> None:
     """Write the card into `staging`, unless the user's own words are in `output` already."""
     present, card = output / CARD, staging / CARD
     card.unlink(missing_ok=True)
     if not present.exists() or _is_untouched(present):
-        card.write_text(_sealed(_card(source, assets, staging)), encoding="utf-8")
+        card.write_text(_sealed(_card(source, assets, staging, averaged_with)), encoding="utf-8")
     elif CARD in read_record(output / EXPORT_RECORD).get("files", ()):
         shutil.copyfile(present, card)  # The last export's files are all replaced.
 
 
-def _card(source: ExportSource, assets: Path | None, staging: Path) -> str:
+def _card(
+    source: ExportSource, assets: Path | None, staging: Path, averaged_with: Sequence[int]
+) -> str:
     job, step = source.recipe, source.step
     training = last_line_with("loss", source.home / METRICS_FILE, step)
     validation = last_line_with("val_loss", source.home / METRICS_FILE, step)
@@ -67,6 +76,12 @@ def _card(source: ExportSource, assets: Path | None, staging: Path) -> str:
         "Validation perplexity": _fact(validation, "val_perplexity", ".2f", step),
         "Validation bits per byte": _fact(validation, "val_bits_per_byte", ".4f", step),
     }
+    if averaged_with:  # No loss has been measured of the mean.
+        facts = {"Mean of steps": ", ".join(map(str, [*averaged_with, step]))}
+    elif stages := [
+        span["name"] for span in source.state.get("spans", ()) if span["start"] < (step or 0)
+    ]:
+        facts["Stages"] = ", ".join(stages)
     library = next((name for file, name in _LIBRARIES if (staging / file).exists()), "diffusers")
     name = re.sub(r"([\\`*_<>\[\]#|])", r"\\\1", " ".join(source.run.resolve().name.split()))
     has_bases = assets is not None and (assets / BASE_MODELS).is_file()
@@ -82,6 +97,7 @@ def _card(source: ExportSource, assets: Path | None, staging: Path) -> str:
     if recipe := _recipe(job):
         fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", recipe))])
         note = "Other keys have their defaults. Local files are given by their names alone."
+        note += " These are the last stage's." * bool(facts.get("Stages"))
         parts += ["## Recipe", note, f"{fence}toml\n{recipe}{fence}"]
     return "\n\n".join(parts) + "\n\n"
 

@@ -1,7 +1,7 @@
 """Exporting a step of a run. This runs in one process, whatever layout saved it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from flame.export.adapter import AdaptedTensors, has_adapters
 from flame.export.as_stored import AS_STORED
 from flame.export.assets import assets_of
 from flame.export.card import write_card
+from flame.export.mean import MeanTensors
 from flame.export.publish import Origin, publishing
 from flame.export.request import Request
 from flame.export.source import ExportSource, RunSettings, find_source
@@ -32,6 +33,7 @@ def export_run(
     run: Location,
     *,
     step: int | None = None,
+    averaged_with: Sequence[int] = (),
     config: str | None = None,
     tokenizer: str | None = None,
     output: Path | None = None,
@@ -43,6 +45,7 @@ def export_run(
 ) -> Path:
     """Export a step of `run`, by default its latest, and return the folder that it went to.
 
+    With the earlier steps `averaged_with`, the weights are the mean of them all.
     `checkpoint` names a step's folder that lies elsewhere than among the run's checkpoints.
     `lora` is adapter or merged, in place of the run's lora.export.
     """
@@ -54,9 +57,11 @@ def export_run(
             raise UserError(
                 f"{source.run} stores no model config or tokenizer. Give --config and --tokenizer."
             )
-        if has_manifest(source.checkpoint):
-            verify(source.checkpoint, Ranks(None), {MODEL})
-        stored = _stored_weights(source, lora)
+        sources = [*(find_source(run, other) for other in averaged_with), source]
+        for each in sources:
+            if has_manifest(each.checkpoint):
+                verify(each.checkpoint, Ranks(None), {MODEL})
+        stored = _mean_weights(sources) if averaged_with else _stored_weights(source, lora)
         request = Request(
             source=source,
             stored=stored,
@@ -72,14 +77,24 @@ def export_run(
         write = _writer(request)
         origin = _origin(source.checkpoint, source.step, request.dtype, request.lora)
         origin["run"] = source.run_id
-        with publishing(output, origin, partial(_is_replaceable, source)) as folder:
+        is_replaceable: Callable[[Origin], bool] = partial(_is_replaceable, source)
+        if averaged_with:  # No command is to take it for the export of a step.
+            checksums = [_origin(each.checkpoint, None, None, None) for each in sources]
+            origin |= {"step": None, "run": None, "mean_of": [*averaged_with, source.step]}
+            origin["checkpoint_checksum"] = "+".join(
+                str(c["checkpoint_checksum"]) for c in checksums
+            )
+            is_replaceable = origin.__eq__
+        with publishing(output, origin, is_replaceable) as folder:
             write(folder)
-            write_card(folder, output, source, assets)
+            write_card(folder, output, source, assets, averaged_with)
     except DamagedCheckpoint as error:
         raise UserError(f"{error} Restore it, or choose another --step.") from None
     except Exception as error:
         raise explain(error, f"export {run}") from error
-    logger.info("Exported %s to %s.", source.checkpoint, output)
+    steps = ", ".join(str(each.step) for each in sources)
+    what = f"the mean of steps {steps}" if averaged_with else source.checkpoint
+    logger.info("Exported %s to %s.", what, output)
     return output
 
 
@@ -133,6 +148,12 @@ def _writer(request: Request) -> Callable[[Path], None]:
 def _origin(checkpoint: Location, step: int | None, dtype: str | None, lora: str | None) -> Origin:
     checksum = read_manifest(checkpoint).checksum if has_manifest(checkpoint) else None
     return {"step": step, "checkpoint_checksum": checksum, "dtype": dtype, "lora": lora}
+
+
+def _mean_weights(sources: list[ExportSource]) -> StoredTensors:
+    if any(each.state.get("model") != sources[-1].state.get("model") for each in sources):
+        logger.warning("The steps' model configs differ. The export has the last one's.")
+    return MeanTensors([StoredTensors(each.checkpoint) for each in sources])
 
 
 def _stored_weights(source: ExportSource, lora: str | None) -> StoredTensors:

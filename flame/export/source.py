@@ -22,7 +22,7 @@ from flame.config.lora import LoraConfig
 from flame.config.schema import JobConfig
 from flame.errors import UserError
 from flame.files import write_files
-from flame.run_folder import ASSETS, JOB_FILE, home_of, run_id
+from flame.run_folder import ASSETS, JOB_FILE, home_of, run_id, total_steps
 
 _GIVE_A_RUN = "As --path, give a run's job.dump_folder, its checkpoint.folder's URL, or one step."
 
@@ -65,7 +65,7 @@ class RunSettings:
         )
         return cls(
             locate(value("checkpoint", "folder"), run),
-            value("training", "steps"),
+            total_steps(job),
             value("checkpoint", "export_dtype"),
             # The code in such a run's assets is the user's own.
             value("model", "trust_remote_code")

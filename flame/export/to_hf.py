@@ -6,7 +6,7 @@ import math
 import re
 import shutil
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from flame.checkpoint.matching import require_same_shapes, weight_keys
 from flame.checkpoint.reading import StoredTensors
 from flame.config.schema import ModelConfig
+from flame.data.tokenizers.chat import TEMPLATE_FILE, ChatTemplate
 from flame.data.tokenizers.portable import make_tokenizer_portable
 from flame.data.tokenizers.probes import is_same_tokenizer
 from flame.data.tokenizers.tokenizer import load_tokenizer
@@ -30,7 +31,9 @@ from flame.families.model_config import decoded, read_model_fields
 from flame.models.assets import TOKENIZER, TOKENIZER_DIGESTS
 from flame.models.build import build_on_meta, hf_config, stored_tensors
 from flame.models.code import store_code
+from flame.models.experts import ROUTING_BIAS
 from flame.models.pretrained import vocabulary_names
+from flame.models.vocabulary import as_ids
 from flame.run_folder import ASSETS
 from flame.task_definition import owner_of
 
@@ -56,10 +59,12 @@ def writer(request: Request) -> Callable[[Path], None]:
     main_dtype = cast or _main_dtype(stored, keys)
 
     def write(folder: Path) -> None:
-        stops = _write_tokenizer(folder, request.tokenizer, assets, model, request.trusted)
+        stops: Any = _write_tokenizer(folder, request.tokenizer, assets, model, request.trusted)
         is_imported = (request.source.checkpoint / ASSETS).is_dir()
         if stops is None and not is_imported:
             stops = getattr(model.config.get_text_config(), "eos_token_id", None)
+        if (folder / TEMPLATE_FILE).is_file() and not owner_of(config.model_type):
+            stops = as_ids(stops) + _end_of_turn(folder, request.trusted)
         home: Path | None = folder
         if isinstance(stored, AdaptedTensors) and request.lora == "merged":
             stored.merge_for(model)
@@ -74,10 +79,20 @@ def writer(request: Request) -> Callable[[Path], None]:
             home.mkdir(exist_ok=True)
             code = None if request.config else assets
             _write_configs(home, model, main_dtype, stops, assets, code)
-            write_shards(home, model, stored, keys, cast, request.shard_bytes)
+            write_shards(
+                home, model, stored, keys, cast, request.shard_bytes, uncast=_router_biases(keys)
+            )
         make_tokenizer_portable(folder)
 
     return write
+
+
+def _end_of_turn(tokenizer: Path, trusted: bool) -> list[int]:
+    """A template that flame cannot read has not been trained with, and is only passed on."""
+    try:
+        return [ChatTemplate(load_tokenizer(str(tokenizer.resolve()), trusted)).stop_id]
+    except UserError:
+        return []
 
 
 def _require_same_tokenizer(source: ExportSource, digests: Path) -> None:
@@ -90,6 +105,11 @@ def _require_same_tokenizer(source: ExportSource, digests: Path) -> None:
             f"has since changed to {kept['name']}, which gives other ids. Give the former as "
             "--tokenizer."
         )
+
+
+def _router_biases(names: Iterable[str]) -> list[str]:
+    """In bfloat16 they would choose other experts. transformers keeps them in float32 too."""
+    return [name for name in names if name.endswith(ROUTING_BIAS)]
 
 
 def _absolute(model: str, is_path: bool) -> str:

@@ -63,6 +63,7 @@ def describe_launch(module: str, argv: list[str]) -> str:
 def _settings(config: JobConfig, cluster: Cluster) -> dict[str, str]:
     """What all nodes must agree on. Values travel as digests, since they may hold secrets."""
     values: dict[str, object] = {"NNODE": cluster.nodes, "NGPU": cluster.ranks_per_node}
+    values["[[stages]]"] = [(stage.name, stage.changes) for stage in config.stages]
     for section, keys in to_dict(config).items():
         values |= {f"{section}.{key}": value for key, value in keys.items()}
     del values["job.config_file"]
@@ -245,11 +246,19 @@ class _Launch:
         return status
 
 
-def launch(config: JobConfig, module: str, argv: list[str], *, training: bool = False) -> int:
+def launch(
+    config: JobConfig,
+    module: str,
+    argv: list[str],
+    *,
+    training: bool = False,
+    requests: Requests | None = None,
+) -> int:
     """Run `python -m MODULE ARGV` on each rank of this node, and return the job's exit status.
 
     With `training`, the launch owns the run folder and can be resumed: it takes the lock, keeps
-    logs, restarts, and lets the ranks save on a signal.
+    logs, restarts, and lets the ranks save on a signal. `requests` are of a caller that catches
+    the signals itself.
     """
     limit = config.job.time_limit_seconds()
     deadline = None if limit is None else time.time() + limit
@@ -260,5 +269,6 @@ def launch(config: JobConfig, module: str, argv: list[str], *, training: bool = 
     run_folder = Path(config.job.dump_folder) if training else None
     command = rank_command(module, argv)
     allow_many_open_files()
-    with catching_signals() as requests, contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as held:
+        requests = requests or held.enter_context(catching_signals())
         return _Launch(config, cluster, command, requests, run_folder, deadline, held).run()

@@ -155,3 +155,15 @@ def submit(script: str, options: Options, variables: dict[str, str]) -> str:
     if re.search(r"Unable to contact|timed out|configuration source", said):
         raise FlameError(f"sbatch could not reach SLURM:\n{said}")
     raise UserError(f"SLURM refused the job:\n{said}\nCorrect the [slurm] settings.")
+
+
+def logs_of_queued_jobs() -> set[Path]:
+    """Of this user's jobs that wait or run."""
+    command = ["squeue", "--me", "--noheader", "--Format=StdOut:4096"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True)
+    except FileNotFoundError:
+        raise UserError("squeue is not on the PATH. Submit from a SLURM login node.") from None
+    if done.returncode:
+        raise FlameError(f"squeue could not reach SLURM:\n{done.stderr.strip()}")
+    return {Path(line.strip().replace("%%", "%")) for line in done.stdout.splitlines()}

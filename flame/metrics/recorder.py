@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from flame.config.metrics import MetricsConfig
+from flame.config.schema import Span
 from flame.metrics.hardware import device_peak_flops, peak_memory_gib
 from flame.metrics.lines import MetricsFile
 from flame.metrics.peers import Peers
 from flame.metrics.progress import ProgressDisplay, validation_lines
-from flame.metrics.report import Score, StepReport, ValidationReport
+from flame.metrics.report import StepReport, ValidationReport
 from flame.metrics.sinks import Sinks
 from flame.run_folder import METRICS_FILE, STARTS_FILE
 
@@ -46,8 +47,14 @@ class Recorder:
         device: torch.device,
         peers: Peers,
         recipe: Mapping[str, Any] | None = None,
+        spans: Sequence[Span] = (),
+        about_start: Mapping[str, Any] | None = None,
     ) -> None:
+        """`about_start` is for starts.jsonl, which gets no line without it."""
         self._config = config
+        self._spans = [span for span in spans if span.name and span.end >= first_step]
+        self._stage = {"stage": self._spans[0].name} if self._spans else {}
+        self._ends = {1, last_step, *(span.end for span in self._spans)}
         self._last_step = last_step
         self._device = device
         self._peers = peers
@@ -55,9 +62,10 @@ class Recorder:
         peak = device_peak_flops(device)
         self._peak_flops = peak and peak * world_size
         self._file = MetricsFile(run_folder / METRICS_FILE, first_step) if rank == 0 else None
-        if rank == 0:
+        if rank == 0 and about_start is not None:
             starts = MetricsFile(run_folder / STARTS_FILE, first_step)
-            starts.append({"step": first_step - 1, "ranks": world_size, "time": time.time()})
+            line = {"step": first_step - 1, "ranks": world_size, "time": time.time()}
+            starts.append(line | dict(about_start))
         self._sinks = Sinks(config, run_folder, rank, first_step, recipe or {})
         self._display = ProgressDisplay(last_step)
         self._window = _Window(time.perf_counter())
@@ -71,7 +79,8 @@ class Recorder:
         self._window.own_data_wait_s += report.own_data_wait_s
         self._window.own_compute_s += report.own_compute_s
         # Where a run was stopped must not show in the file.
-        logged = report.step in (1, self._last_step) or report.step % self._config.log_freq == 0
+        logged = report.step in self._ends or report.step % self._config.log_freq == 0
+        logged = logged or bool(report.layers)
         if logged or final:
             values = self._measure(report)
             if logged:
@@ -84,13 +93,7 @@ class Recorder:
         self._window.began += report.seconds  # tokens_per_s is the speed of training alone.
         if not report.scores:
             return
-        pooled = Score.pooled(report.scores.values())
-        values: dict[str, Any] = {"step": report.step, "tokens": report.tokens}
-        values |= {f"val_{name}": value for name, value in pooled.values().items()}
-        values["val_tokens"] = pooled.weight
-        if len(report.scores) > 1:
-            values["val_sources"] = {name: score.values() for name, score in report.scores.items()}
-        self._write(values)
+        self._write({"step": report.step} | self._stage | report.values())
         for line in validation_lines(report):
             logger.info("%s", line)
 
@@ -123,10 +126,12 @@ class Recorder:
         )
         return {
             "step": report.step,
+            **self._stage,
             "loss": loss,
             "grad_norm": report.grad_norm.item(),
             "lr": report.lr,
             "tokens": report.tokens,
+            "flops": report.flops,
             "tokens_per_s": window.tokens / seconds,
             "mfu": window.flops / seconds / peak if peak else None,
             "memory_gib": memory_gib,
@@ -136,6 +141,7 @@ class Recorder:
             "skipped_steps": int(report.skipped_steps.item()),
             "source_tokens": report.source_tokens,
             **{name: value.item() for name, value in report.scalars.items()},
+            **({"layers": report.layers} if report.layers else {}),
         }
 
     def _seconds_left(self, step: int) -> float | None:
@@ -143,4 +149,8 @@ class Recorder:
         if self._pace_from is None or self._pace_from[0] == step:
             return None
         since_step, since = self._pace_from
-        return (self._last_step - step) * (time.perf_counter() - since) / (step - since_step)
+        left: float = self._last_step - step
+        if self._spans:  # A later stage's steps count by their size.
+            tokens = sum((s.end - max(s.start, step)) * s.step_tokens for s in self._spans)
+            left = tokens / self._spans[0].step_tokens
+        return left * (time.perf_counter() - since) / (step - since_step)

@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -22,6 +23,7 @@ class StepReport:
     lr: float
     tokens: int  # since the run began
     step_tokens: int
+    flops: float | None = None  # since the run began
     step_flops: float | None  # of all ranks together; None where the model is not described
     data_hash: str
     data_wait_s: float  # on the rank that waited longest
@@ -30,6 +32,8 @@ class StepReport:
     source_tokens: dict[str, int]  # of this step
     # What else the model measures, such as router_loss: means over the global batch.
     scalars: dict[str, torch.Tensor] = field(default_factory=dict)
+    # At metrics.layer_stats_freq: each layer's weight, gradient and update norm.
+    layers: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -68,3 +72,13 @@ class ValidationReport:
     tokens: int  # trained on since the run began
     scores: dict[str, Score]  # by source
     seconds: float
+
+    def values(self) -> dict[str, Any]:
+        """As metrics.jsonl has them."""
+        pooled = Score.pooled(self.scores.values())
+        values: dict[str, Any] = {"step": self.step, "tokens": self.tokens}
+        values |= {f"val_{name}": value for name, value in pooled.values().items()}
+        values["val_tokens"] = pooled.weight
+        if len(self.scores) > 1:
+            values["val_sources"] = {name: score.values() for name, score in self.scores.items()}
+        return values

@@ -186,9 +186,11 @@ def stored_names(model: nn.Module) -> dict[str, str]:
     }
 
 
-def tied_names(names: dict[str, str]) -> set[str]:
-    """Those of `stored_names` that stand for several."""
-    return {stored for stored, count in Counter(names.values()).items() if count > 1}
+def tied_embedding(model: Any, names: dict[str, str]) -> set[str]:
+    """Its stored name, if the head shares it. Other ties, as of BERT's bias, stay in one stage."""
+    weight = model.get_input_embeddings().weight
+    own = {names[name] for name, parameter in model.named_parameters() if parameter is weight}
+    return {stored for stored, count in Counter(names.values()).items() if count > 1} & own
 
 
 def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

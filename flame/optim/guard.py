@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from flame.config.schema import TrainingConfig
-from flame.errors import FlameError
+from flame.errors import Diverged
 
 logger = logging.getLogger(__name__)
 
@@ -24,9 +24,14 @@ class StepGuard:
     """Every rank sees the same loss and norm, so every rank decides alike."""
 
     def __init__(
-        self, config: TrainingConfig, device: torch.device, state: dict[str, Any] | None = None
+        self,
+        config: TrainingConfig,
+        device: torch.device,
+        state: dict[str, Any] | None = None,
+        show_rows: str | None = None,
     ) -> None:
-        self._config = config
+        """`show_rows` is the command that prints a step's rows, but for the step."""
+        self._config, self._show_rows = config, show_rows
         state = state or {"norms": [], "in_a_row": 0, "skipped": 0}
         window = config.skip_spike_window
         norms = ([math.nan] * window + state["norms"])[-window:]
@@ -64,16 +69,16 @@ class StepGuard:
     def _report_skip(self, step: int, in_a_row: int, loss: float, norm: float) -> None:
         is_finite = math.isfinite(loss) and math.isfinite(norm)
         seen = f"loss {loss:.4g}, gradient norm {norm:.4g}"
+        rows = f" For its rows: {self._show_rows} --from {step}" if self._show_rows else ""
         if not is_finite and not self._config.skip_nan_inf:
-            raise FlameError(
+            raise Diverged(
                 f"Step {step} is not finite ({seen}). Lower optimizer.lr, or set "
-                "training.skip_nan_inf to skip such steps."
+                f"training.skip_nan_inf to skip such steps.{rows}"
             )
-        logger.warning(
-            "Skipped step %d: %s (%s).", step, "a spike" if is_finite else "not finite", seen
-        )
+        reason = "a spike" if is_finite else "not finite"
+        logger.warning("Skipped step %d: %s (%s).%s", step, reason, seen, rows)
         if in_a_row >= min(self._config.max_consecutive_skips, self._config.steps):
-            raise FlameError(
+            raise Diverged(
                 f"Skipped {in_a_row} steps in a row, up to step {step} ({seen}). Resume from an "
                 "earlier checkpoint with a lower optimizer.lr, or raise "
                 "training.max_consecutive_skips."

@@ -19,7 +19,7 @@ from flame.config.schema import (
     TrainingConfig,
 )
 from flame.models.assembly import Assembly, Stage
-from flame.models.build import stored_names, tied_names, unfuse_linears
+from flame.models.build import stored_names, tied_embedding, unfuse_linears
 from flame.models.derived_stage import DerivedStage
 from flame.models.experts import fused_experts
 from flame.models.libraries import package_of
@@ -57,6 +57,7 @@ class Transforms:
 def parallelize(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -> ShardedModel:
     """The model on this rank, with storage but no values in its parameters."""
     names = stored_names(model.root)
+    tied = tied_embedding(model.root, names) if mesh.layout.pipeline > 1 else set()
     if how.float8 is not None:
         unfuse_linears(model.root)
     gathers_float8 = how.float8 is not None and float8.convert_model(model, how.float8, mesh)
@@ -93,7 +94,7 @@ def parallelize(model: Assembly, mesh: Mesh, plan: BatchPlan, how: Transforms) -
     precomputes = (
         gathers_float8 and how.float8 and how.float8.precompute_float8_dynamic_scale_for_fsdp
     )
-    stages, tied = list(modules.values()), tied_names(names)
+    stages = list(modules.values())
     slicer = _slicer(model, mesh, plan, how)
     return ShardedModel(
         model.root,

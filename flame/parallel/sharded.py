@@ -48,10 +48,14 @@ class ShardedModel:
         self._balancer = balancer
         self._precomputes_float8_scales = precomputes_float8_scales
         self._on_both_ends = [name for name in tensors if pipeline and name in tied]
+        # How many ranks hold each value of a parameter.
+        self.holders = {
+            name: copies(parameter) * (2 if name in self._on_both_ends else 1)
+            for name, parameter in self.parameters.items()
+        }
         self._by_copies: dict[int, list[Tensor]] = {}
         for name, parameter in self.parameters.items():
-            count = copies(parameter) * (2 if name in self._on_both_ends else 1)
-            self._by_copies.setdefault(count, []).append(parameter)
+            self._by_copies.setdefault(self.holders[name], []).append(parameter)
 
     def tensors(self) -> dict[str, Tensor]:
         """Ordinary tensors that share the model's storage: loading into them sets the weights."""
@@ -81,10 +85,10 @@ class ShardedModel:
                 self._pipeline.sum_between_ends(local(gradient))
 
         scalars = [torch.zeros_like(loss) + value * scale for value in self._scalar_sums.values()]
-        totals = self._sum_over_ranks(torch.stack([loss, self._own_squared_norm(), *scalars]))
+        totals = self.sum_over_ranks(torch.stack([loss, self._own_squared_norm(), *scalars]))
         self.step_scalars = dict(zip(self._scalar_sums, totals[2:], strict=True))
         if self._balancer:
-            self.step_scalars |= self._balancer.update(self._sum_over_ranks)
+            self.step_scalars |= self._balancer.update(self.sum_over_ranks)
         return totals[0], totals[1].sqrt()
 
     def summed_loss(self, microsteps: Iterable[Microstep]) -> Tensor:
@@ -94,7 +98,7 @@ class ShardedModel:
             for batch in microsteps:
                 pipeline = self._pipeline
                 loss += pipeline.run(batch, 1.0) if pipeline else self.stages[0](**batch)
-        return self._sum_over_ranks(loss)
+        return self.sum_over_ranks(loss)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -121,7 +125,7 @@ class ShardedModel:
             else:
                 parameter.grad.zero_()
 
-    def _sum_over_ranks(self, values: Tensor) -> Tensor:
+    def sum_over_ranks(self, values: Tensor) -> Tensor:
         if self._mesh.layout.world_size > 1:
             dist.all_reduce(values)
         return values

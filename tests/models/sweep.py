@@ -65,16 +65,21 @@ def _mismatch(argv, weights, gradients, expected):
     """Within 1e-5, or as in `flame verify`, within 3 times what rounding does to one process."""
     with suppress(AssertionError):
         return assert_gradients_match(gradients, expected)
+    torch.manual_seed(0)
+    noise = max(_rounding_error(argv, weights, expected) for _ in range(3))
+    try:
+        assert_gradients_match(gradients, expected, min(3 * noise, 1e-3))
+    except AssertionError as error:
+        return error
+
+
+def _rounding_error(argv, weights, expected):
     nudged = {
         name: weight.nextafter(torch.randn_like(weight) * torch.inf).where(weight != 0, 0)
         for name, weight in weights.items()
         if weight.is_floating_point()
     }
-    noise = max(gradient_errors(own_gradients(argv, weights | nudged), expected).values())
-    try:
-        assert_gradients_match(gradients, expected, min(3 * noise, 1e-3))
-    except AssertionError as error:
-        return error
+    return max(gradient_errors(own_gradients(argv, weights | nudged), expected).values())
 
 
 def _step(argv):

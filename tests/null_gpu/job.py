@@ -43,7 +43,10 @@ def in_scratch(config, folder):
     return replace(
         config,
         job=replace(config.job, dump_folder=str(folder)),
-        training=replace(config.training, steps=FIRST_STEPS + RESUMED_STEPS),
+        training=replace(
+            config.training, steps=FIRST_STEPS + RESUMED_STEPS, tokens=None, epochs=None
+        ),
+        stages=(),
         checkpoint=replace(
             config.checkpoint, folder="checkpoint", load_step=-1, create_seed_checkpoint=False
         ),

@@ -66,6 +66,10 @@ class RecordDecoder:
         """Any other setting that decides how a record is read."""
         return None
 
+    def takes_whole(self, fields: Fields) -> bool:
+        """Whether a tar sample's fields are a record, and not a picture's caption among others."""
+        return self.reads_all
+
     def text_field(self, names: Collection[str]) -> str | None:
         return find_name(names, (self.field,) if self.field else DEFAULT_FIELDS)
 
@@ -108,7 +112,7 @@ class RecordDecoder:
     def from_sample(self, sample: ShardSample, nearby: set[str], bad: Bad) -> Record:
         """For a sample of a tar file. `nearby` has the extensions of the samples around it."""
         fields = self.sample_fields(sample, with_json=self.reads_all)
-        if self.reads_all:
+        if self.takes_whole(fields):
             return self.decode(fields, bad)
         wanted = (self.field,) if self.field else TAR_FIELDS
         if (name := self.masked_ids_field(fields) or find_name(fields, wanted)) is None:

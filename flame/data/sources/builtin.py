@@ -1,10 +1,12 @@
 """The corpus that needs no download: the running Python's own documentation and source."""
 
 import os
+import re
 import sysconfig
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from flame.errors import UserError
 from flame.plugins import SOURCES
@@ -13,6 +15,7 @@ DOCUMENT_CHARACTERS = 3000
 SPLITS = ("train", "validation")
 # One file in this many is held out, whole: a file's parts are too alike to be split.
 HELD_OUT_ONE_IN = 20
+_DOCUMENTED = re.compile(r'def ([a-z]\w+)\(.*\):\n +"""([A-Z][^\n"]{10,70}\.)(?:\n|""")')
 # Tests, tables of characters, installed packages, and parts that only some builds have.
 _LEFT_OUT = {
     *("test", "tests", "encodings", "site-packages", "dist-packages", "pydoc_data", "ensurepip"),
@@ -33,6 +36,19 @@ def builtin_documents(split: str = "train") -> list[str]:
         # Validation reads the first few, which should not all be of one file.
         documents.sort(key=lambda document: zlib.crc32(document.encode()))
     return documents
+
+
+@SOURCES.register("builtin-chat")
+def builtin_conversations(split: str) -> list[dict[str, Any]]:
+    """A question about each documented function, which its docstring's first line answers."""
+    if split not in SPLITS:
+        raise UserError("Write builtin-chat:train or builtin-chat:validation.")
+    return [
+        {"prompt": f"What does {function} do?", "completion": summary}
+        for name, text in _source_files()
+        if _is_held_out(name) == (split == "validation")
+        for function, summary in _DOCUMENTED.findall(text)
+    ]
 
 
 def _is_held_out(name: str) -> bool:

@@ -3,6 +3,7 @@
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import count
 from typing import NamedTuple
 
 from flame.data.shuffle import hash_seed, shuffled
@@ -48,15 +49,31 @@ class Share:
         return range(low, high)
 
     @cached_property
-    def rows_a_lane(self) -> int:
-        return max(self.global_rows // self.lanes, 1)
+    def _is_even(self) -> bool:
+        return self.global_rows % self.lanes == 0 or self.lanes % self.global_rows == 0
+
+    def places(self, lane: int, done: int) -> range:
+        """Of a lane's rows, in the step that follows `done` rows of the run."""
+        rows, lanes = self.global_rows, self.lanes
+        if self._is_even:
+            return range((lane - done) % lanes, rows, lanes)
+        # The lanes that give a row more are spread out, and take turns. So all go at one pace,
+        # and a slot's row always comes from the same few lanes.
+        low = lane * rows + done % lanes
+        return range(low // lanes, (low + rows) // lanes)
+
+    def first_slot(self, lane: int, done: int) -> int:
+        if self._is_even:
+            return lane % self.global_rows * max(self.global_rows // self.lanes, 1)
+        return self.places(lane, done).start
 
     def own_lanes(self) -> list[int]:
-        slots = {slot // self.rows_a_lane for slot in self.slots}
-        return [lane for lane in range(self.lanes) if lane % self.global_rows in slots]
+        def ever_fills(lane: int) -> bool:
+            low = self.first_slot(lane, 0)
+            high = self.first_slot(lane, self.lanes - 1) + -(-self.global_rows // self.lanes)
+            return max(low, self.slots.start) < min(high, self.slots.stop)
 
-    def takes(self, lane: int, turn: int) -> bool:
-        return lane % self.global_rows * self.rows_a_lane + turn in self.slots
+        return list(filter(ever_fills, range(self.lanes)))
 
 
 class Loader:
@@ -100,16 +117,20 @@ class Loader:
         for mixed in self.mixture:
             mixed.source.require_unchanged()
         rows = {
-            (lane - self._rows) % share.lanes + turn * share.lanes: row
+            place: row
             for lane, (own, _) in made.items()
-            for turn, row in enumerate(own)
-            if share.takes(lane, turn)
+            for slot, place, row in zip(
+                count(share.first_slot(lane, self._rows)), share.places(lane, self._rows), own
+            )
+            if slot in share.slots
         }
         self._rows += share.global_rows
         states = {lane: state for lane, (_, state) in made.items()}
         self._bad |= {lane: _bad_records(state) for lane, state in states.items()}
         # A lane that two replicas read is counted by the first.
-        bad = sum(count for lane, count in self._bad.items() if count and share.takes(lane, 0))
+        bad = sum(
+            n for lane, n in self._bad.items() if n and share.first_slot(lane, 0) in share.slots
+        )
         bad += self._bad_at_start if share.replica == 0 else 0
         check_bad_records(bad, self.config.max_bad_records)
         names = [mixed.name for mixed in self.mixture]
@@ -124,7 +145,7 @@ class Loader:
 
     def _make_step(self) -> dict[int, Made]:
         if self._pool is None:
-            return {lane: self._make_rows(lane) for lane in self._due(self._rows)}
+            return {lane: self._make_rows(lane, n) for lane, n in self._due(self._rows).items()}
         # The next step is begun too, so that no thread idles while this one's slowest row is made.
         now = self._begin(self._rows, {}) if self._ahead is None else self._ahead
         self._ahead = self._begin(self._rows + self.share.global_rows, now)
@@ -132,20 +153,21 @@ class Loader:
 
     def _begin(self, rows: int, before: dict[int, Future[Made]]) -> dict[int, Future[Made]]:
         assert self._pool is not None
-        calls = {lane: partial(self._make_rows, lane, before.get(lane)) for lane in self._due(rows)}
-        return {lane: self._pool.submit(call) for lane, call in calls.items()}
+        return {
+            lane: self._pool.submit(partial(self._make_rows, lane, n, before.get(lane)))
+            for lane, n in self._due(rows).items()
+        }
 
-    def _due(self, rows: int) -> list[int]:
-        """The lanes of the step that begins at this row of the run."""
-        share = self.share
-        return [lane for lane in self._lanes if (lane - rows) % share.lanes < share.global_rows]
+    def _due(self, rows: int) -> dict[int, int]:
+        """How many rows each lane gives to the step that begins at this row of the run."""
+        return {lane: n for lane in self._lanes if (n := len(self.share.places(lane, rows)))}
 
-    def _make_rows(self, lane: int, earlier: Future[Made] | None = None) -> Made:
+    def _make_rows(self, lane: int, wanted: int, earlier: Future[Made] | None = None) -> Made:
         if earlier:
             earlier.result()
         if self.opener.closed.is_set():
             raise Closed
-        rows = [self._lanes[lane].next_row() for _ in range(self.share.rows_a_lane)]
+        rows = [self._lanes[lane].next_row() for _ in range(wanted)]
         return rows, self._lanes[lane].state()
 
 

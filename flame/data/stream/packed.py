@@ -71,7 +71,7 @@ def open_packed_stream(
         position = StreamPosition(global_rows, config.seed, packing.describe(), version=version)
     else:
         position = StreamPosition.from_json(state)
-        position.check_resume(packing.describe(), global_rows, config)
+        position.check_resume(packing.describe(), config)
     opener = packing.opener(position.lanes, position.known(known.resolved if known else {}))
     try:
         sources = parallel_map(opener.open, specs, workers=8)

@@ -9,6 +9,9 @@ import numpy as np
 from flame.config.data import DataConfig
 from flame.data.stream.batch import Row
 from flame.data.stream.source import Position
+from flame.errors import UserError
+
+_MOST_SKIPS_IN_A_ROW = 10_000
 
 
 class Cursor(NamedTuple):
@@ -19,6 +22,9 @@ class Cursor(NamedTuple):
     tokens: int = 0
     # Of that document, for reports.
     left: int = 0
+    # Conversations that were too long, in all passes.
+    cut: int = 0
+    skipped: int = 0
 
 
 def longest_piece(config: DataConfig) -> int:
@@ -38,6 +44,10 @@ class RowBuilder:
     attachments: list[Any] = field(default_factory=list)
     # Of each document, the `found_at` of its position.
     found_at: list[Any] = field(default_factory=list)
+    # Since the packer last looked: conversations that were too long, and the tokens they lost.
+    cut: int = 0
+    skipped: int = 0
+    dropped: int = 0
 
     @classmethod
     def of(cls, config: DataConfig) -> "RowBuilder":
@@ -63,6 +73,26 @@ def place_tokens(ids: np.ndarray, offset: int, row: RowBuilder) -> int:
     return offset + len(piece)
 
 
+def place_conversation(ids: np.ndarray, offset: int, row: RowBuilder, shares_row: bool) -> int:
+    """Whole, or else its beginning. If that has no token with loss, it is skipped."""
+    kept = ids[: row.longest]
+    if not (kept[1:] >= 0).any():
+        row.skipped, row.dropped = row.skipped + 1, row.dropped + len(ids)
+        if row.skipped == _MOST_SKIPS_IN_A_ROW:
+            raise UserError(
+                f"In {row.skipped:,} conversations in a row, the first {row.longest} tokens end "
+                "before the assistant's turn. Raise training.seq_len."
+            )
+        return len(ids)
+    if len(kept) > row.room or (row.ids and not shares_row):
+        row.room = 0
+        return offset
+    row.add(kept)
+    row.cut, row.dropped = row.cut + (len(kept) < len(ids)), row.dropped + len(ids) - len(kept)
+    row.room *= shares_row
+    return len(ids)
+
+
 class Packer:
     """One lane's documents from one source. They begin with the one that `cursor` is in."""
 
@@ -79,7 +109,7 @@ class Packer:
 
     def fill(self, row: RowBuilder, one_document: bool) -> int:
         """Add pieces until there is no room, or the one document ends. Gives their tokens."""
-        (position, offset, tokens, _), room = self.cursor, row.room
+        (position, offset, tokens, _, cut, skipped), room = self.cursor, row.room
         document, documents, place, taken = self._current, self._documents, self._place, 0
         if document is None:
             saved, (position, document) = position, next(documents)
@@ -92,12 +122,14 @@ class Packer:
                     break
                 (position, document), offset = next(documents), 0
                 size = len(document)
-            before, offset = offset, place(document, offset, row)
+            before, free, offset = offset, row.room, place(document, offset, row)
             taken += offset - before
-            if position is not noted and offset > before:
+            if position is not noted and offset > before and row.room < free:
                 row.found_at.append((noted := position).found_at)
         self._current = document
-        self.cursor = Cursor(position, offset, tokens + taken, size - offset)
+        taken, cut, skipped = taken - row.dropped, cut + row.cut, skipped + row.skipped
+        row.dropped = row.cut = row.skipped = 0
+        self.cursor = Cursor(position, offset, tokens + taken, size - offset, cut, skipped)
         return taken
 
 

@@ -1,31 +1,44 @@
 """How documents become rows. The stream asks this for all that differs between kinds of data."""
 
+import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from flame.config.data import DataConfig
+from flame.data.formats.conversations import ChatDecoder, Conversation
 from flame.data.formats.records import Document
 from flame.data.stream.batch import Batch, Row, collate
 from flame.data.stream.lanes import MixedSource
 from flame.data.stream.opening import SourceOpener, naming_source
-from flame.data.stream.packer import Place, place_tokens
+from flame.data.stream.packer import (
+    Place,
+    RowBuilder,
+    longest_piece,
+    place_conversation,
+    place_tokens,
+)
 from flame.data.stream.resolving import Known
 from flame.data.stream.source import Position, Source
+from flame.data.tokenizers.chat import ChatTemplate
 from flame.data.tokenizers.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 # Text is tokenised about this many characters at a time, which keeps the tokenizer's threads busy.
 REFILL_CHARACTERS = 64 << 10
 
 
 class Packing:
-    """Of text: rows are full, and a document goes on in its lane's next row."""
+    """A text goes on in its lane's next row. A conversation does not, so padding may end a row."""
 
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
         self.config, self.tokenizer = config, tokenizer
-        self.place: Place = place_tokens
+        self.place: Place = self._place
+        self._template = cache(self._open_template)
 
     def describe(self) -> dict[str, str]:
         """What a saved position depends on, since it counts tokens."""
@@ -33,7 +46,9 @@ class Packing:
         return self.tokenizer.describe() | ({"transforms": transforms} if transforms else {})
 
     def opener(self, lanes: int, known: Known | None = None) -> SourceOpener:
-        return SourceOpener(self.config, self.tokenizer, lanes, known)
+        on_all = self.config.train_on == "all"
+        decoder = partial(ChatDecoder, template=self._template, trains_on_all=on_all)
+        return SourceOpener(self.config, self.tokenizer, lanes, known, decoder)
 
     def is_ready(self, source: Source) -> bool:
         """Whether its documents need no work, and no waiting."""
@@ -50,11 +65,29 @@ class Packing:
         return self._tokenised(documents, mixed.name, REFILL_CHARACTERS * (lane % 8 + 1) // 8)
 
     def collate(self, rows: dict[int, Row], sources: Sequence[str], bad_records: int) -> Batch:
-        return collate(rows, self.config.seq_len, self.config.varlen, sources, bad_records)
+        length = self.config.seq_len
+        shape = (length, longest_piece(self.config), ~self.tokenizer.eos_id)
+        full = {
+            at: row.padded(*shape) if len(row.tokens) < length else row for at, row in rows.items()
+        }
+        return collate(full, length, self.config.varlen, sources, bad_records)
+
+    def _place(self, document: Any, offset: int, row: RowBuilder) -> int:
+        if isinstance(document, Conversation):
+            return place_conversation(document.ids, offset, row, shares_row=self.config.varlen)
+        return place_tokens(document, offset, row)
+
+    def _open_template(self) -> ChatTemplate:
+        if not self.config.varlen:
+            logger.warning(
+                "To keep conversations apart, each has a row to itself, and padding fills it. "
+                "Set training.varlen to pack several into a row."
+            )
+        return ChatTemplate(self.tokenizer, self.config.chat_template)
 
     def _tokenised(
         self, documents: Iterator[tuple[Position, Document]], name: str, wanted: int
-    ) -> Iterator[tuple[Position, np.ndarray]]:
+    ) -> Iterator[tuple[Position, Any]]:
         with naming_source(name):
             while True:
                 batch, size, failure = [], 0, None
@@ -74,9 +107,21 @@ class Packing:
                 wanted = REFILL_CHARACTERS
 
 
-def tokenise(tokenizer: Tokenizer, documents: list[Document]) -> list[np.ndarray]:
+def tokenise(tokenizer: Tokenizer, documents: list[Document]) -> list[Any]:
+    """Arrays of ids. A conversation has its ids already, and stays as it is."""
     texts = [document for document in documents if isinstance(document, str)]
     encoded = iter(tokenizer.encode_documents(texts) if texts else [])
-    return [
-        tokenizer.frame_ids(d) if isinstance(d, np.ndarray) else next(encoded) for d in documents
-    ]
+    framed = (tokenizer.frame_ids(d) if isinstance(d, np.ndarray) else d for d in documents)
+    return [next(encoded) if isinstance(document, str) else document for document in framed]
+
+
+def in_chunks(source: Source) -> Iterator[list[Document]]:
+    """Every document once, as many at a time as are best tokenised together."""
+    chunk, size = [], 0
+    for document in source.read_all():
+        chunk.append(document)
+        size += len(document)
+        if size >= REFILL_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk

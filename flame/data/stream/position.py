@@ -89,7 +89,7 @@ class StreamPosition:
         head = (state["lanes"], state["seed"], state["tokenizer"], state["rows"])
         return cls(*head, sources, lane_states, state["version"])
 
-    def check_resume(self, tokenizer: dict[str, str], global_rows: int, config: DataConfig) -> None:
+    def check_resume(self, tokenizer: dict[str, str], config: DataConfig) -> None:
         if config.data_order not in (None, self.version):
             raise UserError(
                 f"training.data_order is {config.data_order}, but the run began in order "
@@ -107,12 +107,6 @@ class StreamPosition:
                     f"tokens. Restore it, {WAY_FORWARD}."
                 )
         self.tokenizer = tokenizer | self.tokenizer  # It gains any digest that it lacked.
-        if global_rows % self.lanes and self.lanes % global_rows:
-            raise UserError(
-                f"The run's data has {self.lanes} lanes, so the global batch must be a multiple "
-                f"or a divisor of {self.lanes}, not {global_rows}. Set "
-                f"training.global_batch_size, {WAY_FORWARD}."
-            )
         if config.seed != self.seed:
             logger.warning(
                 "training.seed is now %d, but the data goes on in the order of seed %d.",
@@ -185,9 +179,10 @@ def merge_states(states: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _cursor_to_json(cursor: Cursor, version: int) -> list[Any]:
     later = [cursor.left, list(map(list, cursor.position.strands))] if version >= 3 else []
+    later += [cursor.cut, cursor.skipped] if later and (cursor.cut or cursor.skipped) else []
     return [*cursor.position[:7], cursor.offset, cursor.tokens, *later]
 
 
 def _cursor_from_json(values: list[Any]) -> Cursor:
     strands = tuple(map(tuple, values[10])) if values[10:] else ()
-    return Cursor(Position(*values[:7])._replace(strands=strands), *values[7:10])
+    return Cursor(Position(*values[:7])._replace(strands=strands), *values[7:10], *values[11:])

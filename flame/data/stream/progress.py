@@ -30,6 +30,9 @@ def describe_progress(state: dict[str, Any]) -> list[str]:
         empty = source.identity.empty + sum(cursor.position.empty for cursor in cursors)
         bad = source.identity.bad + sum(cursor.position.bad for cursor in cursors)
         skipped = f"; skipped {empty:,} empty and {bad:,} malformed records" if empty or bad else ""
+        cut, too_long = sum(c.cut for c in cursors), sum(c.skipped for c in cursors)
+        if cut or too_long:
+            skipped += f"; too long for a row: {cut:,} conversations cut and {too_long:,} skipped"
         lines.append(
             f"{source.name}: {tokens:,} tokens ({tokens / max(total, 1):.1%}), "
             f"{passes_read(states, number, source.identity):.3g} passes{skipped}"

@@ -97,6 +97,8 @@ class Source(ABC):
     identity: Identity
     # Its documents are ids that already have their BOS and EOS, and cost nothing to read.
     is_ready = False
+    # Of all its documents, if that is known without reading them.
+    tokens: int | None = None
 
     @abstractmethod
     def read_lane(

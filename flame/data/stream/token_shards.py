@@ -78,7 +78,8 @@ class ShardSource(IndexedSource):
         self._folder, self._shards = folder, manifest["shards"]
         self.dtype = np.dtype(manifest["dtype"])
         self._firsts = np.cumsum([0, *(shard["documents"] for shard in self._shards)])
-        self._mean_length = sum(shard["tokens"] for shard in self._shards) / self._firsts[-1].item()
+        self.tokens = tokens = sum(shard["tokens"] for shard in self._shards)
+        self._mean_length = tokens / self._firsts[-1].item()
         self._lookups = 0
         files = [
             [shard["file"], self._checked_size(shard), shard["digest"]] for shard in self._shards

@@ -41,6 +41,7 @@ class TokenFileSource(Source):
         except OSError as error:
             raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
         units = [f.index.documents if f.index else -(-f.tokens // UNIT_TOKENS) for f in self._files]
+        self.tokens = sum(file.tokens for file in self._files)
         self._firsts = [0, *accumulate(units)]
         samples = list(self._samples())
         if not any((ids != tokenizer.eos_id).any() for ids in samples):

@@ -12,12 +12,13 @@ from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from flame.config.data import DataConfig
 from flame.config.schema import ModelConfig
+from flame.data.formats.conversations import ChatDecoder
 from flame.data.formats.records import Document
 from flame.data.formats.shard_files import (
     SHARD_TOKENS,
@@ -68,7 +69,9 @@ def tokenize_sources(
         raise UserError(f"{output} already holds files. Remove it, or choose another --output.")
     parts = [""] if len(specs) == 1 else [_part_name(n, spec) for n, spec in enumerate(specs, 1)]
     draft = output.with_name(f".{output.name}.partial")
-    opener = SourceOpener(config, tokenizer, lanes=1, known=(known := Known()))
+    opener = SourceOpener(
+        config, tokenizer, 1, known := Known(), partial(ChatDecoder, template=_no_chat)
+    )
     try:
         draft.mkdir(parents=True, exist_ok=True)
         with locked(draft / _LOCK):
@@ -101,6 +104,10 @@ def tokenize_sources(
     finally:
         opener.close()
     return [output / part for part in parts]
+
+
+def _no_chat() -> NoReturn:
+    raise UserError("Shards cannot keep conversations whole. Train on their files as they are.")
 
 
 class _Progress:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import struct
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -47,6 +48,13 @@ class Tokenizer(ABC):
     @abstractmethod
     def vocabulary(self) -> dict[str, int]:
         """Every token, spelt as the saved tokenizer spells it."""
+
+    def as_transformers(self) -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(Path(folder))
+            return PreTrainedTokenizerFast.from_pretrained(folder)
 
     def encode_documents(self, texts: Sequence[str]) -> list[np.ndarray]:
         try:
@@ -172,6 +180,9 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def save(self, folder: Path) -> None:
         self._library.save_pretrained(folder)
+
+    def as_transformers(self) -> Any:
+        return self._library
 
     def _encode_plainly(self, texts: Sequence[str]) -> list[list[int]]:
         if self._backend is None:

@@ -20,6 +20,7 @@ from flame.errors import FlameError, UserError
 from flame.export.assets import ASSETS
 from flame.export.source import RunSettings
 from flame.files import write_text_atomically
+from flame.tools.results.scores import scores_in
 
 # As in 3rdparty/lm-eval.txt, which an installed package does not have.
 TESTED_VERSION = "0.4.13"
@@ -122,20 +123,17 @@ def trained_length(run: Path) -> int | None:
     if job.get("model", {}).get("pretrained") or job.get("checkpoint", {}).get("initial_load_path"):
         return None
     training = job.get("training", {})
+    for stage in job.get("stages", ()):  # A later stage's shorter rows do not undo a long one's.
+        length = max(training.get("seq_len", 0), stage.get("training", {}).get("seq_len", 0))
+        training = training | stage.get("training", {}) | {"seq_len": length}
     lengths = (training.get("seq_len"), training.get("varlen") and training.get("context_len"))
     return min(filter(None, lengths), default=None)
 
 
 def score_table(results: dict[str, Any]) -> str:
     rows = [("task", "metric", "value", "")]
-    for task, scores in results["results"].items():
-        for key, value in scores.items():
-            metric, is_score, variant = key.partition(",")
-            if is_score and not metric.endswith("_stderr") and isinstance(value, int | float):
-                error = scores.get(f"{metric}_stderr,{variant}")
-                name = metric if variant == "none" else f"{metric} ({variant})"
-                spread = f"+/- {error:.4f}" if isinstance(error, float) else ""
-                rows.append((task, name, f"{value:.4f}", spread))
+    for task, metric, value, error in scores_in(results):
+        rows.append((task, metric, f"{value:.4f}", "" if error is None else f"+/- {error:.4f}"))
     a, b, c = (max(len(row[column]) for row in rows) for column in range(3))
     return "\n".join(f"{t:<{a}}  {m:<{b}}  {v:>{c}} {e}".rstrip() for t, m, v, e in rows)
 

@@ -8,22 +8,26 @@ from typing import IO, Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, PercentFormatter
 
 from flame.metrics.progress import short_count
 from flame.run_folder import PICTURE_MARK
-from flame.tools.results.history import History, differences, labels
+from flame.tools.results.history import History, differences, labels, with_ancestors
 
 # A longer curve is drawn as this many means, in a band of their extremes so that spikes show.
 CURVE_POINTS = 400
 MIX_POINTS = 60
 MOST_DIFFERENCES = 12
+MOST_LAYER_NAMES = 12
+NORM_TITLES = {"weight": "Weight norm", "gradient": "Gradient norm", "update": "Update norm"}
 # The loss axis is fitted to what follows this share of the run, which the first fall would dwarf.
 OPENING = 0.02
 
-_STYLE: Any = {
+STYLE: Any = {
     "text.parse_math": False,  # A $ in a folder's name is a dollar sign.
     "font.size": 9,
     "axes.grid": True,
@@ -36,22 +40,32 @@ _STYLE: Any = {
     "legend.frameon": False,
 }
 _RESTART: Any = {"linestyle": ":", "linewidth": 1.2}
+_BRANCH: Any = {"linestyle": "--", "linewidth": 1}
+_STAGE: Any = {"color": "0.7", "linewidth": 0.8}
 _SKIP: Any = {"marker": "x", "linestyle": "none", "markersize": 6}
 _SOURCE_DASHES: Any = ("--", ":", "-.")
 
 
-@matplotlib.rc_context(_STYLE)
-def save_figure(histories: Sequence[History], file: IO[bytes], format: str) -> None:
-    draw(histories).savefig(file, format=format, dpi=110, metadata={"Creator": PICTURE_MARK})
+@matplotlib.rc_context(STYLE)
+def save_figure(figure: Figure, file: IO[bytes], format: str) -> None:
+    figure.savefig(file, format=format, dpi=110, metadata={"Creator": PICTURE_MARK})
 
 
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def draw(histories: Sequence[History]) -> Figure:
     notes = _difference_lines(histories)
+    histories = list(map(with_ancestors, histories))
     has_experts = any(np.isfinite(history.training["expert_load"]).any() for history in histories)
-    rows = 2 + has_experts
+    has_scores = any(history.scores for history in histories)
+    layered = next((h for h in histories if h.training.names_under("layers")), None)
+    rows = 2 + (has_experts or has_scores) + (layered is not None)
     figure = Figure(figsize=(13, 3.6 * rows + 0.17 * len(notes)), layout="constrained")
-    loss, validation, rate, norm, speed, mix, *experts = figure.subplots(rows, 3).flat
+    loss, validation, rate, norm, speed, mix, *spare = figure.subplots(rows, 3).flat
+    layers = [spare.pop(0) for _ in NORM_TITLES] if layered else []
+    experts = [spare.pop(0) for _ in range(2 * has_experts)]
+    scores = [spare.pop(0) for _ in range(has_scores)]
+    for axes in spare:
+        axes.remove()
     curves = [
         (loss, "loss", "Training loss"),
         (rate, "lr", "Learning rate"),
@@ -59,13 +73,12 @@ def draw(histories: Sequence[History]) -> Figure:
         (speed, "tokens_per_s", "Tokens a second"),
     ]
     if has_experts:
-        experts.pop().remove()
         curves.append((experts[0], "expert_load", "Busiest expert's tokens over the mean"))
         curves.append((experts[1], "idle_experts", "Idle experts"))
         experts[1].yaxis.set_major_formatter(PercentFormatter(1))
     for axes, key, title in curves:
         axes.set_title(title)
-        for index, history in enumerate(histories):
+        for index, history in _branches_first(histories):
             _curve(axes, history.tokens_at(history.training["step"]), history.training[key], index)
             _mark_events(axes, history, index, with_skips=axes in (loss, norm))
     _fit_loss_axis(loss, histories)
@@ -73,10 +86,16 @@ def draw(histories: Sequence[History]) -> Figure:
     for axes in (rate, *experts):
         axes.set_ylim(bottom=0)
     speed.set_ylim(0, speed.get_ylim()[1] * 1.05)
-    speed.yaxis.set_major_formatter(FuncFormatter(_tick))
+    speed.yaxis.set_major_formatter(FuncFormatter(tick))
     _validation(validation, histories)
 
-    by_tokens = [loss, validation, rate, norm, speed, *experts]
+    _name_stages(rate, histories[0])
+    if layered:
+        _layers(figure, layers, layered, layered.run.resolve().name)
+    if scores:
+        _scores(scores[0], histories)
+
+    by_tokens = [loss, validation, rate, norm, speed, *experts, *layers, *scores]
     if len(histories) == 1:
         _mix_over_time(mix, histories[0])
         by_tokens.append(mix)
@@ -86,14 +105,19 @@ def draw(histories: Sequence[History]) -> Figure:
     for axes in by_tokens:
         axes.set_xlim(0, 1.02 * end or 1)
         axes.set_xlabel("tokens")
-        axes.xaxis.set_major_formatter(FuncFormatter(_tick))
+        axes.xaxis.set_major_formatter(FuncFormatter(tick))
     _legend(figure, histories)
     if notes:
         figure.supxlabel("\n".join(notes), x=0.01, ha="left", family="monospace", fontsize=9)
     return figure
 
 
-def _tick(value: float, _: object) -> str:
+def _branches_first(histories: Sequence[History]) -> list[tuple[int, History]]:
+    """The steps that a branch shares with its parent then show in the parent's colour."""
+    return sorted(enumerate(histories), key=lambda entry: entry[1].parent is None)
+
+
+def tick(value: float, _: object) -> str:
     return short_count(value).replace("G", "B")
 
 
@@ -117,10 +141,62 @@ def _mark_events(axes: Axes, history: History, index: int, with_skips: bool) -> 
     frame, colour = axes.get_xaxis_transform(), f"C{index}"
     restarts = history.tokens_at(history.restarts)
     axes.vlines(restarts, 0, 1, color=colour, transform=frame, label="restarts", **_RESTART)
+    if starts := [start for start in history.stages.values() if start]:
+        reached = np.array(starts)[np.array(starts) < history.training["step"][-1]]
+        axes.vlines(history.tokens_at(reached), 0, 1, transform=frame, **_STAGE)
+    if history.parent:
+        at = [history.tokens_at(np.array(history.parent[1]))]
+        axes.vlines(at, 0, 1, color=colour, transform=frame, **_BRANCH)
     if with_skips and len(skips := history.tokens_at(history.skips)):
         skips = skips[:: -(-len(skips) // CURVE_POINTS)]
         height = np.full(len(skips), 0.975 - 0.03 * index)
         axes.plot(skips, height, color=colour, transform=frame, label="skips", **_SKIP)
+
+
+def _name_stages(axes: Axes, history: History) -> None:
+    for name, start in history.stages.items():
+        if start < history.training["step"][-1]:
+            at = (float(history.tokens_at(np.array(start))), 0.02)
+            style: Any = {"textcoords": "offset points", "rotation": 90, "color": "0.35"}
+            axes.annotate(name, at, (3, 0), xycoords=axes.get_xaxis_transform(), **style)
+
+
+def _layers(figure: Figure, panels: list[Axes], history: History, label: str) -> None:
+    names, lines = history.training.names_under("layers"), history.training
+    colours = matplotlib.colormaps["viridis"].resampled(len(names))
+    for axes, (norm, title) in zip(panels, NORM_TITLES.items(), strict=True):
+        axes.set_title(f"{title} by layer, in {_shortened(label, 20)}")
+        for index, name in enumerate(names):
+            values = lines["layers", name, norm]
+            x, y = history.tokens_at(lines["step"])[values > 0], values[values > 0]
+            axes.plot(x, y, color=colours(index), linewidth=1, marker="." * (len(y) < 3))
+        axes.set_yscale("log")
+    bar = figure.colorbar(ScalarMappable(Normalize(0, len(names)), colours), ax=panels[-1])
+    shown = np.unique(np.linspace(0, len(names) - 1, MOST_LAYER_NAMES).round().astype(int))
+    bar.set_ticks(
+        (shown + 0.5).tolist(), labels=[_shortened(names[i], 20) for i in shown], fontsize=7
+    )
+
+
+def _scores(axes: Axes, histories: Sequence[History]) -> None:
+    axes.set_title("flame eval")
+    names = list(dict.fromkeys(name for history in histories for name in history.scores))
+    # Perplexities would flatten the accuracies. The summary has them all.
+    shares = [
+        n
+        for n in names
+        if all(0 <= v <= 1 for h in histories for v in h.scores.get(n, {}).values())
+    ]
+    markers = dict(zip(shares or names, "os^Dv*PX", strict=False))
+    for index, history in enumerate(histories):
+        for name, marker in markers.items():
+            by_step = history.scores.get(name, {})
+            x, y = history.tokens_at(np.array(list(by_step))), list(by_step.values())
+            axes.plot(x, y, color=f"C{index}", marker=marker, markersize=5, linewidth=1)
+    handles = [
+        Line2D([], [], color="0.3", marker=marker, linewidth=1) for marker in markers.values()
+    ]
+    axes.legend(handles, map(_shortened, markers), fontsize=8)
 
 
 def _fit_loss_axis(axes: Axes, histories: Sequence[History]) -> None:
@@ -138,7 +214,7 @@ def _scale_norm_axis(axes: Axes, histories: Sequence[History]) -> None:
     norms = norms[norms > 0]
     if len(norms) and norms.max() > 20 * norms.min():
         axes.set_yscale("log")
-        axes.yaxis.set_major_formatter(FuncFormatter(_tick))
+        axes.yaxis.set_major_formatter(FuncFormatter(tick))
     else:
         axes.set_ylim(bottom=0)
 
@@ -148,7 +224,7 @@ def _validation(axes: Axes, histories: Sequence[History]) -> None:
     measure = "bits_per_byte" if "model.tokenizer_path" in differences(histories) else "loss"
     axes.set_title(f"Validation {measure.replace('_', ' ')}")
     legend: dict[str, Line2D] = {}
-    for index, history in enumerate(histories):
+    for index, history in _branches_first(histories):
         lines, colour = history.validation, f"C{index}"
         x = np.where(np.isnan(lines["tokens"]), history.tokens_at(lines["step"]), lines["tokens"])
         marker = "o" if len(x) <= 40 else ""
@@ -212,6 +288,8 @@ def _legend(figure: Figure, histories: Sequence[History]) -> None:
         entries.append((Line2D([], [], color="0.3", **_RESTART), "restart"))
     if any(len(history.skips) for history in histories):
         entries.append((Line2D([], [], color="0.3", **_SKIP), "skipped step"))
+    if any(history.parent for history in histories):
+        entries.append((Line2D([], [], color="0.3", **_BRANCH), "branch"))
     handles, names = zip(*entries, strict=True)
     columns = max(1, 130 // (max(map(len, names)) + 8))
     figure.legend(handles, names, loc="outside upper left", ncols=columns, fontsize=11)

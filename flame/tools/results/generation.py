@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from flame.data.tokenizers.chat import ChatTemplate, Rejected
 from flame.data.tokenizers.tokenizer import Tokenizer
 from flame.errors import UserError
 
@@ -25,6 +26,26 @@ def continue_prompt(model: Any, tokenizer: Tokenizer, prompt: str, sampling: Sam
     """The prompt and what follows it, up to the end of the document."""
     # Framed as a training document is. Without a BOS, a document begins after the last one's EOS.
     ids = tokenizer.encode_documents([prompt])[0].tolist()[:-1] or [tokenizer.eos_id]
+    new = _generate(model, tokenizer, ids, [tokenizer.eos_id], sampling)
+    # Decoded together, because the space before a word can depend on what precedes it.
+    return tokenizer.decode([*ids[tokenizer.adds_bos :], *new] if prompt else new)
+
+
+def answer(model: Any, tokenizer: Tokenizer, prompt: str, sampling: Sampling) -> str:
+    """The assistant's turn, with the prompt as the user's."""
+    template = ChatTemplate(tokenizer)
+    try:
+        ids = template.prompt([{"role": "user", "content": prompt}])
+    except Rejected as error:
+        raise UserError(f"On this prompt, {error}.") from None
+    stops = [template.stop_id, tokenizer.eos_id]
+    return tokenizer.decode(_generate(model, tokenizer, ids, stops, sampling))
+
+
+def _generate(
+    model: Any, tokenizer: Tokenizer, ids: list[int], stops: list[int], sampling: Sampling
+) -> list[int]:
+    """The new ids, without the one that it stopped at."""
     text_config = model.config.get_text_config()
     limit = getattr(text_config, "max_position_embeddings", None)
     room = limit - len(ids) if limit else sampling.max_new_tokens
@@ -46,15 +67,14 @@ def continue_prompt(model: Any, tokenizer: Tokenizer, prompt: str, sampling: Sam
         do_sample=sampling.temperature > 0,
         **(drawing if sampling.temperature > 0 else {}),
         use_cache=True,
-        eos_token_id=tokenizer.eos_id,
+        eos_token_id=stops,
         pad_token_id=tokenizer.eos_id,
         # A model's vocabulary may be padded past the tokenizer's.
         suppress_tokens=list(range(tokenizer.vocab_size, text_config.vocab_size)) or None,
     )
     new = output[0, len(ids) :].tolist()
-    if new[-1] == tokenizer.eos_id:
+    if new[-1] in stops:
         new.pop()
     elif room < sampling.max_new_tokens:
         logger.info("Stopped at the last of the model's %d positions.", limit)
-    # Decoded together, because the space before a word can depend on what precedes it.
-    return tokenizer.decode([*ids[tokenizer.adds_bos :], *new] if prompt else new)
+    return new

@@ -2,8 +2,10 @@
 
 import json
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +13,32 @@ import numpy as np
 import tomli
 
 from flame.errors import UserError
-from flame.run_folder import ASSETS, CONFIG, JOB_FILE, METRICS_FILE, STARTS_FILE
+from flame.run_folder import (
+    ASSETS,
+    CONFIG,
+    DIVERGED_FILE,
+    JOB_FILE,
+    METRICS_FILE,
+    STARTS_FILE,
+    total_steps,
+)
 from flame.tools.results.columns import Columns, read_columns
+from flame.tools.results.scores import read_scores
 
 logger = logging.getLogger(__name__)
 
 # They differ between any two runs, or between two installations.
 _NOT_RECIPE = {"job.dump_folder", "model's transformers_version", "model's _name_or_path"}
-_FIRST_LISTED = ("optimizer", "lr_scheduler", "training", "model", "lora", "float8", "validation")
+_FIRST_LISTED = (
+    "optimizer",
+    "lr_scheduler",
+    "training",
+    "stages",
+    "model",
+    "lora",
+    "float8",
+    "validation",
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +67,18 @@ class History:
     restarts: np.ndarray
     # By dotted key, with the fields of the model's config.
     recipe: dict[str, Any]
+    # The steps that the run is to have, and those before each stage.
+    steps: int | None = None
+    stages: dict[str, int] = field(default_factory=dict)
+    parameters: int | None = None
+    # The run and the step that it is a branch of.
+    parent: tuple[Path, int] | None = None
+    # Of flame eval: by task and metric, and then by step.
+    scores: dict[str, dict[int, float]] = field(default_factory=dict)
+
+    @property
+    def has_diverged(self) -> bool:
+        return (self.run / DIVERGED_FILE).exists()
 
     def tokens_at(self, steps: np.ndarray) -> np.ndarray:
         known = np.isfinite(self.training["tokens"])
@@ -77,7 +109,8 @@ def read_history(run: Path) -> History:
     try:
         lines, unreadable = _read_lines(path)
         restarts = _read_lines(run / STARTS_FILE)[0]["step"][1:]
-        recipe = _read_recipe(run)
+        job, recipe = _read_recipe(run)
+        first_start = _first_start(run)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or run}: {error.strerror}.") from None
     if unreadable:
@@ -86,7 +119,60 @@ def read_history(run: Path) -> History:
     if not is_training.any():
         raise UserError(f"{run} has logged no step yet. Try again once it has, or see its logs/.")
     is_validation = np.isfinite(lines["val_loss"]) | ~is_training
-    return History(run, _only(lines, is_training), _only(lines, is_validation), restarts, recipe)
+    lengths = {stage.get("name"): stage.get("steps", 0) for stage in job.get("stages", ())}
+    parent = first_start.get("parent")
+    return History(
+        run,
+        _only(lines, is_training),
+        _only(lines, is_validation),
+        restarts,
+        recipe,
+        steps=total_steps(job),
+        stages=dict(zip(lengths, accumulate(lengths.values(), initial=0), strict=False)),
+        parameters=first_start.get("parameters"),
+        parent=(Path(parent), first_start["parent_step"]) if parent else None,
+        scores=read_scores(run),
+    )
+
+
+def with_ancestors(history: History, seen: Collection[Path] = ()) -> History:
+    """The parent's lines up to the branch, and then the branch's, counted on from there."""
+    seen = [*seen, history.run.resolve()]
+    if history.parent is None or history.parent[0] in seen:
+        return history
+    run, step = history.parent
+    try:
+        own = read_history(run)
+    except UserError:
+        logger.info("%s is drawn alone, as its parent is no longer in %s.", history.run, run)
+        return history
+    parent = with_ancestors(own, seen)
+    step += int(parent.training["step"][-1] - own.training["step"][-1])
+    # A branch from weights alone counts its steps and tokens from 0.
+    counts_anew = history.training["step"][0] == 1
+    steps, tokens = (step, float(parent.tokens_at(np.array(step)))) if counts_anew else (0, 0)
+
+    def joined(before: Lines, after: Lines) -> Lines:
+        before = _only(before, before["step"] <= step)
+        offsets: dict[tuple[str, ...], float] = {("step",): steps, ("tokens",): tokens}
+        keys = before.columns | after.columns
+        return Lines({k: np.append(before[k], after[k] + offsets.get(k, 0)) for k in keys})
+
+    return replace(
+        history,
+        training=joined(parent.training, history.training),
+        validation=joined(parent.validation, history.validation),
+        restarts=history.restarts + steps,
+        stages={name: start + steps for name, start in history.stages.items()},
+        parent=(run, step),
+        scores={n: {at + steps: v for at, v in s.items()} for n, s in history.scores.items()},
+    )
+
+
+def _first_start(run: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError), open(run / STARTS_FILE, "rb") as file:
+        return json.loads(file.readline())
+    return {}
 
 
 def labels(histories: Sequence[History]) -> list[str]:
@@ -136,7 +222,8 @@ def _only(lines: Lines, chosen: np.ndarray) -> Lines:
     return Lines({key: column[chosen] for key, column in lines.columns.items()})
 
 
-def _read_recipe(run: Path) -> dict[str, Any]:
+def _read_recipe(run: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """job.toml as it is, and by dotted key."""
     recipe: dict[str, Any] = {}
     job, model = run / JOB_FILE, run / ASSETS / CONFIG
     try:
@@ -144,10 +231,14 @@ def _read_recipe(run: Path) -> dict[str, Any]:
         fields = json.loads(model.read_bytes()) if model.is_file() else {}
     except ValueError as error:
         logger.warning("The recipe of %s is left out, as it cannot be read: %s.", run, error)
-        return {}
-    for section, keys in sections.items():
-        recipe |= {f"{section}.{key}": keys[key] for key in keys if isinstance(keys, dict)}
+        return {}, {}
+    homes = {"": sections} | {f"stages.{s.get('name')}.": s for s in sections.get("stages", ())}
+    for prefix, tables in homes.items():
+        recipe |= {f"{prefix}steps": tables["steps"]} if prefix and "steps" in tables else {}
+        for section, keys in tables.items():
+            if isinstance(keys, dict):
+                recipe |= {f"{prefix}{section}.{key}": value for key, value in keys.items()}
     recipe |= {f"model's {name}": value for name, value in fields.items()}
     # The model's own fields say the same, one at a time.
     recipe.pop("model.overrides" if fields else "", None)
-    return {key: value for key, value in recipe.items() if key not in _NOT_RECIPE}
+    return sections, {key: value for key, value in recipe.items() if key not in _NOT_RECIPE}

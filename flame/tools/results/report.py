@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from flame.errors import FlameError, UserError
 from flame.run_folder import METRICS_FILE, REPORT_FILE, move_foreign_aside
@@ -15,6 +16,12 @@ FORMATS = ("png", "svg", "pdf")
 
 
 def write_picture(histories: Sequence[History], output: Path) -> None:
+    from flame.tools.results.figure import draw
+
+    write_figure(lambda: draw(histories), output)
+
+
+def write_figure(draw: Callable[[], Any], output: Path) -> None:
     format = output.suffix.lower().removeprefix(".")
     if format not in FORMATS or output.is_dir():
         raise UserError(f"--output {output} must be a file that ends in .png, .svg or .pdf.")
@@ -26,7 +33,7 @@ def write_picture(histories: Sequence[History], output: Path) -> None:
         output.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(partial, "wb") as file:
-                save_figure(histories, file, format)
+                save_figure(draw(), file, format)
             partial.replace(output)
         finally:
             partial.unlink(missing_ok=True)

@@ -7,28 +7,29 @@ import numpy as np
 from flame.config.validation import SOURCE_KEYS
 from flame.metrics.progress import short_count
 from flame.tools.results.history import History, differences, labels
+from flame.tools.results.ranking import by_setting, describe_ranking, rank
 
 
 def summarise(histories: Sequence[History]) -> str:
     blocks = [_describe(history) for history in histories]
     if len(histories) > 1:
-        blocks.append(_compare(histories))
-    if _validated_differently(histories):
-        blocks.append(
-            "These runs did not validate on the same rows. They do with equal validation keys,\n"
-            "tokenizer and seq_len, and either an equal global batch or validation.steps -1."
-        )
-    return "\n\n".join(blocks)
+        blocks += [_compare(histories), describe_ranking(rank(by_setting(histories)))]
+    return "\n\n".join(filter(None, [*blocks, validation_caveat(histories)]))
 
 
 def _describe(history: History) -> str:
     training = history.training
-    step, steps = int(training["step"][-1]), history.recipe.get("training.steps")
+    step, steps = int(training["step"][-1]), history.steps
     title = f"{history.run}: step {step:,}" + (f" of {steps:,}" if isinstance(steps, int) else "")
     skipped = int(np.nan_to_num(training["skipped_steps"][-1]))
+    begun = [f"{name} from step {at + 1:,}" for name, at in history.stages.items() if at < step]
+    scores = [(name, *max(by_step.items())) for name, by_step in history.scores.items()]
     rows = [
+        ("branch", "of {} at step {:,}".format(*history.parent) if history.parent else ""),
+        ("stages", ", ".join(begun)),
         ("loss", _training_loss(history)),
         *_validation(history),
+        *(("eval", f"{value:.4f} on {name}, at step {at:,}") for name, at, value in scores),
         ("experts", _experts(history)),
         ("speed", _speed(history)),
         ("data", _mix(history)),
@@ -99,11 +100,16 @@ def _compare(histories: Sequence[History]) -> str:
     return "\n".join(lines)
 
 
-def _validated_differently(histories: Sequence[History]) -> bool:
+def validation_caveat(histories: Sequence[History]) -> str:
     validated = [history for history in histories if len(history.validation)]
     sizes = _finite(np.array([history.validation["val_tokens"][-1] for history in validated]))
     sources = {f"validation.{key}" for key in SOURCE_KEYS if key != "streaming"}
-    return len(set(sizes)) > 1 or bool(sources & differences(validated).keys())
+    if len(set(sizes)) < 2 and not sources & differences(validated).keys():
+        return ""
+    return (
+        "These runs did not validate on the same rows. They do with equal validation keys,\n"
+        "tokenizer and seq_len, and either an equal global batch or validation.steps -1."
+    )
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

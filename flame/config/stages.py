@@ -1,0 +1,139 @@
+"""`[[stages]]`: reading them, and the settings that hold in each."""
+
+import re
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from flame.config.aliases import LENGTH_KEYS
+from flame.config.keys import KEYS, SECTIONS
+from flame.config.schema import JobConfig, Stage
+from flame.config.sources import Settings, merge_tables, overlay, pairs_of, read_pairs
+from flame.config.validation import SOURCE_KEYS
+from flame.errors import FlameError, UserError
+
+STAGES = "stages"
+MOST_STAGES = 256
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+# What a resumed run cannot change, or the launcher has acted on.
+_FIXED = re.compile(
+    r"(job|slurm|comm|lora|experimental)\..*|optimizer\.name"
+    r"|model\.(?!overrides|attention|converters).*|checkpoint\.(?!interval|keep_).*"
+    r"|training\.(seed|data_order|transforms|stop_at_step)"
+)
+_CHANGEABLE_MODEL_FIELDS = re.compile("rope|rotary|position|window|seq_len|drop")
+# A later stage's own schedule takes only its shape from the one before.
+_NEW_SCHEDULE = {
+    "lr_scheduler.warmup_steps": 0,
+    "lr_scheduler.warmup_fraction": None,
+    "lr_scheduler.decay_ratio": None,
+    "lr_scheduler.decay_steps": None,
+}
+
+
+@dataclass(frozen=True)
+class WrittenStage:
+    name: str
+    place: str
+    settings: Settings
+
+
+def read_stages(tables: Any, path: Path, faults: list[str]) -> list[WrittenStage]:
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise UserError(f"{path}: begin each stage with [[stages]], in double brackets.")
+    if len(tables) > MOST_STAGES:
+        raise UserError(f"{path} has {len(tables)} stages, and the limit is {MOST_STAGES}.")
+    stages: list[WrittenStage] = []
+    for number, table in enumerate(tables, 1):
+        name = table.pop("name", None)
+        is_taken = any(stage.name == name for stage in stages)
+        if is_taken or not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise UserError(
+                f"{path}, stage {number}: it needs a name of its own, of letters, digits, - and _."
+            )
+        place = f"{path}, stage {number} ({name})"
+        lengths = [(key, table.pop(key)) for key in list(table) if _full(key) != key]
+        pairs = [*((_full(key), value) for key, value in lengths), *pairs_of(table, place, faults)]
+        stages.append(WrittenStage(name, place, read_pairs(pairs, place, faults)))
+    return stages
+
+
+def with_flags(
+    stages: list[WrittenStage], pairs: list[tuple[str, Any]], source: str, faults: list[str]
+) -> list[WrittenStage]:
+    """`pairs` are named stages.NAME.KEY."""
+    by_name = {stage.name: stage for stage in stages}
+    for spelling, value in pairs:
+        name, _, key = spelling.removeprefix(f"{STAGES}.").partition(".")
+        if name not in by_name or not key:
+            faults.append(
+                f"{source}: {spelling} must be {STAGES}.NAME.KEY, and the recipe's stages are: "
+                f"{', '.join(by_name) or 'none'}."
+            )
+            continue
+        given = read_pairs([(_full(key), value)], source, faults)
+        by_name[name] = replace(by_name[name], settings=overlay(by_name[name].settings, given))
+    return list(by_name.values())
+
+
+def _full(key: str) -> str:
+    return f"training.{key}" if f"training.{key}" in LENGTH_KEYS else key
+
+
+def check_stage(stage: WrittenStage, faults: list[str]) -> None:
+    if all(stage.settings[key].value is None for key in LENGTH_KEYS if key in stage.settings):
+        faults.append(f"{stage.place}: give its length as steps, tokens or epochs.")
+    fixed = [setting.spelling for name, setting in stage.settings.items() if _FIXED.fullmatch(name)]
+    if overrides := stage.settings.get("model.overrides"):
+        fields = _fixed_model_fields(overrides.value)
+        fixed += [f"model.overrides.{field}" for field in fields]
+    faults += [
+        f"{stage.place}: {key} cannot change during a run. Set it outside the stages."
+        for key in fixed
+    ]
+
+
+def _fixed_model_fields(fields: dict[str, Any]) -> Iterator[str]:
+    for name, value in fields.items():
+        if not _CHANGEABLE_MODEL_FIELDS.search(name):
+            inner = _fixed_model_fields(value) if isinstance(value, dict) else None
+            yield from [name] if inner is None else (f"{name}.{field}" for field in inner)
+
+
+def keys_reset_by(names: Container[str]) -> list[str]:
+    """What was said of the earlier sources does not hold for others."""
+    sections = [section for section in ("training", "validation") if f"{section}.dataset" in names]
+    return [f"{section}.{key}" for section in sections for key in SOURCE_KEYS if key != "streaming"]
+
+
+def has_own_schedule(stage: Stage) -> bool:
+    return any(name.startswith("lr_scheduler.") for name in stage.changes)
+
+
+def stage_configs(config: JobConfig) -> list[JobConfig]:
+    """One for each stage, with that stage's own length. A change holds until it is changed."""
+    configs, current = [], replace(config, stages=())
+    for stage in config.stages:
+        reset = [*LENGTH_KEYS, *keys_reset_by(stage.changes)]
+        values = {name: KEYS[name].default for name in reset}
+        values |= (_NEW_SCHEDULE if has_own_schedule(stage) else {}) | stage.changes
+        with naming(stage):
+            for name, value in values.items():
+                key = KEYS[name]
+                value = merge_tables(key.value_in(current), value) if key.is_table else value
+                section: Any = current.section(SECTIONS[key.section])
+                current = current.with_section(replace(section, **{key.field: value}))
+        configs.append(current)
+    return configs or [config]
+
+
+@contextmanager
+def naming(stage: Stage | None) -> Iterator[None]:
+    try:
+        yield
+    except FlameError as error:
+        if stage is None:
+            raise
+        raise type(error)(f"{stage.place}: {error}") from error

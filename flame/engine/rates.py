@@ -1,0 +1,51 @@
+"""A job's learning rate by step, and whether it joins that of the steps before."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from flame.config.schema import JobConfig, ScheduleConfig
+from flame.optim.schedule import lr_factor
+
+logger = logging.getLogger(__name__)
+
+# As a share of the peak.
+LARGEST_SMOOTH_CHANGE = 0.1
+
+
+@dataclass(frozen=True)
+class Rates:
+    peak: float
+    schedule: ScheduleConfig
+    # The schedule covers the steps after `start`, up to `end`.
+    start: int
+    end: int
+
+    @classmethod
+    def of(cls, job: JobConfig, restarted_at: int = 0) -> "Rates":
+        start = max(job.span.schedule_start, restarted_at)
+        return cls(job.optimizer.lr, job.lr_scheduler, start, job.span.schedule_end)
+
+    @classmethod
+    def stored_in(cls, state: dict[str, Any]) -> "Rates":
+        recipe, step = state["config"], state["step"]
+        whole = {"schedule_start": 0, "schedule_end": recipe["training"]["steps"]}
+        span = next((span for span in state.get("spans", ()) if step <= span["end"]), whole)
+        start = max(span["schedule_start"], state["schedule_start"])
+        schedule = ScheduleConfig(**recipe["lr_scheduler"])
+        return cls(recipe["optimizer"]["lr"], schedule, start, span["schedule_end"])
+
+    def at(self, step: int) -> float:
+        return self.peak * lr_factor(self.schedule, step - self.start, self.end - self.start)
+
+
+def warn_of_jump(earlier: Rates, trained: int, later: Rates, done: int) -> None:
+    """`later` goes on after its step `done`, from weights that `earlier` took to step `trained`."""
+    old, new = earlier.at(min(trained + 1, earlier.end)), later.at(done + 1)
+    if abs(new - old) > LARGEST_SMOOTH_CHANGE * max(earlier.peak, later.peak):
+        logger.warning(
+            "The learning rate jumps from %.3g to %.3g after step %d. If that is not meant, "
+            "change optimizer.lr or [lr_scheduler]: a cooldown needs no warm-up, and its "
+            "decay_steps are the steps that it adds.",
+            *(old, new, trained),
+        )

@@ -1,0 +1,114 @@
+"""Settings ranked by held-out loss, with the error over seeds."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from flame.metrics.progress import short_count
+from flame.tools.results.history import History, differences, labels
+
+# Student's t that 5% of samples exceed on either side, for 1 to 10 degrees of freedom.
+_CRITICAL_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
+_SAME_SETTING = ("training.seed", "job.", "slurm.", "comm.", "metrics.", "profiling.")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Runs that differ only in their seeds."""
+
+    name: str
+    # Those that have a result, and the number that diverged or have none yet.
+    runs: Sequence[History]
+    diverged: int = 0
+    unfinished: int = 0
+
+    @property
+    def losses(self) -> list[float]:
+        losses = [float(run.validation["val_loss"][-1]) for run in self.runs if len(run.validation)]
+        return [loss for loss in losses if math.isfinite(loss)]
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.losses) if self.losses else None
+
+    @property
+    def error(self) -> float | None:
+        """The standard error of the mean."""
+        losses = self.losses
+        return statistics.stdev(losses) / math.sqrt(len(losses)) if losses[1:] else None
+
+    @property
+    def parameters(self) -> int | None:
+        return self.runs[0].parameters if self.runs else None
+
+    def per_run(self, key: str) -> float | None:
+        """The mean of a metric that adds up over a run, such as tokens."""
+        totals = [run.training[key][-1] for run in self.runs]
+        return float(np.mean(totals)) if totals and np.isfinite(totals).all() else None
+
+
+def by_setting(histories: Sequence[History]) -> list[Setting]:
+    changed = [v for key, v in differences(histories).items() if not key.startswith(_SAME_SETTING)]
+    groups: dict[tuple[object, ...], dict[object, int]] = {}
+    for index, history in enumerate(histories):
+        setting = (history.training["step"][-1], *(values[index] for values in changed))
+        # The same seed again is no further sample.
+        seed = history.recipe.get("training.seed", index)
+        groups.setdefault(setting if history.recipe else (index,), {}).setdefault(seed, index)
+    names, settings = labels(histories), []
+    for first, *others in (list(group.values()) for group in groups.values()):
+        runs = [histories[index] for index in (first, *others)]
+        name = names[first] + f" and {len(others)} more" * bool(others)
+        sound = [run for run in runs if not run.has_diverged]
+        settings.append(Setting(name, sound, diverged=len(runs) - len(sound)))
+    return settings
+
+
+def rank(settings: Sequence[Setting]) -> list[Setting]:
+    """A setting with a run that diverged is no winner, whatever its other seeds gave."""
+    return sorted(settings, key=lambda s: (s.mean is None, s.diverged > 0, s.mean or 0))
+
+
+def describe_ranking(ranked: Sequence[Setting]) -> str:
+    rows = [("", "setting", "held-out loss", "seeds", "parameters", "tokens", "FLOPs", "")]
+    for place, each in enumerate(ranked, 1):
+        loss = "-" if each.mean is None else f"{each.mean:.4f}"
+        loss += "" if each.error is None else f" +/- {each.error:.4f}"
+        tokens, flops = each.per_run("tokens"), each.per_run("flops")
+        events = {"diverged": each.diverged, "unfinished": each.unfinished}
+        rows.append(
+            (
+                str(place),
+                each.name,
+                loss,
+                str(len(each.losses)),
+                f"{each.parameters:,}" if each.parameters else "-",
+                short_count(tokens).replace("G", "B") if tokens else "-",
+                f"{flops:.2e}" if flops else "-",
+                ", ".join(f"{count} {event}" for event, count in events.items() if count),
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join(filter(None, [*lines, verdict(ranked)]))
+
+
+def verdict(ranked: Sequence[Setting]) -> str:
+    """By Student's two-sample t-test, at 95%."""
+    if len(ranked) < 2 or ranked[1].mean is None or ranked[1].diverged:
+        return ""
+    samples = [each.losses for each in ranked[:2]]
+    gap = statistics.fmean(samples[1]) - statistics.fmean(samples[0])
+    if min(map(len, samples)) < 2:
+        return f"The best two differ by {gap:.4f}. With one seed, they cannot be told apart."
+    freedom = sum(map(len, samples)) - 2
+    pooled = sum(statistics.variance(losses) * (len(losses) - 1) for losses in samples) / freedom
+    critical = _CRITICAL_T[freedom - 1] if freedom <= len(_CRITICAL_T) else 1.96 + 2.65 / freedom
+    margin = critical * math.sqrt(pooled * sum(1 / len(losses) for losses in samples))
+    measured = f"they differ by {gap:.4f}, with a 95% margin of {margin:.4f}"
+    if gap > margin:
+        return f"The best beats the second: {measured}."
+    return f"The best two cannot be told apart: {measured}."

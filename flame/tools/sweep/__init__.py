@@ -1,0 +1,1 @@
+"""`flame sweep`: a run for each combination of settings and each seed."""

@@ -1,0 +1,69 @@
+"""One rank of `flame validate`: the held-out loss of a step, with no training."""
+
+import json
+import os
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from flame.checkpoint.checkpointer import Checkpointer
+from flame.checkpoint.manifest import read_state
+from flame.config.keys import KEYS
+from flame.config.loading import load_config
+from flame.config.schema import JobConfig
+from flame.config.validation import SOURCE_KEYS
+from flame.engine.build import build_task, build_trainer, share_tokenizer
+from flame.engine.state import changed_settings, require_same_shape
+from flame.engine.trainer import Progress
+from flame.engine.validation import Validator
+from flame.engine.world import World
+from flame.errors import UserError
+from flame.log import log_ranks, run_command
+from flame.metrics.report import ValidationReport
+from flame.task_definition import definition_of
+
+
+def validate(config: JobConfig) -> tuple[ValidationReport, int]:
+    """Of the step in checkpoint.initial_load_path, and this process's rank."""
+    world = World(config.comm)
+    job = without_training_data(config)
+    share_tokenizer(job, world)
+    task = world.together(lambda: build_task(job))
+    checkpointer = Checkpointer(job.checkpoint, Path(os.devnull), world.host)
+    start = checkpointer.find_start()
+    assert start is not None
+    state = world.from_first(lambda: read_state(start.path)) or {}
+    require_same_shape(replace(start, state=state), task)
+    if changes := [c for c in changed_settings(state, job, task) if c.startswith("the model's")]:
+        raise UserError(
+            f"Since step {state['step']} was trained, {'; '.join(changes)}. Restore model.config."
+        )
+    task.restore(state.get("task", {}))
+    trainer = build_trainer(job, world, task, (checkpointer, start))
+    with closing(trainer.dataloader):
+        commits = state.get("validation_commits", {})
+        progress = Progress(state["step"], state["tokens"], validation_commits=commits)
+        as_trained = replace(
+            trainer, config=config, progress=progress, global_rows=state["global_rows"]
+        )
+        return Validator(as_trained).score(), world.rank
+
+
+def without_training_data(config: JobConfig) -> JobConfig:
+    if "mock_data" not in definition_of(config.job.task).features:
+        return config
+    keys: Any = {key: KEYS[f"training.{key}"].default for key in (*SOURCE_KEYS, "transforms")}
+    return config.with_section(replace(config.training, **keys | {"dataset": ("mock",)}))
+
+
+def main(argv: list[str]) -> int:
+    report, rank = validate(load_config(argv))
+    if rank == min(log_ranks()):
+        print(json.dumps(report.values()), flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main, sys.argv[1:]))
