@@ -26,8 +26,8 @@ seeded = settings(
 TEXT = st.text(" \t\n\"'\\,=#$[]{}-.0aZ\u00e9\u4e2d", min_size=1, max_size=8).map("x{}".format)
 FREE_KEYS = sorted(
     KEYS.keys()
-    - {second for _, second in RIVALS}
-    - {"job.config_file", "model.converters", "model.pretrained", "job.plugins"}
+    - {name for _, *others in RIVALS for name in others}
+    - {"job.config_file", "model.converters", "model.pretrained", "job.plugins", "job.extends"}
 )
 
 
@@ -49,6 +49,8 @@ def values_of(key, kind):
         return st.sampled_from(["900", "01:30:00"])
     if key.name == "slurm.gpus_per_node":
         return st.sampled_from([8, "h100:8"])
+    if key.name == "training.chat_template":
+        return TEXT.map("{{ eos_token }}".__add__)
     if key.name == "validation.steps":
         return st.sampled_from([-1, 3])
     if kind is Any:

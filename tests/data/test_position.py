@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from flame.data.stream.loader import Share
 from flame.data.stream.packed import merge_states
 from flame.data.tokenizers.tokenizer import ByteTokenizer
 from flame.errors import FlameError, UserError
@@ -41,10 +42,27 @@ def test_the_global_batch_may_become_a_multiple_or_divisor(folder, either_path, 
     assert seen == rows_of(config, 15)[: len(seen)]
 
 
-def test_another_global_batch_is_refused(folder):
-    _, state = run(config_for(folder), 1)
-    with pytest.raises(UserError, match="multiple or a divisor of 4, not 6"):
-        run(config_for(folder), 1, rows=6, state=state)
+@pytest.mark.parametrize("workers", [0, 3])
+def test_any_other_global_batch_takes_each_lanes_rows_in_turn(folder, either_path, workers):
+    config, by_replicas = config_for(folder, num_workers=workers), {}
+    for replicas in (1, 2, 5):
+        seen, state = [], None
+        for rows, steps in [(4, 1), (6, 4), (3, 4), (7, 4), (8, 1)]:
+            batches, state = run(config, steps, rows, replicas, state)
+            seen += flat(batches)
+        by_replicas[replicas] = seen
+    assert by_replicas[1] == by_replicas[2] == by_replicas[5]
+    assert sorted(by_replicas[1]) == sorted(rows_of(config, 19))
+
+
+@pytest.mark.parametrize(("lanes", "rows"), [(256, 384), (1000, 1024), (768, 512), (4, 6)])
+def test_under_any_global_batch_a_replica_keeps_to_its_own_lanes(lanes, rows):
+    for replica in range(4):
+        share = Share(rows, lanes, replica, 4)
+        own = share.own_lanes()
+        assert len(own) <= lanes / 4 + 3
+        for done in range(0, 40 * rows, rows):
+            assert set(share.slots) <= {at for lane in own for at in share.places(lane, done)}
 
 
 def test_a_new_length_goes_on_from_the_same_token(folder, either_path):

@@ -109,6 +109,14 @@ def test_which_ends_lead_to_a_requeue_and_how_often(render, start, run, task, re
     assert [path.name for path in run.iterdir()] == ["logs"]
 
 
+def test_a_job_that_cannot_fit_its_gpus_gets_a_warning(render, caplog):
+    large = ["--model.config", ROOT / "configs/llama_8B.json", "--slurm.gpus_per_node"]
+    render(*large, "h100:8")
+    assert "will not fit" not in caplog.text
+    render(*large, "h100:1")
+    assert re.search(r"needs about 1\d\d GiB on a GPU, so it will not fit in 80 GiB", caplog.text)
+
+
 @pytest.fixture(scope="module")
 def slurm():
     if os.geteuid() != 0 or not shutil.which("slurmctld"):
@@ -183,6 +191,24 @@ def test_a_job_is_signalled_saves_requeues_and_equals_an_unbroken_run(
     assert not (tmp_path / "ran").exists()
     stored = [*(run / "logs").iterdir(), *(run / "snapshot").glob("*/*.*")]
     assert not [path for path in stored if b"secret-word" in path.read_bytes()]
+
+
+@pytest.mark.slurm
+@pytest.mark.slow
+def test_a_sweep_submits_each_run_once_and_ranks_them_later(slurm, start, job, run):
+    def sweep():
+        words = [sys.executable, "-m", "flame", "sweep", *job, "--job.dump_folder", run.name]
+        words += ["--validation.dataset=mock", "--validation.steps=1", "--training.steps=2"]
+        words += ["--slurm", "--slurm.extra=--hold", "--vary", "optimizer.lr=0,1e-2"]
+        return start(*words, SLURM_CONF=slurm.config, OMP_NUM_THREADS=1).expect(0)
+
+    jobs = re.findall(r"Submitted batch job (\d+)", sweep())
+    assert len(jobs) == 2 and "Submitted" not in sweep()
+    slurm("scontrol", "release", ",".join(jobs))
+    for submitted in jobs:
+        slurm.wait_for_end(submitted)
+    ranking = sweep()
+    assert "Submitted" not in ranking and re.search(r"\n1 +optimizer.lr=1e-2 +\d", ranking)
 
 
 def launchers_of(run):

@@ -50,7 +50,7 @@ def report(step, **changes):
 def recorder(run, first_step=1, last_step=10, log_freq=4, peers=None):
     steps = {"first_step": first_step, "last_step": last_step}
     config = MetricsConfig(log_freq=log_freq)
-    return Recorder(config, run, **steps, device=CPU, peers=peers or Peers())
+    return Recorder(config, run, **steps, device=CPU, peers=peers or Peers(), about_start={})
 
 
 def world_peers():

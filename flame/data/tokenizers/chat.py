@@ -67,7 +67,7 @@ class ChatTemplate:
             backend.model.dropout = None
         added = backend.get_added_tokens_decoder().items()
         self._specials = {id_: token.content for id_, token in added if token.special}
-        self._unknown = library.unk_token_id if library.unk_token_id != tokenizer.eos_id else None
+        self._unknown = library.unk_token_id
         self._special = _any_of(list(self._specials.values()))
         self._form = self._probe()
         self._reserved = _any_of([*self._specials.values(), self._form.header])
@@ -160,11 +160,13 @@ class ChatTemplate:
         encoding = self._backend.encode(text, add_special_tokens=False)
         ids, offsets = encoding.ids, encoding.offsets
         for at in reversed(range(len(ids))):
-            if (special := self._specials.get(ids[at])) and ids[at] != self._unknown:
-                start, end = offsets[at]
-                if special not in escaped[start:end]:
-                    ids[at : at + 1] = plain = list(self._tokenizer.encode([text[start:end]])[0])
-                    offsets[at : at + 1] = [(start, end)] * len(plain)
+            special, (start, end) = self._specials.get(ids[at]), offsets[at]
+            if special is None or special in escaped[start:end]:
+                continue
+            # The unknown token also stands for letters that the tokenizer lacks.
+            if ids[at] != self._unknown or special in text[start:end]:
+                ids[at : at + 1] = plain = list(self._tokenizer.encode([text[start:end]])[0])
+                offsets[at : at + 1] = [(start, end)] * len(plain)
         return np.array(ids, dtype=np.int32), np.array(offsets).reshape(-1, 2)
 
     def _find_turns(self, text: str) -> list[Turn]:
@@ -209,7 +211,7 @@ class ChatTemplate:
             )
         last_end = next(iter(self._special.findall(last)), end)
         return _Form(
-            header if header.strip() else opening, end, last_end, next(iter(openers), None)
+            header if header.strip() else opening.strip(), end, last_end, next(iter(openers), None)
         )
 
 

@@ -12,7 +12,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from flame.metrics.progress import short_count
 from flame.run_folder import PICTURE_MARK
@@ -171,6 +171,10 @@ def _layers(figure: Figure, panels: list[Axes], history: History, label: str) ->
             x, y = history.tokens_at(lines["step"])[values > 0], values[values > 0]
             axes.plot(x, y, color=colours(index), linewidth=1, marker="." * (len(y) < 3))
         axes.set_yscale("log")
+        low, high = axes.get_ylim()
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+        axes.yaxis.set_major_formatter(FuncFormatter(tick))
+        axes.yaxis.set_minor_formatter(NullFormatter())
     bar = figure.colorbar(ScalarMappable(Normalize(0, len(names)), colours), ax=panels[-1])
     shown = np.unique(np.linspace(0, len(names) - 1, MOST_LAYER_NAMES).round().astype(int))
     bar.set_ticks(

@@ -1,0 +1,125 @@
+"""`flame sweep`, and the ranking that it shares with `flame report`."""
+
+import csv
+import json
+from types import SimpleNamespace
+
+import pytest
+from matplotlib.image import imread
+
+from flame.cli import report, sweep
+from flame.errors import EXIT_STOPPED, FlameError, UserError
+from flame.tools.results.ranking import verdict
+from tests.support.jobs import read_metrics, run_tiny, tiny_job
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The runs that the sweep starts, here on forked ranks, which start faster."""
+    folders = []
+
+    def launch(config, module, argv, **options):
+        folders.append(config.job.dump_folder.rpartition("/")[2])
+        status = run_tiny(argv)
+        return status.exit_status if isinstance(status, FlameError) else status
+
+    monkeypatch.setattr(sweep, "launch", launch)
+    monkeypatch.setattr(sweep, "setup_logging", lambda **options: None)
+    return folders
+
+
+def job(folder, **settings):
+    sizes = {"training__steps": 4, "training__global_batch_size": 4, "validation__steps": 1}
+    return tiny_job(folder, **sizes | {"validation__dataset": folder / "text.jsonl"} | settings)
+
+
+def table(folder):
+    with open(folder / "run/sweep.csv", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_it_ranks_goes_past_a_divergence_and_skips_what_is_done(tmp_path, started, capsys):
+    argv = [*job(tmp_path), "--seeds=2", "--vary"]
+    assert sweep.main([*argv, "optimizer.lr=1e30,1e-5,1e-2"]) == 0
+    rows, run = table(tmp_path), tmp_path / "run"
+    assert [(r["optimizer.lr"], r["seeds"], r["diverged"]) for r in rows] == [
+        ("1e-2", "2", "0"),
+        ("1e-5", "2", "0"),
+        ("1e30", "0", "2"),
+    ]
+    a, b = (
+        read_metrics(run / f"optimizer.lr=1e-2_seed={seed}")[-1]["val_loss"] for seed in (42, 43)
+    )
+    assert float(rows[0]["val_loss"]) == pytest.approx((a + b) / 2)
+    assert float(rows[0]["standard_error"]) == pytest.approx(abs(a - b) / 2) and a != b
+    assert (rows[0]["parameters"], float(rows[0]["tokens"])) == ("156352", 4 * 4 * 48)
+    assert 0.8 < float(rows[0]["flops"]) / (6 * 156352 * 768) < 1.2
+    assert "The best beats the second" in capsys.readouterr().out
+    assert imread(run / "sweep.png").std() > 0.05
+
+    del started[:]
+    assert sweep.main([*argv, "optimizer.lr=1e30,1e-2,1.01e-2"]) == 0
+    assert started == [f"optimizer.lr=1.01e-2_seed={seed}" for seed in (42, 43)]
+    assert "The best two cannot be told apart" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"was run with other values of training\.seq_len"):
+        sweep.main([*argv, "optimizer.lr=1e-2", "--training.seq_len=32"])
+
+    assert (
+        report.main(
+            [*map(str, sorted(run.glob("optimizer.lr=1e-*"))), f"--output={tmp_path}/a.png"]
+        )
+        == 0
+    )
+    first = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("1 "))
+    assert f"{(a + b) / 2:.4f} +/- {abs(a - b) / 2:.4f}  2" in first and "156,352" in first
+
+
+def test_a_stopped_run_stops_the_sweep_and_values_stay_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(sweep, "launch", lambda *args, **options: EXIT_STOPPED)
+    monkeypatch.setattr(sweep, "setup_logging", lambda **options: None)
+    varied = ["--vary", "job.description==1+1,../$(x)", "training.data_probs=[1],[2]"]
+    assert sweep.main([*job(tmp_path), *varied]) == EXIT_STOPPED
+    assert len(list((tmp_path / "run").glob("*/.sweep.json"))) == 1
+    assert [(row["job.description"], row["training.data_probs"]) for row in table(tmp_path)] == [
+        (text, probs) for text in ("'=1+1", "../$(x)") for probs in ("[1]", "[2]")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--vary=optimizer.lr"], "write it as KEY=A,B"),
+        (["--vary=optimizer.lrr=1,2"], "Did you mean optimizer.lr"),
+        (["--vary=optimizer.lr=1,fast"], "must be a number"),
+        (["--vary=training.seed=1,2"], "Use --seeds"),
+        (["--vary=training.dataset=builtin,gone.txt"], "With training.dataset=gone.txt: "),
+        (["--seeds=1000000"], "the limit is 1,000"),
+        (["--validation.dataset="], "Set validation.dataset"),
+    ],
+)
+def test_a_mistake_in_any_run_is_refused_before_the_first(tmp_path, started, flags, words):
+    with pytest.raises(UserError, match=words):
+        sweep.main([*job(tmp_path), *flags])
+    assert started == []
+
+
+@pytest.mark.parametrize(("seeds", "critical"), [(2, 4.303), (3, 2.776), (7, 2.179), (16, 2.042)])
+def test_the_margin_is_students(seeds, critical):
+    """The critical values are a printed table's."""
+    losses = [float(n) for n in range(seeds)]
+    margin = critical * (2 * (seeds + 1) / 12) ** 0.5
+    for gap, words in ((0.99 * margin, "cannot be told apart"), (1.01 * margin, "beats")):
+        shifted = [[loss + shift for loss in losses] for shift in (0, gap)]
+        assert words in verdict([SimpleNamespace(losses=s, mean=0, diverged=0) for s in shifted])
+
+
+def test_eval_scores_are_in_the_report(tmp_path, capsys):
+    assert run_tiny(job(tmp_path)) == 0
+    (tmp_path / "run/eval").mkdir()
+    for step, score in ((2, 0.25), (4, 0.5)):
+        results = {
+            "results": {"piqa": {"alias": "piqa", "acc,none": score, "acc_stderr,none": 0.1}}
+        }
+        (tmp_path / f"run/eval/step-{step}.piqa.5-shot.json").write_text(json.dumps(results))
+    assert report.main([str(tmp_path / "run")]) == 0
+    assert "0.5000 on piqa acc 5-shot, at step 4" in capsys.readouterr().out
