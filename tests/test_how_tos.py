@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.data.corpus import documents, write
+from tests.support.chat import turns, write_records
 from tests.support.jobs import read_metrics
 from tests.test_manual import ROOT, blocks
 
@@ -20,7 +21,7 @@ SCALED = {"NGPU=8": "NGPU=2", "stop_at_step 100": "stop_at_step 1", "at_step 200
 # Only what computes is shrunk: a plan and a SLURM script are of the real job.
 FLAME = """flame() {
   case $1 in
-    train | verify | data) "$PYTHON" -m flame "$@" $SMALL ;;
+    train | verify | data | sweep) "$PYTHON" -m flame "$@" $SMALL ;;
     *) "$PYTHON" -m flame "$@" ;;
   esac
 }
@@ -31,7 +32,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def follow(tmp_path):
-    def follow(page, more_flags=""):
+    def follow(page, more_flags="", small=f"{STEPS} {ROWS}"):
         page = ROOT / "docs" / page
         names = re.findall(r"Save this as `(.*?)`", page.read_text())
         for name, recipe in zip(names, blocks(page, "toml"), strict=True):
@@ -42,7 +43,7 @@ def follow(tmp_path):
         done = subprocess.run(
             ["bash", "-ec", FLAME + script],
             cwd=tmp_path,
-            env=os.environ | {"PYTHON": sys.executable, "SMALL": f"{STEPS} {ROWS} {more_flags}"},
+            env=os.environ | {"PYTHON": sys.executable, "SMALL": f"{small} {more_flags}"},
             capture_output=True,
             text=True,
         )
@@ -83,3 +84,26 @@ def test_scaling_up(follow, tmp_path):
 def test_extending(follow, tmp_path):
     follow("extending.md")
     assert [len(losses(run)) for run in (tmp_path / "exp").iterdir()] == [3, 3, 3]
+
+
+@pytest.mark.exhaustive
+def test_stages_and_a_branch(follow, tmp_path):
+    output = follow("how-to/stages.md", small="--validation.steps=1")
+    assert max(losses(tmp_path / "exp/life")) == 35 and max(losses(tmp_path / "exp/cooldown")) == 25
+    assert "exp/life at step 20" in output and json.loads(output.splitlines()[-1])["step"] == 20
+    assert (tmp_path / "models/mean/model.safetensors").exists()
+
+
+@pytest.mark.exhaustive
+def test_chat_tuning(follow, tmp_path):
+    write_records(
+        tmp_path / "chats.jsonl", [{"messages": turns("Hi", "Hello.", system="Be kind.")}]
+    )
+    follow("how-to/chat.md", "--training.steps=1")
+    assert losses(tmp_path / "exp/tuned")[1] < 5
+
+
+@pytest.mark.exhaustive
+def test_a_sweep(follow, tmp_path):
+    assert "The best" in follow("how-to/sweep.md")
+    assert len((tmp_path / "exp/rates/sweep.csv").read_text().splitlines()) == 3

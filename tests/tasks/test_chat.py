@@ -1,9 +1,11 @@
 """Chat tuning against plain transformers, from the first loss to the exported model's answer."""
 
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
+import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, pipeline
 
 from flame.cli import generate
@@ -45,7 +47,7 @@ def test_a_hub_models_first_loss_is_that_of_transformers(tmp_path, axis):
     def ids_of(messages, **options):
         return tokenizer.apply_chat_template(messages, return_dict=False, **options)
 
-    model, total, count = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float64), 0, 0
+    model, outputs = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32), []
     for talk in talks:
         ids = torch.tensor([ids_of(talk)])
         labels = torch.full_like(ids, -100)
@@ -57,10 +59,14 @@ def test_a_hub_models_first_loss_is_that_of_transformers(tmp_path, axis):
             )
             labels[0, own] = ids[0, own]
         with torch.no_grad():
-            total += model(ids, labels=labels).loss.item() * (labels >= 0).sum().item()
-        count += (labels >= 0).sum().item()
+            output, targets = model(ids, labels=labels), labels[0, 1:]
+        exact = F.cross_entropy(output.logits[0, :-1].double(), targets).item()
+        outputs.append((output.loss.item(), exact, (targets >= 0).sum().item()))
+    own_losses, exact_losses, counts = zip(*outputs, strict=True)
     assert tokens == sum(len(ids_of(talk)) for talk in talks)
-    assert loss == pytest.approx(total / count, abs=1e-5)
+    assert loss == pytest.approx(fmean(own_losses, counts), rel=1e-5)
+    # torch's float32 cross-entropy is itself 1e-5 too low on this many ids.
+    assert loss == pytest.approx(fmean(exact_losses, counts), abs=1e-5)
 
 
 def test_the_export_stops_at_the_end_of_a_turn_that_is_not_eos(tmp_path, capsys):
