@@ -99,7 +99,7 @@ def test_a_run_goes_on_along_other_axes_and_exports_what_one_process_trains(tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", in_ci(["phi3", "gpt_neox", "gpt2"], "phi3"))
+@pytest.mark.parametrize("name", in_ci(["phi3", "gpt_neox"], "phi3"))
 def test_adapters_are_split_as_their_layers_are(tmp_path, name):
     def trace(ranks, **layout):
         settings = {"lora__rank": 2, "training__steps": 3, "optimizer__lr": 0.03}

@@ -60,7 +60,7 @@ def stock_training(model, argv, losses, lr_scales=None):
     groups = [
         {
             "params": [p],
-            "weight_decay": 0.1 * (p.ndim > 1),
+            "weight_decay": 0.1 * (p.ndim > 1 and "norm" not in name),
             "scale": next((s for part, s in (lr_scales or {}).items() if part in name), 1),
         }
         for name, p in model.named_parameters()

@@ -33,7 +33,7 @@ from flame.parallel.sharded import Microstep, ShardedModel
 from flame.plugins import describe
 from flame.tasks.text.derived import Derived
 
-# Rounding is near 1e-6, or 1e-4 where attention is sharp. Wrong splits have been off by 5% or more.
+# Rounding is near 1e-6, or 1e-4 where attention is sharp. Wrong splits have been off by 2% or more.
 TOLERANCE = 1e-3
 # fla's kernels multiply float32 in TF32.
 TRITON_TOLERANCE = 1e-2
