@@ -30,15 +30,14 @@ def check_later_stages(
     logger.info("Checking the later stages.")
     position = Resumed.of(start, recipe.checkpoint).data
     for job in jobs:
-        with naming(stage_of(job, recipe)), _quietly():
-            task = first if job is jobs[0] else world.together(partial(build_task, job))
+        with naming(stage_of(job, recipe)):
+            with _quietly():
+                task = first if job is jobs[0] else world.together(partial(build_task, job))
             task.prepare(world)
-            position = world.patiently(partial(_open_data, job, task, position, world.rank))
-            if task is not first:
-                _require_same_weights(first, task)
-                mesh = world.mesh(resolve_layout(job.parallelism, world.size))
-                task.prove(world, mesh)
-                world.together(partial(task.assemble, mesh))
+            with _quietly():
+                position = world.patiently(partial(_open_data, job, task, position, world.rank))
+                if task is not first:
+                    _check_model(job, first, task, world)
 
 
 def _open_data(job: JobConfig, task: Task, position: Position, rank: int) -> Position:
@@ -53,13 +52,16 @@ def _open_data(job: JobConfig, task: Task, position: Position, rank: int) -> Pos
         return stream.state()
 
 
-def _require_same_weights(first: Task, later: Task) -> None:
+def _check_model(job: JobConfig, first: Task, later: Task, world: World) -> None:
     before, after = (t.shape() | {"parameters": t.parameter_count()} for t in (first, later))
     if changed := [f"{n} from {before[n]} to {after[n]}" for n in before if before[n] != after[n]]:
         raise UserError(
             f"It changes the model's {', '.join(changed)}, and the weights cannot change during a "
             "run. Set that outside the stages."
         )
+    mesh = world.mesh(resolve_layout(job.parallelism, world.size))
+    later.prove(world, mesh)
+    world.together(partial(later.assemble, mesh))
 
 
 @contextmanager

@@ -99,9 +99,9 @@ def test_the_forms_of_a_conversation(tmp_path, record, keys, trained):
     assert found == [f"{text}<|endoftext|>" for text in trained]
 
 
-def test_a_record_with_text_is_still_read_as_text(tmp_path):
+def test_a_record_with_text_is_still_read_as_text(tmp_path, caplog):
     ids, _ = read_one(tmp_path, BYTES, {"text": "x", "messages": turns("a", "b")})
-    assert set(ids) == {ord("x"), BYTES.eos_id}
+    assert set(ids) == {ord("x"), BYTES.eos_id} and "both text and messages" in caplog.text
 
 
 @pytest.mark.parametrize(

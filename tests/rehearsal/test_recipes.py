@@ -40,7 +40,7 @@ RECIPES = {
     "configs/vision_8B_s3.toml": (32, 64, vision),
     "configs/wan_lora.toml": (1, None, video),
 }
-SMALL = {f"configs/quickstart_{name}.toml" for name in ("video", "vision", "moe")}
+SMALL = {f"configs/quickstart_{name}.toml" for name in ("video", "vision", "moe", "chat")}
 MIXTURE = "configs/moe_30B.toml"
 
 

@@ -1,8 +1,10 @@
 """Records that are conversations: `messages`, or `prompt` with `completion`."""
 
 import json
+import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,6 +18,8 @@ from flame.data.tokenizers.chat import ChatTemplate, Message, Rejected
 
 MESSAGES, PROMPT, COMPLETION, TOOLS = "messages", "prompt", "completion", "tools"
 ROLES = ("system", "developer", "user", "assistant", "tool")
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +64,11 @@ class ChatDecoder(RecordDecoder):
         return super().document(fields, bad)
 
     def _chat_fields(self, names: Collection[str]) -> list[str]:
-        if self.field or "text" in names or self.text_field(names):
+        if self.field:
+            return []
+        if text := "text" if "text" in names else self.text_field(names):
+            if MESSAGES in names:
+                _warn_once(text)
             return []
         if messages := find_name(names, (MESSAGES,)):
             return [messages]
@@ -85,6 +93,15 @@ class ChatDecoder(RecordDecoder):
             return Conversation(with_mask(*self.template().encode(context + answer, tools, turns)))
         except Rejected as error:
             raise Malformed(str(error)) from None
+
+
+@cache
+def _warn_once(field: str) -> None:
+    logger.warning(
+        "Records have both %s and messages, and the former is read. For conversations, set "
+        "training.text_field to messages.",
+        field,
+    )
 
 
 def _is_messages(value: Any) -> bool:

@@ -15,7 +15,7 @@ DOCUMENT_CHARACTERS = 3000
 SPLITS = ("train", "validation")
 # One file in this many is held out, whole: a file's parts are too alike to be split.
 HELD_OUT_ONE_IN = 20
-_DOCUMENTED = re.compile(r'def ([a-z]\w+)\(.*\):\n +"""([A-Z][^\n"]{10,70}\.)(?:\n|""")')
+_DOCUMENTED = re.compile(r'def ([a-z]\w+)\(.*\):\n +"""([A-Z][^\n"]{10,43}\.)(?:\n|""")')
 # Tests, tables of characters, installed packages, and parts that only some builds have.
 _LEFT_OUT = {
     *("test", "tests", "encodings", "site-packages", "dist-packages", "pydoc_data", "ensurepip"),
@@ -40,7 +40,7 @@ def builtin_documents(split: str = "train") -> list[str]:
 
 @SOURCES.register("builtin-chat")
 def builtin_conversations(split: str) -> list[dict[str, Any]]:
-    """A question about each documented function, which its docstring's first line answers."""
+    """A question about each function whose docstring's first line is a short answer to it."""
     if split not in SPLITS:
         raise UserError("Write builtin-chat:train or builtin-chat:validation.")
     return [

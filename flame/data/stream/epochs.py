@@ -32,10 +32,11 @@ def epoch_tokens(config: DataConfig, tokenizer: Tokenizer) -> int:
 
 
 def _count(spec: SourceSpec, source: Source, packing: Packing) -> int:
-    if spec.kind == "mock" or source.identity.total_bytes > LARGEST_COUNTED_GIB << 30:
+    is_sized = spec.kind != "mock" and all(size is not None for _, size, _ in source.identity.files)
+    if not is_sized or source.identity.total_bytes > LARGEST_COUNTED_GIB << 30:
         raise UserError(
-            f"For training.epochs its tokens have to be counted, which is done only up to "
-            f"{LARGEST_COUNTED_GIB} GiB. Use training.tokens, or the shards of flame data tokenize."
+            f"For training.epochs its tokens have to be counted, which is done only for a known "
+            f"size of up to {LARGEST_COUNTED_GIB} GiB. Use training.tokens, or flame data tokenize."
         )
     chunks = (tokenise(packing.tokenizer, chunk) for chunk in in_chunks(source))
     rows = pack_once((each for chunk in chunks for each in chunk), packing.place, packing.config)
