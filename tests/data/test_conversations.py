@@ -129,6 +129,11 @@ def test_a_bad_conversation_is_named_with_its_file_and_line(tmp_path, style, tal
         run(config_for(path), 1, tokenizer=tokenizer)
 
 
+def test_a_completion_without_its_prompt_is_malformed(tmp_path):
+    with pytest.raises(UserError, match="line 1: prompt is empty"):
+        read_one(tmp_path, BYTES, {"prompt": None, "completion": "b"}, chat_template=PLAIN)
+
+
 @pytest.mark.parametrize(
     ("template", "words"),
     [

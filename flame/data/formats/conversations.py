@@ -81,6 +81,8 @@ class ChatDecoder(RecordDecoder):
             return None
         if names[1:]:
             context, answer = map(_as_turns, values, ("user", "assistant"), names)
+            if not context:
+                raise Malformed(f"{names[0]} is empty")
         else:
             context, answer = [], _messages(_parsed(values[0], names[0]), names[0])
         trained = [False for message in context if message["role"] == "assistant"]
