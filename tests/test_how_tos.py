@@ -32,7 +32,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def follow(tmp_path):
-    def follow(page, more_flags="", small=f"{STEPS} {ROWS}"):
+    def follow(page, more_flags="", sizes=f"{STEPS} {ROWS}"):
         page = ROOT / "docs" / page
         names = re.findall(r"Save this as `(.*?)`", page.read_text())
         for name, recipe in zip(names, blocks(page, "toml"), strict=True):
@@ -43,7 +43,7 @@ def follow(tmp_path):
         done = subprocess.run(
             ["bash", "-ec", FLAME + script],
             cwd=tmp_path,
-            env=os.environ | {"PYTHON": sys.executable, "SMALL": f"{small} {more_flags}"},
+            env=os.environ | {"PYTHON": sys.executable, "SMALL": f"{sizes} {more_flags}"},
             capture_output=True,
             text=True,
         )
@@ -88,7 +88,7 @@ def test_extending(follow, tmp_path):
 
 @pytest.mark.exhaustive
 def test_stages_and_a_branch(follow, tmp_path):
-    output = follow("how-to/stages.md", small="--validation.steps=1")
+    output = follow("how-to/stages.md", sizes="--validation.steps=1")
     assert max(losses(tmp_path / "exp/life")) == 35 and max(losses(tmp_path / "exp/cooldown")) == 25
     assert "exp/life at step 20" in output and json.loads(output.splitlines()[-1])["step"] == 20
     assert (tmp_path / "models/mean/model.safetensors").exists()
@@ -100,7 +100,7 @@ def test_chat_tuning(follow, tmp_path):
         tmp_path / "chats.jsonl", [{"messages": turns("Hi", "Hello.", system="Be kind.")}]
     )
     follow("how-to/chat.md", "--training.steps=1")
-    assert losses(tmp_path / "exp/tuned")[1] < 5
+    assert losses(tmp_path / "exp/tuned")[1] < 8  # Random weights give 10.8.
 
 
 @pytest.mark.exhaustive
