@@ -137,6 +137,7 @@ def test_the_manual_shows_every_command():
 @pytest.mark.parametrize(("text",), cases(lambda page: [(t,) for t in blocks(page, "toml")]))
 def test_a_recipe_in_the_manual_loads(text, tmp_path):
     (tmp_path / "job.toml").write_text(text)
+    (tmp_path / "base.toml").touch()  # For a recipe that extends a reader's own.
     check_consistency(loading.load_config(["--job.config_file", str(tmp_path / "job.toml")]))
 
 

@@ -41,6 +41,8 @@ def defaults_of(model_type: str) -> dict[str, Any]:
 def _default(value: Any) -> Any:
     if isinstance(value, ast.Call):  # A field with a validator.
         value = next((word.value for word in value.keywords if word.arg == "default"), None)
+    if isinstance(value, ast.BinOp) and isinstance(value.op, ast.Mult):
+        return _default(value.left) * _default(value.right)
     return value.value if isinstance(value, ast.Constant) else None
 
 

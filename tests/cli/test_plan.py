@@ -101,7 +101,7 @@ def test_an_axis_that_a_model_cannot_have_is_left_out(plan, caplog):
     caplog.set_level("INFO")
     opt = "--model.overrides.model_type opt --model.overrides.hidden_size 256"
     rows = rows_of(plan(f"{JOB} --gpus 8 --memory 80 --all {opt}"))
-    assert {row["tp"] for row in rows} == {"1"} and "2" in {row["pp"] for row in rows}
+    assert {row["tp"] for row in rows} == {"1"} and "4" in {row["pp"] for row in rows}
     assert "No layout has tensor parallelism: its fc1" in caplog.text
 
 

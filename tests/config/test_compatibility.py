@@ -149,6 +149,7 @@ def test_the_usual_launch_line_loads_and_agrees_with_its_recipe(monkeypatch):
 def test_every_older_key_loads(load):
     config = load(OLDER_RECIPE)
     assert vars(config.parallelism) == {
+        "expert_parallel_degree": 1,
         "data_parallel_shard_degree": 3,
         "data_parallel_replicate_degree": 5,
         "fsdp_reshard_after_forward": "never",

@@ -76,8 +76,11 @@ def test_a_shipped_mixture_has_its_known_size(file, all_and_active):
     assert ((shape.parameters, shape.matrix_parameters), faults) == (all_and_active, {})
 
 
-@pytest.mark.parametrize(("file", "ranks"), [("moe_30B.toml", 16), ("quickstart_moe.toml", 2)])
-def test_a_shipped_mixture_passes_the_checks(file, ranks, tmp_path):
+@pytest.mark.parametrize(
+    ("file", "ranks"),
+    [("moe_30B.toml", 16), ("quickstart_moe.toml", 2), ("quickstart_chat.toml", 2)],
+)
+def test_a_shipped_mixture_or_staged_recipe_passes_the_checks(file, ranks, tmp_path):
     flags = ["--job.config_file", f"configs/{file}", "--job.dump_folder", str(tmp_path)]
     preflight(load_config(flags), ranks)
 

@@ -66,7 +66,7 @@ def notices(job, caplog):
         (f"{PP} 8", 8, "only 4 layers", f"{PP} 4"),
         (f"{PP} 2 --training.batch_size 1", 2, "batch_size to 2", "--training.batch_size 2"),
         (f"{TP} 2", 3, "world size of 3", f"{TP} 1"),
-        (f"{GPT2} {TP} 3", 3, "does not divide the model's .* attention heads", f"{TP} 1"),
+        (f"{GPT2} {TP} 3", 3, "does not divide the model's 4 .*heads", f"{TP} 1"),
         (f"{GPT2} {CP} 5", 5, "must be a multiple of 10", f"{CP} 1"),
         (f"{GPT2} {PP} 6", 6, "has only 4 layers", f"{PP} 1"),
         (

@@ -8,12 +8,15 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoConfig
 
 from flame.checkpoint.folder import complete_steps
 from flame.cli import data, export
 from flame.cli import validate as validate_command
 from flame.config.loading import load_config
+from flame.dtensors import local
+from flame.engine import run as engine
 from flame.errors import EXIT_STOPPED, UserError
 from flame.export.run import export_run
 from flame.tools.results.history import read_history, with_ancestors
@@ -63,7 +66,7 @@ def staged_job(folder, run="run", **settings):
         "job__dump_folder": folder / run,
     }
     argv = tiny_job(folder, job__config_file=folder / "staged.toml", **base | settings)
-    pairs = [{"prompt": "a" * (n % 7), "completion": "b" * (1 + n % 5)} for n in range(1, 30)]
+    pairs = [{"prompt": "a" * (1 + n % 7), "completion": "b" * (1 + n % 5)} for n in range(1, 30)]
     write_records(folder / "chat.jsonl", pairs)
     (folder / "staged.toml").write_text(STAGES.format(folder=folder, template=PLAIN))
     return argv
@@ -140,6 +143,56 @@ def test_a_later_stages_data_is_checked_before_the_first_step(tmp_path, flag, wo
     error = run_tiny([*staged_job(tmp_path), flag])
     assert isinstance(error, UserError) and re.search(rf"stage 3 \(chat\): .*{words}", str(error))
     assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def _tensors_alive_at_each_stage(argv):
+    build, earlier, alive = engine.build_trainer, [], []
+
+    def watched(*args):
+        alive.append(sum(not storage.expired() for storage in earlier))
+        trainer = build(*args)
+        tensors = [*trainer.model.tensors().values(), *trainer.optimizer.tensors().values()]
+        earlier.extend(StorageWeakRef(local(tensor).untyped_storage()) for tensor in tensors)
+        return trainer
+
+    engine.build_trainer = watched
+    assert engine.run_job(load_config(argv), lambda: False) == 0
+    return alive
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [
+        (1, {"checkpoint__async_mode": "async", "lora__rank": 2}),
+        pytest.param(2, {"optimizer__name": "Muon"}, marks=pytest.mark.slow),
+        exhaustive(
+            4,
+            {"parallelism__pipeline_parallel_degree": 2, "parallelism__tensor_parallel_degree": 2},
+        ),
+        exhaustive(2, {"training__compile": True, "training__compile_backend": "aot_eager"}),
+        exhaustive(
+            2,
+            {
+                "model__overrides__model_type": "qwen3_moe",
+                "model__overrides__num_experts": 8,
+                "model__overrides__moe_intermediate_size": 16,
+                "parallelism__expert_parallel_degree": 2,
+            },
+        ),
+    ],
+)
+def test_a_stage_frees_its_memory_before_the_next_is_built(tmp_path, ranks, settings):
+    argv = staged_job(tmp_path, **settings)
+    assert (
+        run_ranks(ranks, _tensors_alive_at_each_stage, argv, init_group=False) == [[0] * 3] * ranks
+    )
+
+
+@pytest.mark.slow
+def test_stages_go_through_an_object_store(unbroken, s3):
+    store = {"checkpoint__folder": "s3://corpus/staged", "checkpoint__async_mode": "async"}
+    assert run_tiny(staged_job(unbroken.parent, "stored", **store)) == 0
+    assert curve(unbroken.parent / "stored") == curve(unbroken)
 
 
 def shown(capsys, argv, first, last):

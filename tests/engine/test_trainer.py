@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flame.dtensors import local
-from flame.errors import FlameError, UserError
+from flame.errors import Diverged, UserError
 from tests.support.jobs import exported_weights, make_trainer, read_metrics, run_tiny, tiny_job
 from tests.support.ranks import run_ranks
 
@@ -50,7 +50,7 @@ def test_a_nan_on_one_rank_is_skipped_on_all_with_the_optimizer_untouched(tmp_pa
 
 def test_a_run_that_diverges_fails_and_exports_nothing(tmp_path):
     error = run_tiny(tiny_job(tmp_path, optimizer__lr=1e30, checkpoint__interval=1))
-    assert type(error) is FlameError
+    assert type(error) is Diverged and error.exit_status == 1
     assert "is not finite" in str(error)
     assert not exported_weights(tmp_path / "run")
     last = read_metrics(tmp_path / "run")[-1]["step"]

@@ -32,7 +32,7 @@ def test_a_gpu_passes_its_checks(dtype, caplog):
 
 def test_a_wrong_kernel_is_replaced_under_auto_and_refused_by_name(monkeypatch, caplog):
     right = attention.document_attention
-    monkeypatch.setattr(attention, "document_attention", lambda *a: right(*a[:5], 0, a[6]))
+    monkeypatch.setattr(attention, "document_attention", lambda *a: right(*a[:6], 0, *a[7:]))
     assert select("auto") == {None: "sdpa", 8: "eager", 64: "sdpa"}
     assert "by-document attention kernel fails its check: it is off by" in caplog.text
     with pytest.raises(UserError, match="sdpa fails its check"):

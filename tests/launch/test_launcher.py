@@ -108,7 +108,8 @@ def test_torchrun_passes_on_a_signal_that_it_is_told_to_handle(start, run):
     command = start(*torchrun, "--job.dump_folder", run, PLAYS=plays, FLAME_RESTART_COUNT=0)
     command.wait_until(lambda: len(began(run)) == 2)
     command.process.send_signal(signal.SIGUSR1)
-    assert "Stopping after this step: received SIGUSR1" in command.expect(1)
+    command.expect(1)
+    assert (run / "stopping").exists()  # Only a rank that has seen its stop flag makes it.
 
 
 def test_ctrl_c_saves_even_though_it_ends_the_reader_of_the_output(start, run):

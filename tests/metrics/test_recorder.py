@@ -87,6 +87,7 @@ def test_a_line_holds_the_contracts_values_at_full_precision(tmp_path, monkeypat
         "grad_norm": 2.5,
         "lr": 1e-3 / 7,
         "tokens": 400,
+        "flops": None,
         "tokens_per_s": 50.0,
         "mfu": 0.25,
         "data_hash": "0123abcd",

@@ -144,7 +144,7 @@ def test_rope_and_recurrence_take_any_length(name):
 @pytest.mark.parametrize(
     ("fields", "warns"),
     [
-        (DEEPSEEK, True),
+        (DEEPSEEK, False),
         (STOCK["mixtral"] | {"router_aux_loss_coef": 0.0}, True),
         (STOCK["mixtral"], False),
         (STOCK["olmo2"], False),
