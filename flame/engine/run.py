@@ -77,16 +77,16 @@ def run_job(
         jobs = plan_run(config, world.size, state, partial(_count_epoch, world))
         log_notices(config, world.size, jobs)
         run = _Run(in_steps(config, jobs), world, saver, stop)
-        first, *later = jobs_after(Resumed.steps_done(start, config.checkpoint), jobs)
-        status = run.stage(first, start, later)
-        for job in later:
-            if status != NEXT_STAGE:
-                break
+        job, *later = jobs_after(Resumed.steps_done(start, config.checkpoint), jobs)
+        status = run.stage(job, start, later)
+        # These described the checkpoint that the user resumed from.
+        once: Any = {"load_step": -1, "exclude_from_loading": ()}
+        jobs = [job.with_section(replace(job.checkpoint, **once)) for job in jobs]
+        while status == NEXT_STAGE:
             _release_memory()
-            # These describe the checkpoint that the user resumed from.
-            checkpoint = replace(job.checkpoint, load_step=-1, exclude_from_loading=())
-            saver.begin_stage(job := job.with_section(checkpoint))
-            status = run.stage(job, saver.checkpointer.find_start(), None)
+            saver.begin_stage(jobs[-1])
+            start = saver.checkpointer.find_start()  # An earlier one, if the last is damaged.
+            status = run.stage(jobs_after(start.step if start else 0, jobs)[0], start, None)
         return status
 
 
