@@ -68,6 +68,7 @@ def test_the_first_run(follow, tmp_path):
     assert (tmp_path / "exp/first/report.png").exists() and "The history of" in output
 
 
+@pytest.mark.exhaustive
 def test_continuing_a_model(follow, tmp_path):
     follow("how-to/continue-a-model.md", "--training.steps=1")
     whole, adapted = losses(tmp_path / "exp/continued"), losses(tmp_path / "exp/lora")
@@ -81,6 +82,7 @@ def test_scaling_up(follow, tmp_path):
     assert "#SBATCH --nodes=4" in script and 'dump_folder = "exp/big"' in script
 
 
+@pytest.mark.exhaustive
 def test_extending(follow, tmp_path):
     follow("extending.md")
     assert [len(losses(run)) for run in (tmp_path / "exp").iterdir()] == [3, 3, 3]

@@ -26,9 +26,9 @@ def unexpected(found):
 @pytest.mark.parametrize(
     ("name", "ranks", "settings"),
     [
-        ("gemma2", 4, PACKED | TENSOR | CONTEXT),
+        exhaustive("gemma2", 4, PACKED | TENSOR | CONTEXT),
         ("qwen3_moe", 1, {}),
-        exhaustive("phi3", 4, TENSOR | PIPELINE | TRACED),
+        ("phi3", 4, TENSOR | PIPELINE | TRACED),
         exhaustive("gpt_oss", 1, PACKED),
         exhaustive("qwen3_moe", 1, {"training__compile": True}),
     ],

@@ -90,6 +90,7 @@ def test_a_recipe_fits_an_h100_and_never_stalls_it(tmp_path, rehearse, recipe, r
     assert 5 < found.last["peak_gib"] <= found.last["reserved_gib"] < ROOM_GIB
 
 
+@pytest.mark.exhaustive
 def test_the_mixture_fits_an_h100_as_planned_with_one_wait_a_layer(tmp_path, rehearse):
     argv = flags(
         job__config_file=ROOT / MIXTURE,
