@@ -8,6 +8,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -63,11 +64,9 @@ def show(argv: list[str]) -> int:
     last = first if arguments.last is None else arguments.last
     if not 1 <= first <= last:
         raise UserError(f"--from {first} --to {last}: steps count from 1, and --to is the later.")
-    config = with_first_tokenizer(config)
-    tokenizer = definition_of(config.job.task).open_rows(config)[0]
     writer = OriginWriter(Retrier(config.training.data_retries, config.training.data_retry_seconds))
     try:
-        for step, batch, origins in replay(config, first, last):
+        for step, batch, origins, tokenizer in replay(with_first_tokenizer(config), first, last):
             for row, ids in enumerate(batch.arrays["input_ids"].tolist()):
                 line = {"step": step, "row": row, "input_ids": ids, "text": tokenizer.decode(ids)}
                 for name, array in batch.arrays.items():
@@ -84,14 +83,21 @@ def show(argv: list[str]) -> int:
     return 0
 
 
-def replay(config: JobConfig, first: int, last: int) -> Iterator[tuple[int, Batch, RowOrigins]]:
-    """The global batches of steps. Each stretch between checkpoints goes on from the earlier."""
+def replay(
+    config: JobConfig, first: int, last: int
+) -> Iterator[tuple[int, Batch, RowOrigins, Any]]:
+    """The global batches of steps, with the tokenizer that made them.
+
+    Each stretch between checkpoints goes on from the earlier.
+    """
     saved, jobs = _checkpoints(config), [config]
     if config.stages:
         jobs = plan_run(config, world_size(), _state(saved, max(saved, default=None)))
     done, position = max((step for step in saved if step < first), default=0), None
+    rows_of_stage = cache(lambda index: definition_of(config.job.task).open_rows(jobs[index]))
     while done < last:
         job = jobs_after(done, jobs)[0]
+        tokenizer, open_rows = rows_of_stage(job.span_index)
         end = last if job is jobs[-1] else job.span.end
         ahead = (step for step in saved if done < step and (job is jobs[-1] or step <= end))
         before = _state(saved, done if done in saved else None)
@@ -107,11 +113,10 @@ def replay(config: JobConfig, first: int, last: int) -> Iterator[tuple[int, Batc
             global_rows, until = plan.global_rows, min(end, last)
             if before and "dataloader" in config.checkpoint.exclude_from_loading:
                 position = None
-        open_rows = definition_of(job.job.task).open_rows(job)[1]
         with closing(open_rows(global_rows=global_rows, state=position)) as stream:
             for step in range(done + 1, until + 1):
                 if step >= first:
-                    yield step, stream.peek(), stream.peek_origins()
+                    yield step, stream.peek(), stream.peek_origins(), tokenizer
                 next(stream)
             done, position = until, stream.state()
 

@@ -12,7 +12,7 @@ from flame.config.keys import KEYS
 from flame.config.loading import load_config, load_settings
 from flame.config.paths import expand_location
 from flame.config.stages import keys_reset_by
-from flame.config.writing import to_toml
+from flame.config.writing import by_dotted_key, to_toml
 from flame.data.sources.held_out import check_held_out
 from flame.errors import UserError
 from flame.export.source import ExportSource, find_source
@@ -57,8 +57,7 @@ def main(argv: list[str]) -> int:
 def _settings_of(source: ExportSource, reset: list[str]) -> dict[str, Any]:
     if not source.state:
         raise UserError(f"{source.checkpoint} is no step that flame trained. Choose another.")
-    recipe = source.state["config"]
-    flat = {f"{name}.{key}": value for name, keys in recipe.items() for key, value in keys.items()}
+    flat = by_dotted_key(source.state["config"])
     kept = {
         n: v for n, v in flat.items() if n in KEYS and not n.startswith((*_LEFT_BEHIND, *reset))
     }

@@ -14,8 +14,9 @@ from flame.config.copied_run import follow_copied_run
 from flame.config.files import read_text
 from flame.config.keys import CHAT_TEMPLATE, KEYS, SECTIONS
 from flame.config.recipe import EXTENDS, Recipe, read_recipe
-from flame.config.schema import BUILTIN_MODEL, JobConfig, Stage
+from flame.config.schema import BUILTIN_MODEL, JobConfig
 from flame.config.sources import Settings
+from flame.config.span import Stage
 from flame.config.stages import STAGES, WrittenStage
 from flame.config.task_keys import sections_of_other_tasks
 from flame.config.values import show

@@ -13,6 +13,7 @@ from flame.config.metrics import MetricsConfig
 from flame.config.moe import MoeConfig
 from flame.config.option import option
 from flame.config.profiling import ProfilingConfig
+from flame.config.span import Span, Stage
 from flame.config.validation import ValidationConfig
 from flame.errors import UserError
 
@@ -279,36 +280,6 @@ class ExperimentalConfig:
         "A Python file or package to import, which registers a model of your own.",
         local_path="input",
     )
-
-
-@dataclass(frozen=True)
-class Stage:
-    """One of `[[stages]]`."""
-
-    name: str
-    # By dotted key. One of them is its length: training.steps, tokens or epochs.
-    changes: dict[str, Any]
-    # Where it is written, for messages.
-    place: str = field(default="", compare=False)
-
-
-@dataclass(frozen=True)
-class Span:
-    """The steps of a stage. A run without stages has one span, with no name."""
-
-    name: str
-    # It trains the steps after `start`, up to `end`.
-    start: int
-    end: int
-    # The same, of the learning-rate schedule that it is part of.
-    schedule_start: int
-    schedule_end: int
-    global_rows: int = 0
-    step_tokens: int = 0
-    # Of the steps before it, with their padding.
-    tokens_before: int = 0
-    # An epoch's tokens, by a digest of the keys that they were counted with.
-    epoch_tokens: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

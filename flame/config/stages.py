@@ -9,8 +9,9 @@ from typing import Any
 
 from flame.config.aliases import LENGTH_KEYS
 from flame.config.keys import KEYS, SECTIONS
-from flame.config.schema import JobConfig, Stage
+from flame.config.schema import JobConfig
 from flame.config.sources import Settings, merge_tables, overlay, pairs_of, read_pairs
+from flame.config.span import Stage
 from flame.config.validation import SOURCE_KEYS
 from flame.errors import FlameError, UserError
 

@@ -9,7 +9,8 @@ import tomli_w
 
 from flame.config.aliases import LENGTH_KEYS, RIVALS
 from flame.config.keys import CHAT_TEMPLATE, KEYS, SECTIONS
-from flame.config.schema import JobConfig, Stage
+from flame.config.schema import JobConfig
+from flame.config.span import Stage
 from flame.config.stages import STAGES
 from flame.config.task_keys import sections_of_other_tasks
 from flame.redaction import redact_values
@@ -22,6 +23,10 @@ def to_dict(config: JobConfig) -> dict[str, dict[str, Any]]:
         value = key.value_in(config)
         sections[key.section][key.field] = list(value) if key.is_list else copy.deepcopy(value)
     return sections
+
+
+def by_dotted_key(sections: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return {f"{name}.{key}": v for name, section in sections.items() for key, v in section.items()}
 
 
 def to_toml(config: JobConfig, only_changes: bool = False, hidden: Collection[str] = ()) -> str:

@@ -17,7 +17,7 @@ from flame.config.schema import JobConfig
 from flame.config.stages import naming, stage_configs
 from flame.engine.inputs import check_inputs
 from flame.engine.rates import Rates, warn_of_jump
-from flame.engine.spans import describe_stages, jobs_after, plan_run, stage_of
+from flame.engine.spans import describe_stages, jobs_after, plan_run, stage_of, steps_done
 from flame.errors import UserError
 from flame.task_definition import definition_of
 
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def preflight(config: JobConfig, world_size: int) -> None:
-    state = resumed_state(config)
+    state = _resumed_state(config)
     if not config.stages:
         return _check(config, world_size, state.get("global_rows"))
     for stage, job in zip(config.stages, stage_configs(config), strict=True):
@@ -33,7 +33,7 @@ def preflight(config: JobConfig, world_size: int) -> None:
             check_consistency(job)
     # No check depends on an epoch's size, and counting it reads the data.
     jobs = plan_run(config, world_size, state, count=lambda job: 1)
-    for job in jobs_after(state.get("step", 0), jobs):
+    for job in jobs_after(steps_done(state, config), jobs):
         with naming(stage_of(job, config)):
             _check(job, world_size, _earlier_rows(job, state))
 
@@ -56,11 +56,11 @@ def _earlier_rows(job: JobConfig, state: dict[str, Any]) -> int | None:
 
 def log_notices(config: JobConfig, world_size: int, jobs: list[JobConfig] | None = None) -> None:
     """`jobs` are those of `plan_run`."""
-    state, said = resumed_state(config), set[str]()
+    state, said = _resumed_state(config), set[str]()
     jobs = jobs or plan_run(config, world_size, state)
     for line in describe_stages(jobs) if config.stages else ():
         logger.info("%s", line)
-    for job in jobs_after(state.get("step", 0), jobs):
+    for job in jobs_after(steps_done(state, config), jobs):
         layout, resumed_rows = (
             resolve_layout(job.parallelism, world_size),
             _earlier_rows(job, state),
@@ -74,7 +74,7 @@ def log_notices(config: JobConfig, world_size: int, jobs: list[JobConfig] | None
                 logger.info("%s%s", f"In stage {job.span.name}: " * bool(job.span_index), notice)
             said.add(notice)
     for earlier, job in pairwise(jobs):
-        if earlier.span.end >= state.get("step", 0):
+        if earlier.span.end >= steps_done(state, config):
             warn_of_jump(Rates.of(earlier), earlier.span.end, Rates.of(job), job.span.start)
 
 
@@ -101,13 +101,13 @@ def with_first_tokenizer(config: JobConfig) -> JobConfig:
         return config
     from flame.data.stream.older_orders.ranks_files import as_first_read
 
-    position = resumed_state(config).get("data")
+    position = _resumed_state(config).get("data")
     name = as_first_read(name, position, config.training.data_order)
     model = replace(config.model, tokenizer_path=name)
     return replace(config, model=model)
 
 
-def resumed_state(config: JobConfig) -> dict[str, Any]:
+def _resumed_state(config: JobConfig) -> dict[str, Any]:
     """Of the checkpoint that the run will most likely resume from. Empty if there is none."""
     from flame.checkpoint.folder import named_steps, own_entries
     from flame.checkpoint.manifest import DamagedCheckpoint, read_state

@@ -24,9 +24,8 @@ from flame.engine.inputs import reads_model
 from flame.engine.later_stages import check_later_stages
 from flame.engine.preflight import log_notices, preflight, with_first_tokenizer
 from flame.engine.saving import Saver
-from flame.engine.spans import count_epoch, in_steps, jobs_after, plan_run
+from flame.engine.spans import count_epoch, in_steps, jobs_after, plan_run, steps_done
 from flame.engine.state import (
-    Resumed,
     changed_settings,
     require_same_optimizer,
     require_same_shape,
@@ -77,7 +76,7 @@ def run_job(
         jobs = plan_run(config, world.size, state, partial(_count_epoch, world))
         log_notices(config, world.size, jobs)
         run = _Run(in_steps(config, jobs), world, saver, stop)
-        job, *later = jobs_after(Resumed.steps_done(start, config.checkpoint), jobs)
+        job, *later = jobs_after(steps_done(state, config), jobs)
         status = run.stage(job, start, later)
         # These described the checkpoint that the user resumed from.
         once: Any = {"load_step": -1, "exclude_from_loading": ()}

@@ -9,7 +9,8 @@ import xxhash
 
 from flame.config.aliases import LENGTH_KEYS
 from flame.config.layout import resolve_layout
-from flame.config.schema import JobConfig, Span, Stage
+from flame.config.schema import JobConfig
+from flame.config.span import Span, Stage
 from flame.config.stages import has_own_schedule, naming, stage_configs
 from flame.config.validation import SOURCE_KEYS
 from flame.config.writing import split_secrets
@@ -36,8 +37,8 @@ def plan_run(
     was, so any later start arrives at the same steps.
     """
     state = state or {}
-    goes_on = state and "train_state" not in config.checkpoint.exclude_from_loading
-    done, used = (state["step"], padded_tokens(state)) if goes_on else (0, 0)
+    done = steps_done(state, config)
+    used = padded_tokens(state) if done else 0
     saved = {span["name"]: Span(**span) for span in state.get("spans", ())}
     jobs, spans = stage_configs(config), list[Span]()
     start, before, rows = 0, 0, state.get("global_rows", 0)
@@ -67,6 +68,11 @@ def plan_run(
         start = end
     planned = tuple(_with_schedules(spans, config.stages))
     return [_for_span(job, planned, index) for index, job in enumerate(jobs)]
+
+
+def steps_done(state: dict[str, Any] | None, config: JobConfig) -> int:
+    goes_on = "train_state" not in config.checkpoint.exclude_from_loading
+    return state["step"] if state and goes_on else 0
 
 
 def padded_tokens(state: dict[str, Any]) -> int:

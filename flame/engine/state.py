@@ -8,7 +8,7 @@ from typing import Any
 from flame.checkpoint.checkpointer import Start
 from flame.config.checkpoint import CheckpointConfig
 from flame.config.schema import JobConfig
-from flame.config.writing import split_secrets, to_dict
+from flame.config.writing import by_dotted_key, split_secrets, to_dict
 from flame.engine.spans import padded_tokens
 from flame.engine.task import Task
 from flame.engine.trainer import Progress, Trainer
@@ -51,10 +51,6 @@ class Resumed:
     data: dict[str, Any] | None = None
     task: dict[str, Any] | None = None
     has_optimizer: bool = False
-
-    @staticmethod
-    def steps_done(start: Start | None, config: CheckpointConfig) -> int:
-        return start.step if start and "train_state" not in config.exclude_from_loading else 0
 
     @classmethod
     def of(cls, start: Start | None, config: CheckpointConfig) -> "Resumed":
@@ -110,17 +106,13 @@ def require_same_optimizer(start: Start, config: JobConfig) -> None:
 
 
 def changed_settings(state: dict[str, Any], config: JobConfig, task: Task) -> list[str]:
-    before, now = (_flat(sections) for sections in (state["config"], shareable_recipe(config)))
+    before, now = map(by_dotted_key, (state["config"], shareable_recipe(config)))
     # A key that the checkpoint's release did not have yet is no change.
     now = {key: now[key] for key in before if key in now and key not in PER_START_KEYS}
     fields = {name: value for name, value in task.model_fields().items() if name in state["model"]}
     fields.pop("transformers_version", None)
     model = [f"the model's {change}" for change in _changes(state["model"], fields)]
     return _changes(before, now) + model
-
-
-def _flat(sections: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    return {f"{name}.{key}": v for name, section in sections.items() for key, v in section.items()}
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

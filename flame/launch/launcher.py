@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from flame.config.schema import JobConfig
-from flame.config.writing import to_dict
+from flame.config.writing import by_dotted_key, to_dict
 from flame.engine.scheduling import allow_many_open_files
 from flame.errors import EXIT_STOPPED, FlameError, Unreachable, UserError
 from flame.launch.attempt import Attempt, Outcome, Requests, catching_signals, lost
@@ -64,8 +64,7 @@ def _settings(config: JobConfig, cluster: Cluster) -> dict[str, str]:
     """What all nodes must agree on. Values travel as digests, since they may hold secrets."""
     values: dict[str, object] = {"NNODE": cluster.nodes, "NGPU": cluster.ranks_per_node}
     values["[[stages]]"] = [(stage.name, stage.changes) for stage in config.stages]
-    for section, keys in to_dict(config).items():
-        values |= {f"{section}.{key}": value for key, value in keys.items()}
+    values |= by_dotted_key(to_dict(config))
     del values["job.config_file"]
     return {key: hashlib.sha256(ascii(value).encode()).hexdigest() for key, value in values.items()}
 

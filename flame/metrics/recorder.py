@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from flame.config.metrics import MetricsConfig
-from flame.config.schema import Span
+from flame.config.span import Span
 from flame.metrics.hardware import device_peak_flops, peak_memory_gib
 from flame.metrics.lines import MetricsFile
 from flame.metrics.peers import Peers

@@ -6,14 +6,11 @@ import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from flame.checkpoint.checkpointer import Checkpointer
 from flame.checkpoint.manifest import read_state
-from flame.config.keys import KEYS
 from flame.config.loading import load_config
 from flame.config.schema import JobConfig
-from flame.config.validation import SOURCE_KEYS
 from flame.engine.build import build_task, build_trainer, share_tokenizer
 from flame.engine.state import changed_settings, require_same_shape
 from flame.engine.trainer import Progress
@@ -23,12 +20,15 @@ from flame.errors import UserError
 from flame.log import log_ranks, run_command
 from flame.metrics.report import ValidationReport
 from flame.task_definition import definition_of
+from flame.tools.verify.trial import on_mock_data
 
 
 def validate(config: JobConfig) -> tuple[ValidationReport, int]:
     """Of the step in checkpoint.initial_load_path, and this process's rank."""
     world = World(config.comm)
-    job = without_training_data(config)
+    # So that the training data need not be there.
+    has_mock = "mock_data" in definition_of(config.job.task).features
+    job = config.with_section(on_mock_data(config.training)) if has_mock else config
     share_tokenizer(job, world)
     task = world.together(lambda: build_task(job))
     checkpointer = Checkpointer(job.checkpoint, Path(os.devnull), world.host)
@@ -49,13 +49,6 @@ def validate(config: JobConfig) -> tuple[ValidationReport, int]:
             trainer, config=config, progress=progress, global_rows=state["global_rows"]
         )
         return Validator(as_trained).score(), world.rank
-
-
-def without_training_data(config: JobConfig) -> JobConfig:
-    if "mock_data" not in definition_of(config.job.task).features:
-        return config
-    keys: Any = {key: KEYS[f"training.{key}"].default for key in (*SOURCE_KEYS, "transforms")}
-    return config.with_section(replace(config.training, **keys | {"dataset": ("mock",)}))
 
 
 def main(argv: list[str]) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from flame.data.tokenizers.tokenizer import Tokenizer, without_surrogates
+from flame.data.tokenizers.tokenizer import Tokenizer, private_backend, without_surrogates
 from flame.errors import UserError
 
 Message = dict[str, Any]
@@ -47,8 +47,6 @@ class ChatTemplate:
     """Threads share one."""
 
     def __init__(self, tokenizer: Tokenizer, template: str | None = None) -> None:
-        from tokenizers import Tokenizer as Backend
-
         self._tokenizer, library = tokenizer, tokenizer.as_transformers()
         self._templates = template or library.chat_template
         if not self._templates:
@@ -56,15 +54,12 @@ class ChatTemplate:
                 f"Conversations need a chat template, and the tokenizer {tokenizer.name} has none. "
                 "Give one as training.chat_template."
             )
-        if not hasattr(library, "backend_tokenizer"):
+        if (backend := private_backend(library)) is None:
             raise UserError(f"Conversations need a tokenizer.json, which {tokenizer.name} lacks.")
         self._names = library.special_tokens_map
-        self._backend = backend = Backend.from_str(library.backend_tokenizer.to_str())
-        backend.no_truncation()
-        backend.no_padding()
+        self._backend = backend
+        backend.encode_special_tokens = False  # The template's are to become tokens.
         backend.post_processor = None  # It may trim the offsets.
-        if getattr(backend.model, "dropout", None):
-            backend.model.dropout = None
         added = backend.get_added_tokens_decoder().items()
         self._specials = {id_: token.content for id_, token in added if token.special}
         self._unknown = library.unk_token_id

@@ -160,7 +160,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.vocab_size = max(self.vocabulary().values()) + 1
         plain = library.encode("a", add_special_tokens=False)
         self.adds_bos = library.encode("a")[: len(plain) + 1] == [self.bos_id, *plain]
-        self._backend = _private_backend(library)
+        self._backend = private_backend(library)
         self._spelt_specials = self._find_spelt_specials()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -237,7 +237,7 @@ def _load_from_transformers(path: str, trust_remote_code: bool) -> Any:
     return library
 
 
-def _private_backend(library: Any) -> Any:
+def private_backend(library: Any) -> Any:
     """A copy of the Rust tokenizer, so that these settings stay out of the exported one."""
     from tokenizers import Tokenizer as Backend
 

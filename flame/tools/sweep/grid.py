@@ -15,7 +15,7 @@ import xxhash
 from flame.config.loading import load_config
 from flame.config.schema import JobConfig
 from flame.config.stages import stage_configs
-from flame.config.writing import split_secrets, to_dict
+from flame.config.writing import by_dotted_key, split_secrets, to_dict
 from flame.errors import UserError
 from flame.redaction import redact
 from flame.run_folder import (
@@ -80,7 +80,7 @@ class Trial:
 
     def _settings(self) -> dict[str, Any]:
         public = split_secrets(self.config)[0]
-        flat = {f"{s}.{k}": v for s, keys in to_dict(public).items() for k, v in keys.items()}
+        flat = by_dotted_key(to_dict(public))
         flat = {key: value for key, value in flat.items() if not _NOT_OF_THE_RESULT.match(key)}
         return json.loads(json.dumps(flat | {"stages": [s.changes for s in public.stages]}))
 
