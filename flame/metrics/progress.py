@@ -19,6 +19,8 @@ WIDTH = 70
 LINES_KEPT = 20
 REDRAW_SECONDS = 0.2
 BAR_CELLS = 8
+# Further terms of the loss: their names in metrics.jsonl, and on the terminal.
+TERMS = {"teacher_kl": "kl", "mtp_loss": "mtp"}
 
 
 class ProgressDisplay:
@@ -68,6 +70,7 @@ def progress_line(
     fields = {
         "step": f"step {values['step']:>{len(str(last_step))}}/{last_step}",
         "loss": f"loss {loss:.4f}" if loss < 1e3 else f"loss {loss:.1e}",
+        **{name: f"{word} {values[name]:#.3g}" for name, word in TERMS.items() if name in values},
         "norm": f"norm {values['grad_norm']:.3g}",
         "speed": f"{short_count(values['tokens_per_s'])} tok/s",
         "mfu": "" if values["mfu"] is None else f"mfu {values['mfu']:.0%}",
@@ -75,7 +78,8 @@ def progress_line(
         "eta": "" if seconds_left is None else f"eta {duration(seconds_left)}",
     }
     # What does not fit is still in metrics.jsonl.
-    for separator, dropped in (("  ", ()), (" ", ()), (" ", ("norm",)), (" ", ("norm", "mfu"))):
+    spare = ("norm", "mfu", "memory")
+    for separator, dropped in (("  ", ()), *((" ", spare[:count]) for count in range(4))):
         line = separator.join(text for key, text in fields.items() if text and key not in dropped)
         if len(line) <= width:
             break

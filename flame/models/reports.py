@@ -13,7 +13,7 @@ from flame.errors import UserError
 Reports = dict[str, list[tuple[Tensor, float]]]
 _TAKEN = """step loss grad_norm lr tokens tokens_per_s mfu memory_gib data_hash data_wait_s
     rank_compute_s rank_data_wait_s skipped_steps source_tokens router_loss expert_load
-    idle_experts source_totals""".split()  # noqa: SIM905
+    idle_experts source_totals teacher_kl mtp_loss""".split()  # noqa: SIM905
 
 # Empty outside a forward pass of flame's, so that a recomputed block does not report twice.
 _open: list[Reports] = []
@@ -34,6 +34,18 @@ def collecting() -> Iterator[Reports]:
         yield _open[-1]
     finally:
         _open.pop()
+
+
+def with_term(
+    loss: Tensor, scalars: dict[str, Any], name: str, total: Tensor, weight: float
+) -> Tensor:
+    """Log `total`, a sum over this rank's tokens, and add `weight` times it to the gradient.
+
+    The value of `loss` stays as it is. `scalars` are the UnshardedModel's, and must list `name` on
+    every rank from the start. The engine sums them over the ranks and divides by the step's weight.
+    """
+    scalars[name] = scalars[name] + total.detach()
+    return loss + weight * (total - total.detach()) if weight else loss
 
 
 class Reporting(nn.Module):
@@ -67,11 +79,9 @@ class Reporting(nn.Module):
         for name, calls in reports.items():
             if name not in self._scalars:
                 raise UserError(f"The model reports {name} only at times. It must at every call.")
-            sums = [_weighted_sum(name, value, counted) / len(calls) for value, _ in calls]
-            self._scalars[name] = self._scalars[name] + sum(each.detach() for each in sums)
-            for each, (_, weight) in zip(sums, calls, strict=True):
-                if weight:  # It shapes the gradient, while the logged loss stays the task's own.
-                    loss = loss + weight * (each - each.detach())
+            for value, weight in calls:
+                total = _weighted_sum(name, value, counted) / len(calls)
+                loss = with_term(loss, self._scalars, name, total, weight)
         return loss
 
 

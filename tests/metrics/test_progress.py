@@ -72,3 +72,11 @@ def test_elsewhere_each_logged_step_gets_a_plain_line(tmp_path, environment, is_
     assert not {"\033", "\r"} & set(output)
     assert steps_in(output.splitlines()) == [1, 2, 4, 6, 8]
     assert NOTICE in output
+
+
+def test_further_terms_of_the_loss_are_shown_and_the_line_still_fits():
+    values = {"step": 900, "loss": 3.0, "grad_norm": 1.0, "tokens_per_s": 1e5, "mfu": 0.4}
+    values |= {"memory_gib": 61.0, "teacher_kl": 0.5, "mtp_loss": 4.25}
+    line = progress.progress_line(values, 10000, 7500)
+    assert "loss 3.0000 kl 0.500 mtp 4.25" in line
+    assert len(line) <= progress.WIDTH
