@@ -22,7 +22,7 @@ from flame.redaction import redact
 # Set by flame's launcher, which collects its ranks' failures and shows the one that came first.
 FAILURE_FILE_VARIABLE = "FLAME_FAILURE_FILE"
 # Set by `showing_once`, for this process and its ranks: its arguments, as JSON.
-_SHOWN_VARIABLE = "FLAME_SHOWN_MESSAGES"
+SHOWN_VARIABLE = "FLAME_SHOWN_MESSAGES"
 
 # In the order in which they are taken for the cause, when several ranks fail.
 FailureKind = Literal["mistake", "interrupt", "lost", "killed", "hang", "outage", "error", "crash"]
@@ -109,11 +109,11 @@ def showing_once(folder: Path, level: int = logging.INFO, ignoring: str = "") ->
     noted in `folder`. Messages that differ only in the text `ignoring`, such as a run's name, count
     as one. Log files still get every message.
     """
-    os.environ[_SHOWN_VARIABLE] = json.dumps([str(folder), level, ignoring])
+    os.environ[SHOWN_VARIABLE] = json.dumps([str(folder), level, ignoring])
     try:
         yield
     finally:
-        del os.environ[_SHOWN_VARIABLE]
+        del os.environ[SHOWN_VARIABLE]
 
 
 @contextlib.contextmanager
@@ -128,9 +128,9 @@ def quietly() -> Iterator[None]:
 
 def _is_withheld(level: int, text: str) -> bool:
     """Whether `showing_once` keeps this message off the terminal."""
-    if _SHOWN_VARIABLE not in os.environ:
+    if SHOWN_VARIABLE not in os.environ:
         return False
-    folder, least, ignoring = json.loads(os.environ[_SHOWN_VARIABLE])
+    folder, least, ignoring = json.loads(os.environ[SHOWN_VARIABLE])
     return level < least or not _is_new(text.replace(ignoring, ""), Path(folder))
 
 

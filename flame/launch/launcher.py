@@ -42,8 +42,16 @@ from flame.launch.heartbeat import reporting
 from flame.launch.lock import LAUNCH_VARIABLE, lock_run_folder
 from flame.launch.processes import LocalRanks
 from flame.launch.rank import patient_timeouts
-from flame.launch.watchdog import DEADLINE_VARIABLE
-from flame.log import Failure, announce_start, log_to_file, report_failure, setup_logging
+from flame.launch.warm import WarmProcess
+from flame.launch.watchdog import DEADLINE_VARIABLE, TRACE_SIZE_VARIABLE
+from flame.log import (
+    SHOWN_VARIABLE,
+    Failure,
+    announce_start,
+    log_to_file,
+    report_failure,
+    setup_logging,
+)
 from flame.metrics.events import record_failure, recording_events
 
 TRAINING_MODULE = "flame.train"
@@ -125,6 +133,7 @@ class _Launch:
     deadline: float | None
     # What the launch keeps until its end.
     held: contextlib.ExitStack
+    warm: WarmProcess | None
     nodes: Nodes = field(default_factory=Nodes)
     lock: int | None = None
     ranks_store: Any = None
@@ -135,16 +144,23 @@ class _Launch:
         """Whether this node prints failures. Under SLURM all share a log, so only node 0 does."""
         return self.nodes.rank == 0 or "SLURM_STEP_ID" not in os.environ
 
-    def environments(self, port: int, restarts: int) -> list[dict[str, str]]:
-        """The environment of each rank on this node, with the variables that torchrun would set."""
-        local = self.cluster.ranks_per_node
+    def common_environment(self) -> dict[str, str]:
+        """The variables that a rank's libraries may read as they are imported."""
         paths = [*import_paths(), "" if is_installed() else str(ROOT), os.getenv("PYTHONPATH", "")]
-        shared = {
-            "OMP_NUM_THREADS": str(max(1, usable_cores() // local)),
+        return {
+            "OMP_NUM_THREADS": str(max(1, usable_cores() // self.cluster.ranks_per_node)),
             "PYTHONUNBUFFERED": "1",
             **allocator_environment(),
             **os.environ,
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            TRACE_SIZE_VARIABLE: str(self.config.comm.trace_buf_size),
+        }
+
+    def environments(self, port: int, restarts: int) -> list[dict[str, str]]:
+        """The environment of each rank on this node, with the variables that torchrun would set."""
+        local = self.cluster.ranks_per_node
+        shared = {
+            **self.common_environment(),
             "MASTER_ADDR": self.cluster.address,
             "MASTER_PORT": str(port),
             "WORLD_SIZE": str(self.cluster.world_size),
@@ -202,8 +218,15 @@ class _Launch:
         if "port" not in start:
             return Outcome(lost(start["lost"]) if "lost" in start else Failure(**start["refused"]))
         self.name = start["launch"]
-        environments = self.environments(start["port"], restarts)
-        local = LocalRanks(self.command, environments, self.config.comm, self.run_folder, self.lock)
+        if self.warm:
+            common = self.common_environment()
+            self.warm.start({name: common[name] for name in common.keys() - {SHOWN_VARIABLE}})
+        # After a second Ctrl-C, new processes stand in, which are ended at once.
+        while (warm := self.warm) and not warm.is_ready(TICK_SECONDS):
+            if self.requests.interrupts > 1:
+                self.warm = None
+        environments, comm = self.environments(start["port"], restarts), self.config.comm
+        local = LocalRanks(self.command, environments, comm, self.run_folder, self.lock, warm)
         return Attempt(
             local, self.nodes, self.requests, resumable=self.run_folder is not None
         ).wait()
@@ -277,12 +300,13 @@ def launch(
     *,
     training: bool = False,
     requests: Requests | None = None,
+    warm: WarmProcess | None = None,
 ) -> int:
     """Run `python -m MODULE ARGV` on each rank of this node, and return the job's exit status.
 
     With `training`, the launch owns the run folder and can be resumed: it takes the lock, keeps
     logs, restarts, and lets the ranks save on a signal. A caller that catches signals itself, as a
-    sweep does, passes its `requests`.
+    sweep does, passes its `requests`. With `warm`, the ranks are forked from that process.
     """
     limit = config.job.time_limit_seconds()
     deadline = None if limit is None else time.time() + limit
@@ -297,4 +321,4 @@ def launch(
         requests = requests or held.enter_context(catching_signals())
         if os.environ.get("SLURM_NODEID", "0") == "0":  # Under srun, all nodes share one log.
             announce_start(cluster.world_size, run_folder)
-        return _Launch(config, cluster, command, requests, run_folder, deadline, held).run()
+        return _Launch(config, cluster, command, requests, run_folder, deadline, held, warm).run()

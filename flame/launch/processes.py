@@ -16,6 +16,7 @@ from typing import IO
 
 from flame.config.launch import CommConfig
 from flame.errors import EXIT_BAD_INPUT, EXIT_STOPPED
+from flame.launch.warm import WarmProcess
 from flame.launch.watchdog import DUMP_SIGNAL, HEARTBEAT_SECONDS, LINK_VARIABLE, TRAINING
 from flame.log import FAILURE_FILE_VARIABLE, Failure, log_ranks, rank_log_path
 from flame.redaction import redact
@@ -37,6 +38,7 @@ class RankProcess:
         scratch: Path,
         run_folder: Path | None,
         lock: int | None,
+        warm: WarmProcess | None,
     ) -> None:
         self.rank = int(environment["RANK"])
         self.failure_file = scratch / f"{self.rank}.json"
@@ -48,17 +50,17 @@ class RankProcess:
         self.link.setblocking(False)
         shown = self.rank in log_ranks()
         # A terminal is handed over for colours and progress bars. All else is redacted on its way.
-        self.process = subprocess.Popen(
+        piped = [not (shown and stream.isatty()) for stream in (sys.stdout, sys.stderr)]
+        kept = [ranks_end.fileno(), *([] if lock is None else [lock])]
+        environment = {**environment, FAILURE_FILE_VARIABLE: str(self.failure_file)}
+        forked = warm.fork(command, environment, piped, kept, process_group) if warm else None
+        self.process = forked or subprocess.Popen(
             command,
-            env={
-                **environment,
-                FAILURE_FILE_VARIABLE: str(self.failure_file),
-                LINK_VARIABLE: str(ranks_end.fileno()),
-            },
+            env={**environment, LINK_VARIABLE: str(ranks_end.fileno())},
             stdin=subprocess.DEVNULL,
-            stdout=None if shown and sys.stdout.isatty() else subprocess.PIPE,
-            stderr=None if shown and sys.stderr.isatty() else subprocess.PIPE,
-            pass_fds=[ranks_end.fileno(), *([] if lock is None else [lock])],
+            stdout=subprocess.PIPE if piped[0] else None,
+            stderr=subprocess.PIPE if piped[1] else None,
+            pass_fds=kept,
             process_group=process_group,
         )
         ranks_end.close()
@@ -144,6 +146,7 @@ class LocalRanks:
         comm: CommConfig,
         run_folder: Path | None,
         lock: int | None,
+        warm: WarmProcess | None = None,
     ) -> None:
         self.comm = comm
         self.ranks: list[RankProcess] = []
@@ -161,6 +164,7 @@ class LocalRanks:
                     scratch=Path(self.scratch.name),
                     run_folder=run_folder,
                     lock=lock,
+                    warm=warm,
                 )
                 self.ranks.append(rank)
         except BaseException:

@@ -81,6 +81,7 @@ class StopFlag:
 
 # torchfrtrace reads files that are named by a prefix and the rank.
 TRACE_PREFIX = "flight-recorder-rank_"
+TRACE_SIZE_VARIABLE = "TORCH_FR_BUFFER_SIZE"
 
 
 def _flight_recorder_trace() -> bytes | None:
@@ -108,7 +109,7 @@ class Dumps:
         self.log = os.open(log_path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         # An NCCL timeout ends in an abort, with no Python exception.
         faulthandler.enable(self.log, all_threads=True)
-        os.environ["TORCH_FR_BUFFER_SIZE"] = str(comm.trace_buf_size)
+        os.environ[TRACE_SIZE_VARIABLE] = str(comm.trace_buf_size)
         os.environ["TORCH_FR_DUMP_TEMP_FILE"] = prefix
         os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "1" if comm.trace_buf_size else "0"
         # Tear the process down without first aborting the communicators, which can itself hang.

@@ -12,6 +12,7 @@ from flame.errors import EXIT_FAILED, EXIT_STOPPED
 from flame.launch import slurm
 from flame.launch.attempt import catching_signals
 from flame.launch.launcher import TRAINING_MODULE, launch
+from flame.launch.warm import warm_process
 from flame.log import setup_logging, showing_once
 from flame.metrics.lines import last_line_with
 from flame.metrics.progress import duration
@@ -53,20 +54,28 @@ def train_in_turn(left: list[SweepRun], runs: list[SweepRun], shown: Path) -> in
     failed = 0
     for run in left:  # So that flame status lists those that have not begun.
         run.claim_folder()
-    for number, run in enumerate(left, 1):
-        name, began = f"Run {number} of {len(left)}", time.monotonic()
-        logger.info("%s: %s", name, run.folder)
-        with catching_signals() as requests, showing_once(shown, logging.WARNING, run.folder.name):
-            status = launch(run.config, TRAINING_MODULE, run.argv, training=True, requests=requests)
-        setup_logging(colour=not run.config.metrics.disable_color_printing)
-        if status == EXIT_STOPPED or requests.cancelled:
-            logger.info("The sweep has stopped. Run the same command to go on.")
-            return status or EXIT_STOPPED
-        logger.info("%s %s", name, _outcome(run, status, duration(time.monotonic() - began)))
-        failed += bool(status) and run.status() != "diverged"
-        if run.status() == "done":
-            first = next(each for each in runs if each.status() == "done")
-            require_same_documents([read_run_log(each.folder) for each in (first, run)])
+    with catching_signals() as requests, warm_process() as warm:
+        for number, run in enumerate(left, 1):
+            name, began = f"Run {number} of {len(left)}", time.monotonic()
+            logger.info("%s: %s", name, run.folder)
+            with showing_once(shown, logging.WARNING, run.folder.name):
+                status = launch(
+                    run.config,
+                    TRAINING_MODULE,
+                    run.argv,
+                    training=True,
+                    requests=requests,
+                    warm=warm,
+                )
+            setup_logging(colour=not run.config.metrics.disable_color_printing)
+            if status == EXIT_STOPPED or requests.cancelled:
+                logger.info("The sweep has stopped. Run the same command to go on.")
+                return status or EXIT_STOPPED
+            logger.info("%s %s", name, _outcome(run, status, duration(time.monotonic() - began)))
+            failed += bool(status) and run.status() != "diverged"
+            if run.status() == "done":
+                first = next(each for each in runs if each.status() == "done")
+                require_same_documents([read_run_log(each.folder) for each in (first, run)])
     if failed:
         logger.warning("%d run(s) failed. The same command tries them again.", failed)
     return EXIT_FAILED if failed else 0
