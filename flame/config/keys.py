@@ -4,6 +4,7 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Any, get_origin, get_type_hints
 
 from flame.config.option import Rules
+from flame.config.scaling import RoleSettings
 from flame.config.schema import CORE_SECTIONS, JobConfig
 from flame.config.task_schema import schema_of, schemas
 from flame.errors import UserError
@@ -67,7 +68,13 @@ KEYS: dict[str, Key] = {
 
 
 # The sections whose keys only tune one feature, and that feature.
-_FEATURE_SECTIONS = {"float8": "float8", "lora": "lora", "moe": "experts"}
+_FEATURE_SECTIONS = {
+    "float8": "float8",
+    "lora": "lora",
+    "moe": "experts",
+    "scaling": "roles",
+    "init": "roles",
+}
 
 
 def keys_of_task(task: str) -> list[str]:
@@ -84,6 +91,12 @@ def _keys_without_feature(task: str) -> list[Key]:
 
 def _changed_without_feature(config: JobConfig) -> list[Key]:
     return [key for key in _keys_without_feature(config.job.task) if key.is_changed_in(config)]
+
+
+def role_settings(config: JobConfig) -> RoleSettings:
+    keys = (key for key in KEYS.values() if key.rules.needs == "roles")
+    names = tuple(key.name for key in keys if key.is_changed_in(config))
+    return RoleSettings(config.scaling, config.init, names)
 
 
 def refuse_keys_of_other_tasks(config: JobConfig) -> None:

@@ -25,6 +25,7 @@ Feature = Literal[
     "experts",
     "float8",
     "lora",
+    "roles",  # Parameters that are known as the embedding, the head, a branch's output and so on.
     "language_model",  # Text in, text out: what generate, eval, bench and plan take.
 ]
 

@@ -10,6 +10,7 @@ from flame.config.launch import CommConfig, JobSection, SlurmConfig
 from flame.config.model import ExperimentalConfig, Float8Config, LoraConfig, ModelConfig, MoeConfig
 from flame.config.option import option
 from flame.config.outputs import CheckpointConfig, MetricsConfig, ProfilingConfig
+from flame.config.scaling import InitConfig, ScalingConfig, role_decay, role_rate
 from flame.errors import UserError
 
 Section = TypeVar("Section")
@@ -39,6 +40,13 @@ class OptimizerConfig:
         "wins.",
         split_at_commas=False,
     )
+    embedding_lr_scale: float = role_rate("the embedding, also where the head is tied to it")
+    head_lr_scale: float = role_rate("the head. For a tied head, that of the final norm")
+    output_lr_scale: float = role_rate("the weights that end each residual branch")
+    router_lr_scale: float = role_rate("the routers of a mixture")
+    vector_lr_scale: float = role_rate("norms, biases and other vectors")
+    embedding_weight_decay: float | None = role_decay("the embedding")
+    head_weight_decay: float | None = role_decay("an untied head")
 
     def __post_init__(self) -> None:
         for group in self.groups:
@@ -271,6 +279,8 @@ class JobConfig:
     model: ModelConfig = field(default_factory=ModelConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     lr_scheduler: ScheduleConfig = field(default_factory=ScheduleConfig)
+    scaling: ScalingConfig = field(default_factory=ScalingConfig)
+    init: InitConfig = field(default_factory=InitConfig)
     training: TrainingConfig = field(default_factory=TrainingConfig)
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     parallelism: ParallelismConfig = field(default_factory=ParallelismConfig)

@@ -20,7 +20,7 @@ SHARED = "lr_scheduler.shared"
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 # What a resumed run cannot change, or the launcher has acted on.
 _FIXED = re.compile(
-    r"(job|slurm|comm|lora|experimental)\..*|optimizer\.name"
+    r"(job|slurm|comm|lora|scaling|init|experimental)\..*|optimizer\.name"
     r"|model\.(?!overrides|attention|converters|special_tokens).*"
     r"|checkpoint\.(?!interval|keep_).*"
     r"|training\.(seed|data_order|transforms|stop_at_step|skip_batches|max_rollbacks)"

@@ -179,7 +179,7 @@ def build_trainer(
         world.watch(mesh.groups)  # A model may have added some.
         roles = task.model.parameter_roles()
         groups = parameter_groups(
-            model.parameters, config.optimizer, roles.hidden_matrices, roles.lr_scales
+            model.parameters, config.optimizer, roles.hidden_matrices, roles.lr_scales, roles.scales
         )
         optimizer = world.together(lambda: build_optimizer(groups, config.optimizer))
         dtype = Precision.of(config.training, mesh.device).compute

@@ -34,6 +34,7 @@ from flame.data.task_data import TaskData
 from flame.engine.world import World
 from flame.models.plan import ModelPlan, UnshardedModel
 from flame.models.weights.pretrained import Readers
+from flame.optim.groups import Scale
 from flame.parallel.mesh import Mesh
 from flame.parallel.sharded import ShardedModel
 
@@ -55,6 +56,8 @@ class ParameterRoles:
     growable: Collection[str] = ()
     # Multiples of the learning rate, by module. A parameter takes its innermost module's.
     lr_scales: Mapping[str, float] | None = None
+    # By stored name: each parameter's role, and what [scaling] does to its training.
+    scales: Mapping[str, Scale] | None = None
 
 
 class TaskModel(Protocol):

@@ -21,10 +21,10 @@ class Adam(Optimizer):
         self._parameters = named(groups)
         self._state = {name: self._first_state(p) for name, p in self._parameters.items()}
         # Groups that differ in nothing else share one kernel launch.
-        self._groups: dict[tuple[float, float], list[str]] = {}
+        self._groups: dict[tuple[float, float, float], list[str]] = {}
         for group in groups:
-            names = self._groups.setdefault((group["weight_decay"], group["lr_scale"]), [])
-            names += group["param_names"]
+            settings = group["weight_decay"], group["lr_scale"], config.eps * group["eps_scale"]
+            self._groups.setdefault(settings, []).extend(group["param_names"])
 
     def _first_state(self, parameter: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         own = local(parameter)
@@ -45,7 +45,7 @@ class Adam(Optimizer):
         is_fused = config.implementation == "fused"
         if not is_fused and skip.item():
             return
-        for (decay, multiple), names in self._groups.items():
+        for (decay, multiple, eps), names in self._groups.items():
             found = {n: g for n in names if (g := self._parameters[n].grad) is not None}
             if not found:
                 continue
@@ -72,6 +72,6 @@ class Adam(Optimizer):
                 beta2=config.beta2,
                 lr=lr * multiple,
                 weight_decay=decay,
-                eps=config.eps,
+                eps=eps,
                 maximize=False,
             )

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -10,6 +11,24 @@ from flame.config.schema import OptimizerConfig
 from flame.errors import UserError
 
 Group = dict[str, Any]
+# An output ends a residual branch. Experts count as hidden matrices and outputs, as an MLP's do.
+Role = Literal["embedding", "head", "hidden", "output", "router", "vector"]
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A parameter's role, and how the model's size changes its training from that at the base."""
+
+    role: Role = "hidden"
+    # Multiples of the learning rate, if Adam updates it and if Muon does.
+    rate: float = 1.0
+    muon_rate: float = 1.0
+    # How large its gradient is, as a multiple.
+    gradient: float = 1.0
+
+
+def is_expert(name: str, parameter: Tensor) -> bool:
+    return parameter.ndim == 3 and ".experts." in name
 
 
 def is_decayed(name: str, parameter: Tensor) -> bool:
@@ -23,19 +42,32 @@ def parameter_groups(
     config: OptimizerConfig,
     hidden_matrices: Collection[str] = (),
     lr_scales: Mapping[str, float] | None = None,
+    scales: Mapping[str, Scale] | None = None,
 ) -> list[Group]:
     """Group the trained parameters by learning rate, weight decay and kind.
 
-    `lr_scales` are a task's, by module, and multiply the config's.
+    `lr_scales` are a task's, by module, and multiply the config's. `scales` are by parameter.
     """
     groups: dict[tuple[Any, ...], Group] = {}
     for name, parameter in parameters.items():
         if not parameter.requires_grad:
             continue
         rule: Any = next((rule for rule in config.groups if re.search(rule["match"], name)), {})
+        own, is_hidden = (scales or {}).get(name, Scale()), name in hidden_matrices
+        takes_muon = config.name == "Muon" and (is_hidden or is_expert(name, parameter))
+        by_size = own.muon_rate if takes_muon else own.rate
         scale = _module_scale(name, lr_scales or {}) * rule.get("lr_scale", 1)
-        decay = rule.get("weight_decay", config.weight_decay * is_decayed(name, parameter))
-        shared = {"lr_scale": scale, "weight_decay": decay, "is_hidden": name in hidden_matrices}
+        scale *= getattr(config, f"{own.role}_lr_scale", 1) * by_size
+        decay = getattr(config, f"{own.role}_weight_decay", None)
+        decay = (config.weight_decay if decay is None else decay) * is_decayed(name, parameter)
+        # A step takes the same share off the weight at any size. Adam's decay joins the gradient.
+        decay = rule.get("weight_decay", decay) / by_size
+        shared = {
+            "lr_scale": scale,
+            "weight_decay": decay * own.gradient if config.name == "Adam" else decay,
+            "eps_scale": own.gradient,
+            "is_hidden": is_hidden,
+        }
         empty = {"params": [], "param_names": [], "lr": config.lr * scale}
         group = groups.setdefault(tuple(shared.values()), empty | shared)
         group["params"].append(parameter)

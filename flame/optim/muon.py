@@ -21,7 +21,7 @@ from torch import Tensor
 from flame.config.schema import OptimizerConfig
 from flame.dtensors import copies, local, regions, shaped_like
 from flame.optim.adam import Adam
-from flame.optim.groups import Group, named, without
+from flame.optim.groups import Group, is_expert, named, without
 from flame.optim.optimizer import Optimizer
 from flame.torch_compat import foreach_add, foreach_multiply
 
@@ -151,10 +151,6 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return stack.view_as(matrices)
 
 
-def _is_expert(name: str, parameter: Tensor) -> bool:
-    return parameter.ndim == 3 and ".experts." in name
-
-
 def _holds_whole_experts(parameter: Tensor) -> bool:
     cuts = getattr(parameter, "placements", ())
     return parameter.ndim == 3 and all(getattr(cut, "dim", 0) == 0 for cut in cuts)
@@ -183,7 +179,7 @@ class Muon(Optimizer):
         self._matrices = {
             name: parameter
             for name, parameter in named(self._groups).items()
-            if self._group_of[name]["is_hidden"] or (takes_experts and _is_expert(name, parameter))
+            if self._group_of[name]["is_hidden"] or (takes_experts and is_expert(name, parameter))
         }
         self._rest = Adam(without(self._groups, self._matrices), self._config)
         at_home = {n: p for n, p in self._matrices.items() if _holds_whole_experts(p)}

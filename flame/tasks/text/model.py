@@ -15,6 +15,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from flame.checkpoint.start import Start
 from flame.config.keys import SPECIAL_TOKENS
 from flame.config.model import ModelConfig, MoeConfig
+from flame.config.scaling import RoleSettings
 from flame.config.schema import ParallelismConfig, TrainingConfig
 from flame.data.stream.packer import longest_segment
 from flame.data.task_data import RecordData
@@ -38,7 +39,7 @@ from flame.models.libraries import package_of, require_fla_device
 from flame.models.own_forward.sizes import is_measurable
 from flame.models.own_forward.whole import Padding
 from flame.models.plan import ModelPlan, UnshardedModel, build_parts
-from flame.models.weights.initial import initial_weights
+from flame.models.scaling import Scaling, plan_scaling
 from flame.models.weights.pretrained import PretrainedWeights, Readers, open_pretrained
 from flame.models.weights.untrained import untrained_tensors
 from flame.parallel.mesh import Mesh
@@ -72,6 +73,7 @@ class CausalLM(TaskModel):
         training: TrainingConfig,
         parallelism: ParallelismConfig,
         moe: MoeConfig | None = None,
+        roles: RoleSettings | None = None,
     ) -> None:
         self._planners: dict[torch.device, Planner] = {}
         # The task's state in the checkpoint, on a resume.
@@ -85,6 +87,7 @@ class CausalLM(TaskModel):
         self._training = training
         self._parallelism = parallelism
         self._moe = moe or MoeConfig()
+        self._roles = roles or RoleSettings()
         self.tokenizer, self.config, fields = self._read_model()
         self._padding = Padding(self.tokenizer.eos_id, longest_segment(training))
         self._declared_ids = self.config.get_text_config().vocab_size
@@ -199,11 +202,16 @@ class CausalLM(TaskModel):
     def _decoder_family(self) -> Family | None:
         return family_of(self._meta_model)
 
+    @cached_property
+    def _scaling(self) -> Scaling:
+        return plan_scaling(self._meta_model, self._roles)
+
     def initial_weights(
         self, wanted: Collection[str], device: torch.device
     ) -> Iterator[tuple[str, torch.Tensor]]:
         if self._model.pretrained is None:
-            yield from initial_weights(self._meta_model, wanted, self._training.seed, device)
+            seed = self._training.seed
+            yield from self._scaling.initial_weights(self._meta_model, wanted, seed, device)
             return
         source = self._model.pretrained
         stored = self._open_pretrained(source)
@@ -255,7 +263,8 @@ class CausalLM(TaskModel):
 
     def parameter_roles(self) -> ParameterRoles:
         model = self._meta_model
-        return ParameterRoles(hidden_matrices(model), vocabulary.vocabulary_tensors(model))
+        growable = vocabulary.vocabulary_tensors(model)
+        return ParameterRoles(hidden_matrices(model), growable, scales=self._scaling.scales)
 
     def shape(self) -> dict[str, Any]:
         text = self.config.get_text_config()

@@ -4,6 +4,7 @@ import logging
 
 from flame.checkpoint.matching import some
 from flame.checkpoint.start import Start
+from flame.config.keys import role_settings
 from flame.config.schema import JobConfig
 from flame.config.writing import shareable_recipe
 from flame.engine.task import Task
@@ -18,7 +19,8 @@ class TextTask(Task):
 
     def __init__(self, job: JobConfig) -> None:
         self._job = job
-        self._model = model = CausalLM(job.model, job.training, job.parallelism, job.moe)
+        roles = role_settings(job)
+        self._model = model = CausalLM(job.model, job.training, job.parallelism, job.moe, roles)
         self._data = TextData(job.training, model.tokenizer, model.learnable_ids)
         super().__init__(model, self._data)
 
