@@ -9,9 +9,9 @@ from flame import api
 
 
 class Lion(torch.optim.Optimizer):
-    def __init__(self, groups, betas):
+    def __init__(self, groups, betas, cautious):
         # Each group has its own lr and weight_decay, and flame sets lr before every step.
-        super().__init__(groups, {"betas": betas})
+        super().__init__(groups, {"betas": betas, "cautious": cautious})
 
     @torch.no_grad()
     def step(self):
@@ -26,6 +26,8 @@ class Lion(torch.optim.Optimizer):
         if not state:
             state["momentum"] = torch.zeros_like(parameter)
         direction = state["momentum"].lerp(parameter.grad, 1 - beta1).sign()
+        if group["cautious"]:  # Liang et al. (2024): no step against the latest gradient.
+            direction *= direction * parameter.grad > 0
         parameter.mul_(1 - group["lr"] * group["weight_decay"])
         parameter.add_(direction, alpha=-group["lr"])
         state["momentum"].lerp_(parameter.grad, 1 - beta2)
@@ -33,4 +35,4 @@ class Lion(torch.optim.Optimizer):
 
 @api.optimizer("Lion")
 def lion(groups, config):
-    return Lion(groups, (config.beta1, config.beta2))
+    return Lion(groups, (config.beta1, config.beta2), config.options.get("cautious", False))

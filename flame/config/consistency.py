@@ -23,7 +23,13 @@ def check_required(config: JobConfig) -> None:
 def check_consistency(config: JobConfig) -> None:
     """Refuse unknown plug-in names, and keys that contradict each other."""
     refuse_keys_of_other_tasks(config)
-    OPTIMIZERS.get(config.optimizer.name, "optimizer.name")
+    optimizer = config.optimizer
+    if OPTIMIZERS.get(optimizer.name, "optimizer.name").__module__ == "flame.optim":
+        for name in optimizer.options:
+            raise UserError(
+                f"optimizer.options.{name} is for an optimizer from job.plugins, and "
+                f"{optimizer.name} takes only the other keys of [optimizer]. Remove it."
+            )
     for name in config.training.transforms:
         TRANSFORMS.get(name, "training.transforms")
     check_metrics(config.metrics)

@@ -40,6 +40,7 @@ class OptimizerConfig:
         "wins.",
         split_at_commas=False,
     )
+    options: dict[str, Any] = option({}, "Settings for an optimizer from job.plugins.")
     embedding_lr_scale: float = role_rate("the embedding, also where the head is tied to it")
     head_lr_scale: float = role_rate("the head. For a tied head, that of the final norm")
     output_lr_scale: float = role_rate("the weights that end each residual branch")

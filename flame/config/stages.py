@@ -16,7 +16,7 @@ from flame.errors import FlameError, UserError
 
 STAGES = "stages"
 MOST_STAGES = 256
-SHARED = "lr_scheduler.shared"
+SHARED, OPTIONS = "lr_scheduler.shared", "optimizer.options"
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 # What a resumed run cannot change, or the launcher has acted on.
 _FIXED = re.compile(
@@ -202,6 +202,15 @@ def idle_keys(settings: Settings, stages: list[WrittenStage], given: Settings) -
             )
     if SHARED in settings and settings[SHARED].value:
         faults.append(f"{settings[SHARED].source}: {SHARED} belongs in a stage after the first.")
+    # An optimizer's function judges its options, and is called only when its stage begins.
+    first = settings[OPTIONS].value if OPTIONS in settings else {}
+    faults += [
+        f"{stage.place}: {OPTIONS}.{name} first appears here, too late to be checked. Give it a "
+        "value outside the stages too."
+        for stage in stages[1:]
+        for name in (stage.settings[OPTIONS].value if OPTIONS in stage.settings else ())
+        if name not in first
+    ]
 
     # The decay's length counts as asked for where it is given on top of the constant shape.
     shape, recipe = settings.get(DECAY_TYPE), given.get("job.config_file")

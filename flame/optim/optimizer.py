@@ -1,8 +1,11 @@
 """What the training loop asks of an optimizer, and building the one that a config names."""
 
 from abc import ABC, abstractmethod
+from collections import UserDict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,10 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from flame.config.schema import OptimizerConfig
+from flame.config.values import show
 from flame.dtensors import local, shaped_like
 from flame.errors import UserError
 from flame.optim.groups import Group, named
-from flame.plugins import OPTIMIZERS
+from flame.plugins import OPTIMIZERS, describe
 
 
 class Optimizer(ABC):
@@ -122,9 +126,45 @@ def _as_tensor(value: Tensor | float) -> Tensor:
     return torch.tensor(value, dtype=torch.float64)
 
 
+class _Options(UserDict[str, Any]):
+    """optimizer.options, which notes the names that are asked for, with or without a value."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.data, self.asked = deepcopy(options), set[str]()
+
+    def __getitem__(self, name: str) -> Any:
+        self.asked.add(name)
+        return self.data[name]
+
+    def __contains__(self, name: object) -> bool:
+        self.asked.add(str(name))
+        return name in self.data
+
+
+def _call_with_options(groups: list[Group], config: OptimizerConfig) -> object:
+    """Call the optimizer's registered function, and refuse the options that it does not read."""
+    options: Any = _Options(config.options)
+    build = OPTIMIZERS.get(config.name, "optimizer.name")
+    try:
+        # Copies, since torch's optimizers add their own settings to a group.
+        built = build(list(map(dict, groups)), replace(config, options=options))
+    except (KeyError, TypeError, ValueError) as error:
+        if not options.asked:
+            raise
+        raise UserError(
+            f"The optimizer {config.name} cannot be built with optimizer.options "
+            f"{show(config.options)}: {describe(error)}"
+        ) from error
+    if unread := [name for name in config.options if name not in options.asked]:
+        raise UserError(
+            f"The optimizer {config.name} does not use optimizer.options.{unread[0]}. Of "
+            f"config.options, its function reads: {', '.join(sorted(options.asked)) or 'nothing'}."
+        )
+    return built
+
+
 def build_optimizer(groups: list[Group], config: OptimizerConfig) -> Optimizer:
-    # Copies, since torch's optimizers add their own settings to a group.
-    built = OPTIMIZERS.get(config.name, "optimizer.name")(list(map(dict, groups)), config)
+    built = _call_with_options(groups, config)
     if isinstance(built, torch.optim.Optimizer):
         return TorchOptimizer(built, groups, config.name)
     if not isinstance(built, Optimizer):
