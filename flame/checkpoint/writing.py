@@ -97,7 +97,7 @@ class Draft:
 def write_step(
     draft: Draft,
     plan: WritePlan,
-    shards: Shards,
+    shards: Mapping[str, torch.Tensor],
     ranks: Ranks,
     finish: Callable[[list[FileRecord]], Result],
 ) -> Result:
@@ -143,7 +143,7 @@ class _Writer(FileSystemWriter):
 class _ShardLookup(DefaultSavePlanner):
     """Gives DCP's writer the local tensors, in place of a whole state dict."""
 
-    def __init__(self, shards: Shards) -> None:
+    def __init__(self, shards: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
         self._shards = shards
 

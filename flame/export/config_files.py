@@ -19,7 +19,8 @@ from flame.families.model_config import decoded
 from flame.models.assets import GENERATION_CONFIG
 from flame.models.build import build_on_meta
 from flame.models.vocabulary import as_ids
-from flame.models.weights.pretrained import QUANTIZATION_FIELDS, read_json
+from flame.models.weights.pretrained import read_json
+from flame.models.weights.quantized import QUANTIZATION_FIELDS
 from flame.models.weights.untrained import predicts_ahead
 from flame.run_folder import CONFIG
 

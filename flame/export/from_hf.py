@@ -1,6 +1,7 @@
 """A Hugging Face model as a step-0 checkpoint, which a run then starts from."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from flame.export.task_hooks import hooks_of
 from flame.families.model_config import read_model_fields
 from flame.models.assets import Saveable, write_assets
 from flame.models.build import build_on_meta, hf_config, stored_tensors
-from flame.models.weights.pretrained import find_file, open_pretrained
+from flame.models.weights.pretrained import PretrainedWeights, find_file, open_pretrained
 from flame.models.weights.untrained import untrained_tensors
 
 logger = logging.getLogger(__name__)
@@ -48,11 +49,16 @@ def import_model(source: str, checkpoint: Path, trust_remote_code: bool = False)
     model = build_on_meta(config, trust_remote_code)
     weights = open_pretrained(source, model, trust_remote_code)
     try:
-        tokenizer = _tokenizer(source, config, trust_remote_code)
-        # Safetensors are mapped, not read, so this holds no more than the file being written.
-        tensors = {MODEL: {name: weights[name] for name in stored_tensors(model)}}
-        untrained = untrained_tensors(section, config, model, weights.unused)
-        tensors[UNTRAINED] = {name: read() for name, read in untrained.items()}
+        tokenizer = tokenizer_of(source, config, trust_remote_code)
+        readers = {
+            MODEL: {name: partial(weights.__getitem__, name) for name in stored_tensors(model)},
+            UNTRAINED: untrained_tensors(section, config, model, weights.unused),
+        }
+        # Each is read again for its file, as fused or dequantized ones may not all fit in memory.
+        blanks = {
+            part: {name: read().to("meta") for name, read in named.items()}
+            for part, named in readers.items()
+        }
     except OSError as error:
         raise explain(error, f"read {source}") from error
 
@@ -66,15 +72,17 @@ def import_model(source: str, checkpoint: Path, trust_remote_code: bool = False)
         Disk().commit(path)
 
     ranks = Ranks(None)
-    plan = plan_writes(tensors, ranks)
+    plan = plan_writes(blanks, ranks)
     path = ranks.on_first(f"write {checkpoint}", lambda: Disk().begin(checkpoint.resolve()))
     draft = Draft(0, path, path)
-    write_step(draft, plan, plan.shards(tensors), ranks, finish)
+    by_key = {f"{part}.{n}": read for part, named in readers.items() for n, read in named.items()}
+    write_step(draft, plan, PretrainedWeights(by_key), ranks, finish)
     logger.info("Imported %s to %s.", source, checkpoint)
     return checkpoint
 
 
-def _tokenizer(source: str, config: Any, trusted: bool) -> Saveable | None:
+def tokenizer_of(source: str, config: Any, trusted: bool) -> Saveable | None:
+    """The tokenizer or the processor of a folder or hub model, if it has one."""
     if not any(find_file(source, name) for name in _TOKENIZER_FILES):
         return None
     if task := owner_of(config.model_type):

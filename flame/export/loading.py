@@ -12,9 +12,10 @@ from flame.errors import UserError
 from flame.export.adapter import ADAPTER_CONFIG, BASE
 from flame.families import fla
 from flame.families.model_config import read_model_fields
-from flame.models.build import auto_class, hf_config
+from flame.models.build import auto_class, build_on_meta, hf_config
 from flame.models.libraries import without_idle_fla
-from flame.models.weights.pretrained import read_json
+from flame.models.weights.pretrained import open_pretrained, read_json
+from flame.models.weights.quantized import quantization
 
 
 def load_exported(folder: Path, trust_remote_code: bool = False, **options: Any) -> PreTrainedModel:
@@ -45,9 +46,15 @@ def load_exported(folder: Path, trust_remote_code: bool = False, **options: Any)
         raise UserError(
             f"The model in {source} has code of its own. Add --trust_remote_code to run it."
         ) from None
+    load, path = auto_class(config.model_type).from_pretrained, source
+    if quantization(source, stored):
+        # On a GPU transformers would leave it quantized, and no adapter could be merged in.
+        blank = build_on_meta(config, trust_remote_code)
+        weights = dict(open_pretrained(source, blank, trust_remote_code))
+        load, path, config = type(blank).from_pretrained, None, blank.config
+        options = {"state_dict": weights, "dtype": torch.float32} | options
     with without_idle_fla():
-        load = auto_class(config.model_type).from_pretrained
-        model = load(source, config=config, trust_remote_code=trust_remote_code, **options)
+        model = load(path, config=config, trust_remote_code=trust_remote_code, **options)
     if not adapter.is_file():
         return model
     import peft

@@ -50,7 +50,7 @@ _PEFT_PARTS = re.compile(r"(?:\.base_layer|(?<=\.lora_[AB])\.default)(?=\.\w+$)"
 
 def hf_config(fields: dict[str, Any], model: ModelConfig) -> PretrainedConfig:
     """The config object for these fields, of transformers', fla's or the user's own class."""
-    model_type = fields["model_type"]
+    model_type, fields = fields["model_type"], _unquantized(fields)
     config_class: Any = registered_config_class(model_type)
     if owner_of(model_type):
         config_class = CONFIG_MAPPING[model_type]
@@ -75,6 +75,13 @@ def hf_config(fields: dict[str, Any], model: ModelConfig) -> PretrainedConfig:
         return config_class(**{name: v for name, v in fields.items() if name != "model_type"})
     except Exception as error:  # Config classes validate with many exception types.
         raise UserError(f"{model.config} is not a valid {model_type} config: {error}") from error
+
+
+def _unquantized(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields without quantization_config, which describes files and not the model built."""
+    kept = {name: value for name, value in fields.items() if name != "quantization_config"}
+    text = kept.get("text_config")
+    return kept | ({"text_config": _unquantized(text)} if isinstance(text, dict) else {})
 
 
 def _with_tuples(fields: dict[str, Any], config_class: Any) -> dict[str, Any]:

@@ -29,10 +29,7 @@ from flame.families.fla import MODEL_TYPE as FLA_TRANSFORMER
 from flame.families.fla import stock_parameter_name
 from flame.models.build import auto_class, stored_names
 from flame.models.experts import fused_experts
-
-Shape = tuple[int, ...]
-# By name: a tensor's shape, and what reads it.
-Found = dict[str, tuple[Shape, Callable[[], torch.Tensor]]]
+from flame.models.weights.quantized import Found, Shape, dequantized, quantization
 
 
 def converted(stored: Found, model: PreTrainedModel) -> Found:
@@ -73,8 +70,6 @@ def converted(stored: Found, model: PreTrainedModel) -> Found:
 
 WEIGHTS = "model.safetensors"
 PICKLED_WEIGHTS = "pytorch_model.bin"
-# transformers', compressed-tensors' and MLX's.
-QUANTIZATION_FIELDS = ("quantization_config", "compression_config", "quantization")
 # Older models saved these buffers, which are now computed.
 _COMPUTED_BUFFERS = re.compile(r"\.(inv_freq|position_ids|attn\.bias|masked_bias)$")
 _UNREADABLE = (OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError, EOFError)
@@ -109,18 +104,17 @@ def open_pretrained(
 
     The files are read a tensor at a time. Only if that leaves some of a dense model's tensors
     unfound does transformers load the whole model, since its class may rename them as it loads.
+    Quantized tensors come in float32, or if they are unused, in the dtype that the config names.
     """
     try:
         fields = read_json(source, "config.json") or {}
-        parts = (fields, fields.get("text_config") or {})
-        if any(part.get(name) for part in parts for name in QUANTIZATION_FIELDS):
-            raise UserError(f"{source} is quantized. Start from its unquantized weights.")
-        files = _weight_files(source)
-        stored = _in_files(files) if files else _in_pickles(_weight_files(source, PICKLED_WEIGHTS))
+        settings, files = quantization(source, fields), _weight_files(source)
+        raw, kinds = _in_files(files) if files else (_in_pickles(source), {})
+        stored = dequantized(source, settings, raw, kinds, torch.float32)
         converts = bool(get_model_conversion_mapping(model, add_legacy=False))
         found = converted(stored, model) if converts else _best_spelling(stored, model)
         lacking = set(stored_names(model).values()) - found.keys() - set(vocabulary_names(model))
-        may_rename = not files or (converts and not fused_experts(model))
+        may_rename = not settings and (not files or (converts and not fused_experts(model)))
         if lacking and may_rename and not (stored and fields.get("model_type") == FLA_TRANSFORMER):
             # By its own class where that can read the source, as fla replaces Auto's mamba2.
             is_own_type = fields.get("model_type") == model.config.model_type
@@ -132,7 +126,8 @@ def open_pretrained(
     readers, spare = _matched(source, found, model, tied)
     # A tensor that is only renamed keeps its reader.
     left = {id(found[name][1]) for name in spare}
-    unused = {key: read for key, (_, read) in stored.items() if id(read) in left}
+    rounded = dequantized(source, settings, raw, kinds, declared_dtype(fields) or torch.bfloat16)
+    unused = {key: rounded[key][1] for key, (_, read) in stored.items() if id(read) in left}
     return PretrainedWeights(readers, unused)
 
 
@@ -142,12 +137,26 @@ def open_available(source: str, model_class: Any) -> Mapping[str, torch.Tensor]:
     level = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()
     try:
-        found = _found_by(model_class, source, _only_dtype(_weight_files(source)), False)
+        files = _weight_files(source)
+        is_scaled = any(kind.startswith("F8") for *_, kind in _headers(files))
+        if quantization(source, read_json(source, "config.json") or {}) or is_scaled:
+            raise UserError(
+                f"{source} is quantized. Only a language model can start from such weights, and "
+                "no vision encoder or custom task. Give its unquantized weights."
+            )
+        found = _found_by(model_class, source, _only_dtype(files), False)
     except _UNREADABLE as error:
         raise UserError(f"Could not read the weights of {source}: {error}") from error
     finally:
         transformers_logging.set_verbosity(level)
     return PretrainedWeights({name: reader for name, (_, reader) in found.items()})
+
+
+def declared_dtype(fields: Mapping[str, Any]) -> torch.dtype | None:
+    """The dtype that a config.json names for its weights, if it is one to compute in."""
+    parts = (fields, fields.get("text_config") or {})
+    names = (part.get(name) for part in parts for name in ("dtype", "torch_dtype"))
+    return next((getattr(torch, n) for n in names if n in ("float32", "bfloat16", "float16")), None)
 
 
 def vocabulary_names(model: PreTrainedModel) -> list[str]:
@@ -202,13 +211,16 @@ def _headers(files: list[Path]) -> Iterator[tuple[Path, str, Shape, str]]:
                 yield path, key, tuple(view.get_shape()), view.get_dtype()
 
 
-def _in_files(files: list[Path]) -> Found:
-    return {key: (shape, partial(_read_tensor, p, key)) for p, key, shape, _ in _headers(files)}
+def _in_files(files: list[Path]) -> tuple[Found, dict[str, str]]:
+    """The files' tensors, and safetensors' names for their dtypes."""
+    headers = list(_headers(files))
+    found: Found = {key: (shape, partial(_read_tensor, p, key)) for p, key, shape, _ in headers}
+    return found, {key: kind for _, key, _, kind in headers}
 
 
-def _in_pickles(files: list[Path]) -> Found:
+def _in_pickles(source: str) -> Found:
     found: Found = {}
-    for path in files:
+    for path in _weight_files(source, PICKLED_WEIGHTS):
         is_mappable = zipfile.is_zipfile(path)  # Not what torch saved before its release 1.6.
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_mappable)
         found |= {key: (tuple(tensor.shape), tensor.detach) for key, tensor in tensors.items()}

@@ -131,9 +131,6 @@ def test_broken_folders_get_a_message(tmp_path):
     (tmp_path / "model.safetensors.index.json").unlink()
     with pytest.raises(UserError, match="Could not read the weights"):
         weights_for(tmp_path)
-    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
-    with pytest.raises(UserError, match="quantized"):
-        weights_for(tmp_path)
 
 
 @pytest.mark.slow
