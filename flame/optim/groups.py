@@ -1,5 +1,6 @@
 """torch's parameter groups: who gets which learning rate and weight decay."""
 
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -17,9 +18,10 @@ Role = Literal["embedding", "head", "hidden", "output", "router", "vector"]
 
 @dataclass(frozen=True)
 class Scale:
-    """A parameter's role, and how the model's size changes its training from that at the base."""
+    """A parameter's roles, and how the model's size changes its training from that at the base."""
 
-    role: Role = "hidden"
+    # What it is, and then any other job that it does, as a norm's gain may end a branch.
+    roles: tuple[Role, ...] = ("hidden",)
     # Multiples of the learning rate, if Adam updates it and if Muon does.
     rate: float = 1.0
     muon_rate: float = 1.0
@@ -57,8 +59,8 @@ def parameter_groups(
         takes_muon = config.name == "Muon" and (is_hidden or is_expert(name, parameter))
         by_size = own.muon_rate if takes_muon else own.rate
         scale = _module_scale(name, lr_scales or {}) * rule.get("lr_scale", 1)
-        scale *= getattr(config, f"{own.role}_lr_scale", 1) * by_size
-        decay = getattr(config, f"{own.role}_weight_decay", None)
+        scale *= math.prod(getattr(config, f"{role}_lr_scale", 1) for role in own.roles) * by_size
+        decay = getattr(config, f"{own.roles[0]}_weight_decay", None)
         decay = (config.weight_decay if decay is None else decay) * is_decayed(name, parameter)
         # A step takes the same share off the weight at any size. Adam's decay joins the gradient.
         decay = rule.get("weight_decay", decay) / by_size

@@ -162,7 +162,9 @@ class CausalLM(TaskModel):
     def plan(self, world: World, mesh: Mesh, rows: int | None) -> ModelPlan:
         world.together(lambda: self._cost)  # On every rank, as it runs the model.
         planner = world.together(lambda: self._planner(mesh.device))
-        return planner.plan(world, mesh, rows, self._saved)
+        plan = planner.plan(world, mesh, rows, self._saved)
+        world.together(lambda: self._scaling)
+        return plan
 
     def build_parts(self, plan: ModelPlan, mesh: Mesh) -> UnshardedModel:
         root, self._plan = self.build_model(plan.attention_name), plan
@@ -174,8 +176,12 @@ class CausalLM(TaskModel):
         return packed_forward(self._planner(mesh.device), self._plan, model, world, mesh)
 
     def reference(self) -> UnshardedModel:
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        return build_parts(self._planner(device).reference_plan(), self.build_model(), device)
+        planner = self._any_planner()
+        return build_parts(planner.reference_plan(), self.build_model(), planner.copies.device)
+
+    def _any_planner(self) -> Planner:
+        default = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return self._planner(next(iter(self._planners), default))
 
     def _planner(self, device: torch.device) -> Planner:
         if device not in self._planners:
@@ -204,7 +210,7 @@ class CausalLM(TaskModel):
 
     @cached_property
     def _scaling(self) -> Scaling:
-        return plan_scaling(self._meta_model, self._roles)
+        return plan_scaling(self._meta_model, self._roles, lambda: self._any_planner().copies)
 
     def initial_weights(
         self, wanted: Collection[str], device: torch.device
