@@ -9,6 +9,7 @@ from flame.cli.arguments import within
 from flame.config.flags import job_flags
 from flame.config.loading import load_command
 from flame.launch.launcher import world_size
+from flame.launch.warm import warm_process
 from flame.tools import submit
 from flame.tools.sweep.grid import make_runs, speed_notices
 from flame.tools.sweep.running import check_runs, submit_each, train_in_turn
@@ -43,7 +44,8 @@ def main(argv: list[str]) -> int:
             for text in submit_each(left):
                 print(text, end="")
         else:
-            status = train_in_turn(left, runs, Path(shown))
+            with warm_process() as warm:
+                status = train_in_turn(left, runs, Path(shown), warm)
     from flame.tools.sweep.results import report  # matplotlib is slow to import.
 
     print(report(runs, Path(base.job.dump_folder)), *notices, sep="\n")

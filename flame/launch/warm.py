@@ -6,15 +6,18 @@ would after its imports, and nothing that it does reaches a later run.
     launcher -> warm process -> a keeper for each rank, which reports its exit status -> the rank
 """
 
+import atexit
 import contextlib
 import gc
 import importlib
+import io
 import os
 import runpy
 import signal
 import socket
 import subprocess
 import sys
+import weakref
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import IO
@@ -29,9 +32,11 @@ _PRELOADED = (
     "flame.engine.run",
     "flame.launch.rank",
     "flame.tasks.text.task",
+    "flame.tools.results.figure",
     "flame.tools.results.report",
     "matplotlib.backends.backend_agg",
     "pandas",
+    "tabulate",
     "transformers.models.llama.modeling_llama",
 )
 
@@ -116,7 +121,7 @@ class WarmProcess:
         try:
             with theirs:
                 socket.send_fds(self._socket, [b"."], [theirs.fileno(), *ends, *descriptors])
-            keeper.send((command[command.index("-m") + 1 :], environment, process_group))
+            keeper.send((command, environment, process_group))
             return ForkedRank(keeper, outputs)
         except (EOFError, OSError):
             return None
@@ -151,6 +156,9 @@ def _serve() -> list[int]:
         for module in _PRELOADED:
             with contextlib.suppress(ImportError):  # A run that needs it will say so.
                 importlib.import_module(module)
+        for each in gc.get_objects():
+            if type(each) is weakref.finalize:  # Unregistering torch's operators takes seconds.
+                each.atexit = False
         gc.freeze()  # Otherwise each rank would walk the libraries' objects, and copy their pages.
         gc.enable()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Keepers leave no zombies.
@@ -165,10 +173,10 @@ def _serve() -> list[int]:
 
 
 def _keep(descriptors: list[int]) -> list[str]:
-    """Fork a rank, and report its number and exit status. Only the rank returns, with its argv."""
+    """Fork a rank, and report its id and exit status. Only the rank returns, with its command."""
     report, stdout, stderr, link, *_ = descriptors
     with Connection(report) as launcher:
-        argv, environment, process_group = launcher.recv()
+        command, environment, process_group = launcher.recv()
         if rank := os.fork():
             try:
                 for descriptor in descriptors[1:]:
@@ -183,9 +191,30 @@ def _keep(descriptors: list[int]) -> list[str]:
         os.close(descriptor)
     os.environ.update(environment | {LINK_VARIABLE: str(link)})
     importlib.import_module("numpy.random").seed()  # As in a new process. `random` sees to itself.
-    return argv
+    return command
+
+
+def _exit_at_once(statuses: list[int]) -> None:
+    """End a rank without taking the libraries apart, which takes longer than a small run."""
+    if statuses:
+        for each in gc.get_objects():  # Those that the rank has made, as the others are frozen.
+            if issubclass(type(each), io.IOBase.__mro__[1]):  # An abstract class is slow to ask.
+                with contextlib.suppress(OSError, ValueError):
+                    each.flush()
+        os._exit(statuses[0])
+
+
+def main() -> None:
+    statuses: list[int] = []
+    atexit.register(_exit_at_once, statuses)  # The first to register is the last to run.
+    sys.orig_argv = command = _keep(_serve())
+    sys.argv = command[command.index("-m") + 1 :]
+    try:
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    except SystemExit as end:
+        statuses += [end.code] if isinstance(end.code, int) else []
+        raise
 
 
 if __name__ == "__main__":
-    sys.argv = _keep(_serve())
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    main()

@@ -151,19 +151,31 @@ def make_runs(
         # Values may hold the separators, and some file systems ignore case.
         if any(run.folder.name.casefold() == name.casefold() for run in runs):
             name = f"{xxhash.xxh64_hexdigest(repr(values).encode())}_{name}"
-        folder = Path(base.job.dump_folder, name)
-        own = values | {"training.seed": str(seed), "job.dump_folder": str(folder)}
-        flags = [*argv, *(f"--{key}={value}" for key, value in own.items())]
-        if leaves_run_folder(store := (config := load_config(flags)).checkpoint.folder):
-            flags.append(f"--checkpoint.folder={store.rstrip('/')}/{name}")
-            config = load_config(flags)
-        with naming_setting(values):
-            rows = [_global_rows(job, world_size(config)) for job in stage_configs(config)]
-            runs.append(SweepRun(values, flags, config, rows, digests.of(config)))
-        if not stage_configs(config)[-1].validation.dataset:
-            raise UserError("A sweep ranks its settings by held-out loss. Set validation.dataset.")
+        flags = [*argv, f"--training.seed={seed}"]
+        runs.append(make_run(values, flags, Path(base.job.dump_folder, name), world_size, digests))
     _require_comparable(runs)
     return runs
+
+
+def make_run(
+    values: dict[str, str],
+    argv: list[str],
+    folder: Path,
+    world_size: Callable[[JobConfig], int],
+    digests: InputDigests,
+) -> SweepRun:
+    """Return the run in `folder` of the job `argv`, with `values` laid over its settings."""
+    own = values | {"job.dump_folder": str(folder)}
+    flags = [*argv, *(f"--{key}={value}" for key, value in own.items())]
+    if leaves_run_folder(store := (config := load_config(flags)).checkpoint.folder):
+        flags.append(f"--checkpoint.folder={store.rstrip('/')}/{folder.name}")
+        config = load_config(flags)
+    with naming_setting(values):
+        rows = [_global_rows(job, world_size(config)) for job in stage_configs(config)]
+        run = SweepRun(values, flags, config, rows, digests.of(config))
+    if not stage_configs(config)[-1].validation.dataset:
+        raise UserError("A sweep ranks its settings by held-out loss. Set validation.dataset.")
+    return run
 
 
 def speed_notices(runs: list[SweepRun]) -> list[str]:

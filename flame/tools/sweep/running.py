@@ -12,7 +12,7 @@ from flame.errors import EXIT_FAILED, EXIT_STOPPED
 from flame.launch import slurm
 from flame.launch.attempt import catching_signals
 from flame.launch.launcher import TRAINING_MODULE, launch
-from flame.launch.warm import warm_process
+from flame.launch.warm import WarmProcess
 from flame.log import setup_logging, showing_once
 from flame.metrics.lines import last_line_with
 from flame.metrics.progress import duration
@@ -45,7 +45,9 @@ def check_runs(
     return left
 
 
-def train_in_turn(left: list[SweepRun], runs: list[SweepRun], shown: Path) -> int:
+def train_in_turn(
+    left: list[SweepRun], runs: list[SweepRun], shown: Path, warm: WarmProcess | None
+) -> int:
     """Train the runs that are `left` one after another, and return the sweep's exit status.
 
     Each gets a line as it starts and one as it ends. Of its own messages, the terminal gets only
@@ -54,7 +56,7 @@ def train_in_turn(left: list[SweepRun], runs: list[SweepRun], shown: Path) -> in
     failed = 0
     for run in left:  # So that flame status lists those that have not begun.
         run.claim_folder()
-    with catching_signals() as requests, warm_process() as warm:
+    with catching_signals() as requests:
         for number, run in enumerate(left, 1):
             name, began = f"Run {number} of {len(left)}", time.monotonic()
             logger.info("%s: %s", name, run.folder)
