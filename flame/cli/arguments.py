@@ -2,11 +2,14 @@
 
 import argparse
 import math
+import os
 from collections.abc import Callable
 from inspect import signature
+from pathlib import Path
 from typing import TypeVar
 
 from flame.config.files import local_path
+from flame.errors import UserError
 
 Options = TypeVar("Options")
 
@@ -44,6 +47,15 @@ def within(kind: type, low: float, high: float = math.inf) -> Callable[[str], fl
         return value
 
     return number
+
+
+def require_free(output: Path, leftovers: tuple[str, ...] = ()) -> None:
+    """Refuse an --output that cannot be made, or holds files but for a killed try's `leftovers`."""
+    if output.is_file() or any(path.name not in leftovers for path in output.glob("*")):
+        raise UserError(f"{output} already holds files. Remove it, or choose another --output.")
+    there = next(folder for folder in (output, *output.parents) if folder.exists())
+    if not (there.is_dir() and os.access(there, os.W_OK)):
+        raise UserError(f"Cannot make a folder in {there}. Choose another --output.")
 
 
 def options_from(kind: type[Options], args: argparse.Namespace) -> Options:

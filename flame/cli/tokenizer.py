@@ -5,7 +5,7 @@ import logging
 import shlex
 import signal
 
-from flame.cli.arguments import within
+from flame.cli.arguments import require_free, within
 from flame.cli.data import UNUSED_SECTIONS
 from flame.config.files import local_path
 from flame.config.loading import load_command
@@ -44,7 +44,7 @@ def main(argv: list[str]) -> int:
     )
     arguments, config = load_command(argv, parser, UNUSED_SECTIONS)
     require_feature(config.job.task, "language_model", "flame tokenizer")
-    bpe.require_free(output := arguments.output.resolve())
+    require_free(output := arguments.output.resolve())
     with Mix(arguments.sample_mib << 20) as mix:
         mix.open(config, world_size())
         logger.info("Counting the words of up to %d MiB of text.", arguments.sample_mib)

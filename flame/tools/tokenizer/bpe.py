@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import string
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -34,15 +33,6 @@ MOST_DISTINCT_BYTES, _WORD_COST = 32 << 20, 4
 _KINDS = (string.ascii_letters.encode() + bytes(range(128, 256)), string.punctuation.encode())
 _ONLY = [bytes(byte if byte in kept else 32 for byte in range(256)) for kept in _KINDS]
 _SAMPLE_BYTES = 1 << 20
-
-
-def require_free(output: Path) -> None:
-    """Refuse an output folder that holds files, or that cannot be made."""
-    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
-        raise UserError(f"{output} already holds files. Remove it, or choose another --output.")
-    parent = next(folder for folder in output.parents if folder.exists())
-    if not (parent.is_dir() and os.access(parent, os.W_OK)):
-        raise UserError(f"Cannot make a folder in {parent}. Choose another --output.")
 
 
 def train(pieces: Iterable[bytes], vocab_size: int) -> Tokenizer:
