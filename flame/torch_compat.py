@@ -172,6 +172,15 @@ def watch_unreduced_gradients(unit: FSDPModule, watch: Callable[[Tensor], None])
         unit.set_custom_reduce_scatter(_WatchedReduceScatter(watch, is_alone))
 
 
+def forget_forward_passes(root: Any) -> None:
+    """Clear FSDP's record of the units that have run, which only a backward pass would clear."""
+    if isinstance(root, FSDPModule):
+        context = root._get_fsdp_state()._comm_ctx
+        for group in context.post_forward_order:
+            group._post_forward_indices.clear()
+        context.post_forward_order.clear()
+
+
 def is_strided(placement: Placement) -> bool:
     return isinstance(placement, _StridedShard)
 

@@ -72,6 +72,7 @@ _FEATURE_SECTIONS = {
     "float8": "float8",
     "lora": "lora",
     "moe": "experts",
+    "distill": "language_model",
     "scaling": "roles",
     "init": "roles",
 }

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, Literal, TypeVar, get_type_hints
 
 from flame.config.data import DataConfig, ValidationConfig
+from flame.config.distill import DistillConfig
 from flame.config.launch import CommConfig, JobSection, SlurmConfig
 from flame.config.model import ExperimentalConfig, Float8Config, LoraConfig, ModelConfig, MoeConfig
 from flame.config.option import option
@@ -291,6 +292,7 @@ class JobConfig:
     float8: Float8Config = field(default_factory=Float8Config)
     lora: LoraConfig = field(default_factory=LoraConfig)
     moe: MoeConfig = field(default_factory=MoeConfig)
+    distill: DistillConfig = field(default_factory=DistillConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
     profiling: ProfilingConfig = field(default_factory=ProfilingConfig)
     comm: CommConfig = field(default_factory=CommConfig)

@@ -9,6 +9,7 @@ from typing import Any
 
 from flame.config.aliases import LENGTH_KEYS, RIVALS
 from flame.config.data import PER_SOURCE_KEYS
+from flame.config.distill import TEACHER
 from flame.config.keys import KEYS, SECTIONS, SPECIAL_TOKENS
 from flame.config.schema import JobConfig, Stage
 from flame.config.settings import Fault, Settings, merge_tables, overlay, pairs_of, read_pairs
@@ -200,6 +201,15 @@ def idle_keys(settings: Settings, stages: list[WrittenStage], given: Settings) -
                 f"{settings[name].source}: {name} is set, but without lora.rank all the weights "
                 "would be trained. Set lora.rank, or 0 for no adapters."
             )
+    layers = [settings, *(stage.settings for stage in stages)]
+    if not any(TEACHER in each for each in layers):
+        faults += [
+            f"{setting.source}: {name} is set, but without {TEACHER} nothing would be distilled. "
+            'Set that, or "" for no teacher.'
+            for each in layers
+            for name, setting in each.items()
+            if name in KEYS and name.startswith("distill.") and setting.value != KEYS[name].default
+        ][:1]
     if SHARED in settings and settings[SHARED].value:
         faults.append(f"{settings[SHARED].source}: {SHARED} belongs in a stage after the first.")
     # An optimizer's function judges its options, and is called only when its stage begins.

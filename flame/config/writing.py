@@ -8,6 +8,7 @@ from typing import Any, Literal, get_origin
 import tomli_w
 
 from flame.config.aliases import LENGTH_KEYS, RIVALS
+from flame.config.distill import TEACHER, DistillConfig
 from flame.config.keys import CHAT_TEMPLATE, KEYS, SECTIONS, SPECIAL_TOKENS, sections_of_other_tasks
 from flame.config.schema import JobConfig, Stage
 from flame.config.stages import STAGES
@@ -40,6 +41,8 @@ def to_toml(config: JobConfig, only_changes: bool = False, hidden: Collection[st
     values = {name: key.value_in(config) for name, key in KEYS.items() if name not in left_out}
     values["float8.enable_float8_linear"] = config.uses_float8
     values["model.converters"] = ("float8",) if config.uses_float8 else ()
+    if config.distill != DistillConfig():  # Its other keys are refused where none is named.
+        values[TEACHER] = config.distill.teacher or ""
 
     sections: dict[str, Any] = {}
     for name, value in values.items():

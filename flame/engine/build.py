@@ -240,7 +240,10 @@ def check_capacity(task: Task, config: JobConfig, layout: Layout, device: torch.
         config.job.task
     ).trains_most_weights(config)
     copies = 1 if is_frozen else COPIES.get(config.optimizer.name, 2)
-    needed = parameters * WEIGHT_BYTES * copies * layout.replicate / layout.world_size
+    teacher = task.model.teacher_parameter_count()
+    frozen_bytes = teacher and teacher * Precision.of(config.training, device).compute.itemsize
+    needed = (parameters * WEIGHT_BYTES * copies + frozen_bytes) * layout.replicate
+    needed /= layout.world_size
     if device.type == "cuda" and not config.training.enable_cpu_offload:
         room, place = torch.cuda.get_device_properties(device).total_memory, "each GPU"
     else:
@@ -248,6 +251,7 @@ def check_capacity(task: Task, config: JobConfig, layout: Layout, device: torch.
         needed *= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if needed > room:
         what = "weights" if is_frozen else "weights, gradients and optimizer state"
+        what += f" and the {teacher:,} weights of distill.teacher" * bool(teacher)
         raise TooLarge(
             f"The model has {parameters:,} parameters. Their {what} alone need "
             f"{needed / 2**30:,.1f} GiB of memory on {place}, which has {room / 2**30:,.1f} GiB. "

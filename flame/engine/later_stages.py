@@ -15,7 +15,7 @@ from flame.config.stages import naming
 from flame.data.sources.held_out import held_out_sources, naming_validation_keys
 from flame.data.stream.held_out import Portion
 from flame.data.task_data import BatchStream
-from flame.engine.build import build_task
+from flame.engine.build import build_task, check_capacity
 from flame.engine.harness.suite import Suites
 from flame.engine.passes import Sizes, log_passes, planned_sizes
 from flame.engine.plan import RunPlan
@@ -109,6 +109,8 @@ def _check_model(job: JobConfig, first: Task, later: Task, world: World) -> None
             f"It changes the model's {', '.join(changed)}, and the weights cannot change during a "
             "run. Set that outside the stages."
         )
-    mesh = world.mesh(resolve_layout(job.parallelism, world.size))
+    layout = resolve_layout(job.parallelism, world.size)
+    world.together(partial(check_capacity, later, job, layout, world.device))
+    mesh = world.mesh(layout)
     model_plan = later.model.plan(world, mesh, None)
     world.together(partial(later.model.build_parts, model_plan, mesh))

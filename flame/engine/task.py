@@ -5,7 +5,7 @@ weight). The engine divides by the weight of the whole step, so no layout can ch
 
 `engine/build.py` calls the two halves in this order, once for each stage:
 
-1. `model.parameter_count`, to refuse a model that cannot fit; on a resume, `model.restore`.
+1. The counts of parameters, to refuse a model that cannot fit; on a resume, `model.restore`.
 2. `Task.prepare`; under LoRA, `Task.rows_to_train` on rank 0.
 3. `data.plan` on rank 0 and `data.open_stream`, so that rows load while the model is built.
 4. `model.plan`, which checks the model and chooses its path, and then `model.build_parts`.
@@ -71,6 +71,10 @@ class TaskModel(Protocol):
 
     def parameter_count(self) -> int:
         """The number of parameters, or a lower bound. Nothing large is built yet."""
+
+    def teacher_parameter_count(self) -> int:
+        """The number of parameters of a frozen model that is held beside it."""
+        return 0
 
     def restore(self, state: dict[str, Any]) -> None:
         """Restore what the method `state` saved, before `plan`. Older checkpoints give {}."""

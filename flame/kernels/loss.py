@@ -4,7 +4,7 @@ The logits are the largest tensor of a step. Making the gradients during the for
 chunk of them be dropped at once, at no extra matmul.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,18 +39,22 @@ def aligned(weight: Tensor) -> Tensor:
     return F.pad(weight, (0, 0, 0, padding)) if padding else weight
 
 
-def _capped(logits: Tensor, softcap: float | None) -> Tensor:
+def soft_capped(logits: Tensor, softcap: float | None) -> Tensor:
+    """The logits in float32, under the soft cap if there is one."""
     return (logits.float() / softcap).tanh() * softcap if softcap else logits.float()
 
 
 def log_sum_exp(logits: Tensor, softcap: float | None) -> Tensor:
-    return _capped(logits, softcap).logsumexp(-1)
+    return soft_capped(logits, softcap).logsumexp(-1)
 
 
 def into_gradient(logits: Tensor, ids: int, softcap: float | None, *slopes: Tensor) -> None:
     """Overwrites the logits with their gradient. Columns from `ids` on are padding."""
     normaliser, by_probability, column, by_label = (value[:, None] for value in slopes)
-    capped, columns = _capped(logits, softcap), torch.arange(logits.shape[1], device=logits.device)
+    capped, columns = (
+        soft_capped(logits, softcap),
+        torch.arange(logits.shape[1], device=logits.device),
+    )
     gradient = (capped - normaliser).exp_().mul_(by_probability)
     # Where all real logits are far below 0, as GPT-2's are, the padding's gradient overflows.
     if torch.compiler.is_compiling():  # These fuse, while eagerly each is a pass over memory.
@@ -88,7 +92,7 @@ class WholeLogits:
     def project(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's log-sum-exp, and its logit at `columns`."""
         self._logits = rows @ self._weight.T
-        picked = _capped(self._logits.gather(1, columns[:, None])[:, 0], self._softcap)
+        picked = soft_capped(self._logits.gather(1, columns[:, None])[:, 0], self._softcap)
         return self._pointwise.log_sum_exp(self._logits[:, : self._ids], self._softcap), picked
 
     def add_gradients(
@@ -97,7 +101,7 @@ class WholeLogits:
         """Sets `grad_rows`, and adds to `grad_weight`, which has the rows of the aligned head."""
         gradient = self._logits
         del self._logits
-        self._pointwise.into_gradient(gradient, self._ids, self._softcap, *slopes)
+        self._into_gradient(gradient, slopes)
         if grad_rows is not None:
             torch.mm(gradient, self._weight, out=grad_rows)
         if grad_weight is None:
@@ -107,6 +111,9 @@ class WholeLogits:
             torch.addmm(grad_weight, gradient.T, rows, out_dtype=torch.float32, out=grad_weight)
         else:
             self._pointwise.add_to(grad_weight, gradient.T @ rows)
+
+    def _into_gradient(self, logits: Tensor, slopes: Slopes) -> None:
+        self._pointwise.into_gradient(logits, self._ids, self._softcap, *slopes)
 
 
 class BlockedLogits:
@@ -190,7 +197,7 @@ class FusedLoss:
         softcap: float | None = None,
         chunk_logits: int | None = None,
     ) -> None:
-        self._chunk_logits = chunk_logits
+        self.compiler, self._chunk_logits = compiler, chunk_logits
         self.z_loss, self.scale, self.softcap = z_loss, scale, softcap
         self._pointwise = Pointwise(*map(compiler, Pointwise())) if compiler else Pointwise()
 
@@ -222,9 +229,21 @@ class FusedLoss:
         """Give `scores` the logits, a chunk at a time, and return a loss of 0."""
         chunk, head = self._chunk_tokens(hidden, weight, shard), aligned(weight)
         for rows, own_labels in zip(hidden.split(chunk), labels.split(chunk), strict=True):
-            logits = _capped((rows @ head.T)[:, : len(weight)], self.softcap)
+            logits = soft_capped((rows @ head.T)[:, : len(weight)], self.softcap)
             scores.add(logits, own_labels, *((shard.first_id, shard.group) if shard else ()))
         return hidden.new_zeros((), dtype=torch.float32)
+
+    def _logits(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        counted: Sequence[Tensor],
+        shard: VocabularyShard | None,
+    ) -> BlockedLogits | WholeLogits:
+        """What makes each chunk's logits. `counted` says, by chunk, which tokens carry loss."""
+        if hidden.device.type == "cpu" and hidden.dtype == torch.float32 and not self.softcap:
+            return BlockedLogits(weight, len(counted[0]))
+        return WholeLogits(weight.to(hidden.dtype), self.softcap, self._pointwise)
 
     def _run(
         self,
@@ -238,13 +257,8 @@ class FusedLoss:
         tokens, ids = len(hidden), len(weight)
         first_id, parts = (shard.first_id, shard.group.size()) if shard else (0, 1)
         chunk = self._chunk_tokens(hidden, weight, shard)
-        logits: BlockedLogits | WholeLogits
-        if hidden.device.type == "cpu" and hidden.dtype == torch.float32 and not self.softcap:
-            logits = BlockedLogits(weight, chunk)
-        else:
-            logits = WholeLogits(weight.to(hidden.dtype), self.softcap, self._pointwise)
-
         counted = labels != IGNORED_LABEL
+        logits = self._logits(hidden, weight, counted.split(chunk), shard)
         is_here = counted & (labels >= first_id) & (labels < first_id + ids)
         columns = (labels - first_id).clamp(0, ids - 1)
         losses = hidden.new_empty(tokens, dtype=torch.float32)
@@ -254,7 +268,7 @@ class FusedLoss:
         for start in range(0, tokens, chunk):
             rows = slice(start, start + chunk)
             own, picked = logits.project(hidden[rows], columns[rows])
-            normaliser = _across_shards(own, shard)
+            normaliser = across_shards(own, shard)
             losses[rows] = normaliser / parts - picked * is_here[rows]
             if wants_hidden or wants_weight:
                 by_probability = counted[rows] * (1 + 2 * self.z_loss * normaliser)
@@ -266,7 +280,8 @@ class FusedLoss:
         return (losses * counted).sum(), grad_hidden, grad_weight
 
 
-def _across_shards(own: Tensor, shard: VocabularyShard | None) -> Tensor:
+def across_shards(own: Tensor, shard: VocabularyShard | None) -> Tensor:
+    """Collective: log-sum-exps over the whole vocabulary, from those over this rank's shard."""
     if shard is None:
         return own
     parts = [torch.empty_like(own) for _ in range(shard.group.size())]

@@ -7,6 +7,7 @@ of each block; FSDP; storage; the pipeline. A step that the job does not ask for
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from flame.config.layout import BatchPlan, reshards
 from flame.config.schema import (
@@ -90,3 +91,27 @@ def parallelize(
         precomputes_float8_scales=precomputes_scales,
         reshards=reshard,
     )
+
+
+def parallelize_frozen(
+    model: UnshardedModel,
+    plan: ModelPlan,
+    mesh: Mesh,
+    training: TrainingConfig,
+    parallelism: ParallelismConfig,
+) -> dict[str, Tensor]:
+    """Spread a model that only runs forward, and is in the compute dtype already.
+
+    Returns this rank's tensors by their stored names, with storage but no values.
+    """
+    (part,), names = model.parts.values(), stored_names(model.root)
+    split_tensors(part, plan, mesh, parallelism)
+    split_context(part, plan, mesh)
+    experts = split_experts(part, model.root, plan, mesh)
+    wrap_blocks(part, training, RecomputeConfig(), OffloadConfig(), None, mesh.device)
+    is_shared = mesh.layout.shard * mesh.layout.context > 1 or training.enable_cpu_offload
+    # With nothing to gather, FSDP would only copy the weights, and cast the blocks' inputs.
+    if is_shared or not plan.may_cast_directly:
+        shard_part(part, experts, mesh, training, parallelism.fsdp_reshard_after_forward != "never")
+    home = torch.device("cpu") if training.enable_cpu_offload else mesh.device
+    return allocate(model.root, [part.module], names, home, mesh.device)

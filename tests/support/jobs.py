@@ -86,6 +86,7 @@ class Trace:
     losses: list = field(default_factory=list)
     norms: list = field(default_factory=list)
     hashes: list = field(default_factory=list)
+    scalars: list = field(default_factory=list)
 
 
 def make_trainer(argv):
@@ -112,6 +113,7 @@ def trace_rank(argv):
             trace.losses.append(report.loss.item())
             trace.norms.append(report.grad_norm.item())
             trace.hashes.append(report.data_hash)
+            trace.scalars.append({name: float(value) for name, value in report.scalars.items()})
     return trace
 
 

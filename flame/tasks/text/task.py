@@ -1,14 +1,16 @@
 """The text task: a causal language model with its data."""
 
 import logging
+from typing import cast
 
 from flame.checkpoint.matching import some
 from flame.checkpoint.start import Start
 from flame.config.keys import role_settings
 from flame.config.schema import JobConfig
 from flame.config.writing import shareable_recipe
-from flame.engine.task import Task
+from flame.engine.task import Task, TaskModel
 from flame.tasks.text.data import TextData
+from flame.tasks.text.distilled import WithTeacher
 from flame.tasks.text.model import CausalLM
 
 logger = logging.getLogger(__name__)
@@ -22,7 +24,8 @@ class TextTask(Task):
         roles = role_settings(job)
         self._model = model = CausalLM(job.model, job.training, job.parallelism, job.moe, roles)
         self._data = TextData(job.training, model.tokenizer, model.learnable_ids)
-        super().__init__(model, self._data)
+        taught = cast(TaskModel, WithTeacher(model, job)) if job.distill.teacher else model
+        super().__init__(taught, self._data)
 
     def rows_to_train(self, start: Start | None) -> set[int]:
         now = shareable_recipe(self._job)["training"]

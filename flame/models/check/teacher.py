@@ -1,0 +1,120 @@
+"""The job as a teacher runs it, and the checks of a teacher that need no torch."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from flame.config.distill import TEACHER
+from flame.config.model import ModelConfig, MoeConfig
+from flame.config.schema import JobConfig
+from flame.config.task_schema import owner_of
+from flame.data.stream.packer import longest_segment
+from flame.data.tokenizers.tokenizer import PROBE_TEXT, Tokenizer, load_tokenizer
+from flame.errors import FlameError, UserError
+from flame.families.model_config import HUB_ID, read_model_fields
+from flame.models.check.before_launch import EXPERT_COUNTS, check_model
+
+_LENGTH_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len")
+
+
+@contextmanager
+def naming_teacher(job: JobConfig) -> Iterator[None]:
+    """Say of any error in the block that it concerns the teacher, and not the student."""
+    try:
+        yield
+    except FlameError as error:
+        text = str(error).removeprefix("model.pretrained: ")
+        raise type(error)(f"{TEACHER} {job.distill.teacher}: {text}") from error
+
+
+def teacher_job(job: JobConfig) -> JobConfig:
+    """The job with its teacher as the model, on the same rows and the same mesh."""
+    name, trusted = job.distill.teacher, job.model.trust_remote_code
+    model = ModelConfig(config=name, pretrained=name, trust_remote_code=trusted)
+    fields = read_model_fields(model)
+    has_experts = any(fields.get("text_config", fields).get(field) for field in EXPERT_COUNTS)
+    expert_degree = job.parallelism.expert_parallel_degree if has_experts else 1
+    return JobConfig(
+        job=job.job,
+        experimental=job.experimental,
+        model=model,
+        training=replace(job.training, z_loss=0.0),
+        parallelism=replace(job.parallelism, expert_parallel_degree=expert_degree),
+        moe=MoeConfig(balance="none"),
+    )
+
+
+def check_teacher(job: JobConfig) -> None:
+    """Refuse a teacher whose config does not suit the job's rows or its layout."""
+    if not (name := job.distill.teacher):
+        return
+    if job.parallelism.pipeline_parallel_degree > 1:
+        raise UserError(
+            f"{TEACHER} cannot be used with pipeline parallelism. Set "
+            "parallelism.pipeline_parallel_degree to 1: FSDP shards both models over those ranks."
+        )
+    with naming_teacher(job):
+        if not (os.path.isdir(name) or (HUB_ID.fullmatch(name) and not os.path.exists(name))):
+            raise UserError("That is no folder. Give a Hugging Face model's folder or hub id.")
+        if os.path.realpath(name) == os.path.realpath(job.job.dump_folder):
+            raise UserError("The export would replace it. Choose another job.dump_folder.")
+        own = teacher_job(job)
+        fields = read_model_fields(own.model)
+        if owner_of(fields["model_type"]):
+            raise UserError("It takes more than text. Choose a causal language model.")
+        check_model(fields, own)
+        _check_context(fields.get("text_config", fields), longest_segment(job.training))
+
+
+def _check_context(fields: dict[str, Any], length: int) -> None:
+    """Refuse documents that are longer than the teacher was made for, where it predicts badly."""
+    field = next((name for name in _LENGTH_FIELDS if type(fields.get(name)) is int), None)
+    if field is None:
+        return
+    rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    scaled = (rope.get("original_max_position_embeddings") or fields[field]) * (
+        rope.get("factor") or 0
+    )
+    if 0 < (most := max(fields[field], int(scaled))) < length:
+        raise UserError(
+            f"It takes {most} tokens of context ({field}), and would get {length}. Lower "
+            "training.seq_len, or set training.varlen and a shorter training.context_len."
+        )
+
+
+def check_ids(own: ModelConfig, student: Tokenizer, rows: int) -> None:
+    """Refuse a teacher whose ids mean other tokens than the student's. Its head has `rows`.
+
+    It may have added tokens that the student lacks, such as those of a chat template.
+    """
+    try:
+        teacher = load_tokenizer(own.pretrained or "", own.trust_remote_code)
+    except UserError as error:
+        raise UserError(
+            "It has no tokenizer that loads, so its ids cannot be compared with the student's. "
+            "Save the tokenizer that it was trained with into its folder."
+        ) from error
+    theirs, ours, added = teacher.vocabulary(), student.vocabulary(), teacher.added_ids()
+    unknown = sorted((token for token in ours if theirs.get(token) != ours[token]), key=ours.get)  # type: ignore[arg-type]
+    if unknown and set(unknown) <= set(student.added):
+        raise UserError(
+            f"It has not learnt {unknown[0]!r} as id {ours[unknown[0]]}, a token that "
+            "model.special_tokens or the chat template adds, and would teach the student never to "
+            "write it. Tune the teacher with the same tokens first, or add them in a later stage "
+            f'that sets {TEACHER} = "".'
+        )
+    is_larger = any(id_ not in added for token, id_ in theirs.items() if token not in ours)
+    probes = (list(each.encode([PROBE_TEXT])[0]) for each in (teacher, student))
+    if unknown or is_larger or next(probes) != next(probes):
+        example = f", as for {unknown[0]!r}" if unknown else ""
+        raise UserError(
+            f"Its tokenizer gives other ids than the student's{example}. Set model.tokenizer_path "
+            "to the teacher, or choose a teacher with the student's tokenizer."
+        )
+    if any(id_ >= rows and id_ not in added for id_ in ours.values()):
+        raise UserError(
+            f"It has only {rows} ids (vocab_size), so it was not trained with its tokenizer of "
+            f"{teacher.vocab_size}. Choose a teacher with the student's tokenizer."
+        )
