@@ -1,6 +1,6 @@
 """Refusals of settings that are each valid, but cannot hold together."""
 
-from flame.config.keys import refuse_keys_of_other_tasks
+from flame.config.keys import refuse_keys_of_other_tasks, role_settings
 from flame.config.layout import BatchPlan, Layout, nearest_multiples
 from flame.config.outputs import check_metrics
 from flame.config.schema import JobConfig
@@ -32,6 +32,7 @@ def check_consistency(config: JobConfig) -> None:
             )
     for name in config.training.transforms:
         TRANSFORMS.get(name, "training.transforms")
+    _check_role_keys(config)
     check_metrics(config.metrics)
     Skips.of(config.training.skip_batches)
     parallelism, float8 = config.parallelism, config.float8
@@ -77,6 +78,25 @@ def check_consistency(config: JobConfig) -> None:
             f"float8.enable_fsdp_float8_all_gather needs one scale a tensor, which the "
             f"{float8.recipe_name} recipe does not have. Switch it off, or use tensorwise."
         )
+
+
+def _check_role_keys(config: JobConfig) -> None:
+    """Refuse [scaling], [init] and the optimizer's keys by role where they cannot take effect."""
+    name = config.optimizer.name
+    obstacles = {
+        "": config.lora.rank and "LoRA trains only adapters, which have none of those roles",
+        "init.": config.model.pretrained and "the weights come from model.pretrained",
+        "scaling.": OPTIMIZERS.get(name, "optimizer.name").__module__ != "flame.optim"
+        and f"flame has rules for AdamW, Adam and Muon, and none for the optimizer {name}",
+    }
+    for section, obstacle in obstacles.items():
+        keys = [key for key in role_settings(config).keys if key.startswith(section)]
+        if keys and obstacle:
+            raise UserError(
+                f"{', '.join(keys)} cannot take effect: {obstacle}. Unset "
+                f"{'them' if keys[1:] else 'it'}, or take the recipe that sets "
+                f"{'them' if keys[1:] else 'it'} out of job.extends."
+            )
 
 
 def check_float8_tokens(config: JobConfig, layout: Layout, plan: BatchPlan) -> None:

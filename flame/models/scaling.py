@@ -69,17 +69,16 @@ class Scaling:
         for name, value in initial_weights(model, wanted, seed, device):
             yield name, self.initial.get(name, Initial()).apply(value, seed, name)
 
-    def in_words(self, has_muon: bool) -> str:
-        """What has been scaled by how much, for the log."""
+    def in_words(self) -> str:
+        """What is scaled by how much, for the log."""
         w, d = self.width, self.depth
-        hidden = w**-0.5 if has_muon else 1 / w
-        by_width = (
-            f" Hidden matrices start at {w**-0.5:.3g}x and learn at {hidden:.3g}x, and the logits "
-            f"start and learn at {1 / w:.3g}x."
-        )
-        by_depth = f" Each branch's output starts and learns at a further {1 / d:.3g}x."
-        start = f"Scaling: {w:.3g}x the base's width and {d:.3g}x its depth."
-        return start + by_width * (w != 1) + by_depth * (d != 1)
+        changes = [
+            f"hidden matrices start at {w**-0.5:.3g}x, with rates of {1 / w:.3g}x under Adam and "
+            f"{w**-0.5:.3g}x under Muon; the logits start and learn at {1 / w:.3g}x"
+        ] * (w != 1)
+        changes += [f"each residual branch starts and learns at {1 / d:.3g}x"] * (d != 1)
+        listed = "; ".join(changes) or "nothing changes"
+        return f"Scaling to {w:.3g}x the base's width and {d:.3g}x its depth: {listed}."
 
 
 def plan_scaling(model: Any, settings: RoleSettings, copies: Callable[[], ModelCopies]) -> Scaling:

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 _LEFT_BEHIND = (
     *("job.config_file", "job.time_limit", "job.debug_rank", "job.max_restarts"),
     "job.notify_url",
+    *("scaling.", "init."),
     *("checkpoint.", "parallelism.", "training.stop_at_step", "training.global_batch_size"),
     # Each has a rival, and no part in validation.
     *("lr_scheduler.", "training.tokens", "training.epochs"),

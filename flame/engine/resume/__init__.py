@@ -9,7 +9,8 @@ all have passed.
 `before_launch.py` has the rules that need only the recipe and the checkpoint's state.json. They
 import no torch, and run in dry runs, before the ranks are launched, and again on rank 0:
 
-1. The base model and the starting checkpoint are those that the run began with.
+1. The base model and the starting checkpoint are those that the run began with. So are [init] and
+   [scaling] (`first_weights.py`).
 2. The stages that have begun keep their names and their order, and finished ones their settings.
 3. The seed is the one that has ordered the data so far, and no trained batch is to be skipped.
 4. A new stage does not stretch an earlier stage's decay by accident.

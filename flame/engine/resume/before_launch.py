@@ -28,6 +28,7 @@ from flame.config.stages import SHARED, has_own_schedule, naming
 from flame.config.writing import by_dotted_key, shareable_recipe
 from flame.engine.plan import RunPlan, how_to_redo, saved_stages, settings_of
 from flame.engine.rates import LARGEST_SMOOTH_CHANGE, Rates
+from flame.engine.resume.first_weights import require_same_first_weights
 from flame.errors import UserError
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.distcp")
@@ -39,6 +40,8 @@ def check_before_launch(plan: RunPlan) -> None:
     start = plan.start
     if start and start.is_resume:
         _require_same_origin(plan, start)
+    if start:
+        require_same_first_weights(plan.config, start)
     if start and plan.done:
         _require_same_stages(plan, start)
         _require_same_seed(plan, start)

@@ -22,6 +22,7 @@ class Custom(TaskDefinition):
     unused = ("token_shares",)
     held_out_size = 4096
     reasons: ClassVar[dict[Feature, str]] = {
+        "roles": "flame knows the roles of a language model's parameters only",
         "packing": "each of its rows is one record",
         "split_layers": "it has data parallelism only (FSDP and HSDP)",
         "pipeline": "it has data parallelism only (FSDP and HSDP)",

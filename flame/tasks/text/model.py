@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -15,7 +16,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from flame.checkpoint.start import Start
 from flame.config.keys import SPECIAL_TOKENS
 from flame.config.model import ModelConfig, MoeConfig
-from flame.config.scaling import RoleSettings
+from flame.config.scaling import RoleSettings, ScalingConfig
 from flame.config.schema import ParallelismConfig, TrainingConfig
 from flame.data.stream.packer import longest_segment
 from flame.data.task_data import RecordData
@@ -25,6 +26,7 @@ from flame.engine.world import World
 from flame.families.family import FLA_FAMILIES, Family
 from flame.families.model_config import read_model_fields
 from flame.families.shape import LinearCost, Shape, is_described
+from flame.log import ONCE_A_RUN
 from flame.models import vocabulary
 from flame.models.assets import TOKENIZER_DIGESTS, write_assets
 from flame.models.balance import Balancer
@@ -48,6 +50,8 @@ from flame.parallel.sharded import ShardedModel
 from flame.tasks.text.new_tokens import FirstWeights, listed_ids, unlearnable, unlearnt_ids
 from flame.tasks.text.packed import packed_forward
 from flame.tasks.text.planner import Planner, attention_state
+
+logger = logging.getLogger(__name__)
 
 SHAPE_FIELDS = (
     "model_type",
@@ -163,7 +167,9 @@ class CausalLM(TaskModel):
         world.together(lambda: self._cost)  # On every rank, as it runs the model.
         planner = world.together(lambda: self._planner(mesh.device))
         plan = planner.plan(world, mesh, rows, self._saved)
-        world.together(lambda: self._scaling)
+        scaling = world.together(lambda: self._scaling)
+        if rows and self._roles.scaling != ScalingConfig():
+            logger.info("%s", scaling.in_words(), extra=ONCE_A_RUN)
         return plan
 
     def build_parts(self, plan: ModelPlan, mesh: Mesh) -> UnshardedModel:

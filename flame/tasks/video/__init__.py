@@ -30,6 +30,7 @@ class Video(TaskDefinition):
     held_out_size = 64
     unused = ("row_length", "packing", "token_shares", "record_stream", "remote_code")
     reasons: ClassVar[dict[Feature, str]] = {
+        "roles": "flame knows the roles of a language model's parameters only",
         "split_layers": "it has data parallelism only (FSDP and HSDP)",
         "pipeline": "it has data parallelism only (FSDP and HSDP)",
         "float8": "it has no float8",

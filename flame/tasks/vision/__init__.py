@@ -24,7 +24,10 @@ class Vision(TaskDefinition):
         *("model_config", "model_library", "remote_code", "attention_kernels", "logits"),
         *("split_layers", "float8", "lora"),
     )
-    reasons: ClassVar[dict[Feature, str]] = {"pipeline": "it has no pipeline parallelism"}
+    reasons: ClassVar[dict[Feature, str]] = {
+        "pipeline": "it has no pipeline parallelism",
+        "roles": "flame knows the roles of a language model's parameters only",
+    }
     model_types = tuple(VISION_FAMILIES)
     auto_class = "AutoModelForImageTextToText"
     held_out_size = 1 << 17  # The rows' pixels stay in memory.

@@ -6,6 +6,7 @@ from typing import Any
 from flame.config.data import SOURCE_KEYS, ValidationConfig
 from flame.config.layout import plan_batch, resolve_layout
 from flame.config.model import Float8Config
+from flame.config.scaling import InitConfig, ScalingConfig
 from flame.config.schema import JobConfig, TrainingConfig
 from flame.config.settings import merge_tables
 from flame.config.task_schema import owner_of
@@ -42,6 +43,9 @@ def cut_down(config: JobConfig, world_size: int, model_fields: dict[str, Any]) -
         config,
         model=model,
         validation=ValidationConfig(),
+        # A weight that starts at zero would leave all before it with no gradient to compare.
+        init=InitConfig(),
+        scaling=ScalingConfig(),
         # Balancing by the last step's counts adds nothing to a first step.
         moe=replace(config.moe, aux_loss_coef=None, z_loss=0.0),
         parallelism=replace(
