@@ -69,6 +69,8 @@ class Registry:
 
 OPTIMIZERS, SOURCES = Registry("optimizer"), Registry("source", "mock", "list", "pipe", "megatron")
 TRANSFORMS, TASKS = Registry("transform"), Registry("task")
+# The user's files and packages that this process has imported.
+imported_paths: set[Path] = set()
 
 
 @cache
@@ -120,6 +122,7 @@ def import_path(source: str, key: str) -> ModuleType:
         root, parts = root.parent, [root.name, *parts]
     if str(root) not in sys.path:
         sys.path.append(str(root))  # Last, so that the user's other files hide no library.
+    imported_paths.add(path)
     importlib.invalidate_caches()
     try:
         module = importlib.import_module(".".join(parts))

@@ -54,7 +54,7 @@ def main(argv: list[str]) -> int:
             log_verdict(plan)
         return 0
     if LAUNCH_VARIABLE not in os.environ:
-        preflight(config, launched_ranks())
+        preflight(config, launched_ranks(), with_flops=False)
     return run_rank(config, _engine, watchdog)
 
 

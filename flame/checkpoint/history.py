@@ -30,8 +30,8 @@ _OPERATIONAL_FIELDS = {
         "check_token_ids streaming data_order num_workers prefetch_factor pin_memory "
         "persistent_workers max_bad_records max_record_mib data_retries data_retry_seconds "
         "data_cache_mib data_disk_mib batch_size gradient_accumulation_steps steps tokens epochs "
-        "stop_at_step skip_nan_inf max_consecutive_skips deterministic compile compile_backend "
-        "gc_freq enable_cpu_offload max_rollbacks "
+        "flops stop_at_step skip_nan_inf max_consecutive_skips deterministic compile "
+        "compile_backend gc_freq enable_cpu_offload max_rollbacks "
         # The history has a field for it, since the ranges that are yet to come may change.
         "skip_batches"
     ),

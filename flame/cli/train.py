@@ -17,7 +17,7 @@ PyTorchJob, torchrun, SkyPilot, RunPod or srun."""
 
 def main(argv: list[str]) -> int:
     config = load_config(argv, argparse.ArgumentParser(prog="flame train", description=DESCRIPTION))
-    plan = preflight(config, world_size())
+    plan = preflight(config, world_size(), with_flops=config.job.dry_run)
     # Many nodes would each list the same files.
     if config.job.dry_run or Cluster.from_environment().nodes == 1:
         check_local_data(plan)

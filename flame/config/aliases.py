@@ -85,7 +85,7 @@ VALUE_ALIASES = {
     "model.converters": ("quantize.linear.float8", "float8"),
 }
 
-LENGTH_KEYS = ("training.steps", "training.tokens", "training.epochs")
+LENGTH_KEYS = ("training.steps", "training.tokens", "training.epochs", "training.flops")
 # Ways to give one quantity. A source sets one at most, and that replaces any from below.
 RIVALS = (
     LENGTH_KEYS,

@@ -35,6 +35,11 @@ def check_consistency(config: JobConfig) -> None:
     _check_role_keys(config)
     check_metrics(config.metrics)
     Skips.of(config.training.skip_batches)
+    if config.training.flops and config.lora.rank:
+        raise UserError(
+            "training.flops cannot be used with lora.rank, since flame does not know the FLOPs of "
+            "LoRA's backward pass. Give the length as steps, tokens or epochs."
+        )
     parallelism, float8 = config.parallelism, config.float8
     every = config.activation_checkpoint.selective_ac_option
     if every != "op" and not (every.isascii() and every.isdigit() and every.strip("0")):

@@ -123,6 +123,12 @@ class TrainingConfig(DataConfig):
         above=0,
         needs="language_model",
     )
+    flops: float | None = option(
+        None,
+        "The run's length in FLOPs of the forward and backward passes, in place of steps.",
+        above=0,
+        needs="language_model",
+    )
     stop_at_step: int | None = option(
         None, "Save and stop at this step, with no export.", at_least=1
     )
@@ -247,7 +253,7 @@ class Stage:
     """One `[[stages]]` table of a recipe."""
 
     name: str
-    # The keys that it sets, by dotted name. One is its length: training.steps, tokens or epochs.
+    # The keys that it sets, by dotted name. One is its length, such as training.steps.
     changes: dict[str, Any]
     # Where it is written, for messages.
     place: str = field(default="", compare=False)
@@ -271,6 +277,10 @@ class PlannedStage:
     tokens_before: int = 0
     # The tokens of one epoch, under a digest of the keys that they were counted with.
     epoch_tokens: dict[str, int] = field(default_factory=dict)
+    # With a length in FLOPs: those of one token, and how many more than that the stage's tokens
+    # have cost in all, since a resume may have changed the length of the rows.
+    token_flops: float = 0.0
+    excess_flops: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -90,7 +90,7 @@ def _full(key: str) -> str:
 def check_stage(stage: WrittenStage, faults: list[Fault]) -> None:
     """Add a fault if the stage has no length, or sets what cannot change during a run."""
     if all(stage.settings[key].value is None for key in LENGTH_KEYS if key in stage.settings):
-        faults.append(f"{stage.place}: give its length as steps, tokens or epochs.")
+        faults.append(f"{stage.place}: give its length as steps, tokens, epochs or flops.")
     fixed = [setting.spelling for name, setting in stage.settings.items() if _FIXED.fullmatch(name)]
     if overrides := stage.settings.get("model.overrides"):
         fields = _fixed_model_fields(overrides.value)

@@ -30,6 +30,7 @@ from flame.config.stages import has_own_schedule, naming, stage_configs
 from flame.config.writing import by_dotted_key, shareable_recipe, split_secrets
 from flame.engine.task_definition import definition_of
 from flame.errors import UserError
+from flame.log import quietly
 
 _BATCH_KEYS = {"training.batch_size", "training.gradient_accumulation_steps"}
 _EPOCH_KEYS = (*SOURCE_KEYS, "seq_len", "varlen", "context_len", "chat_template")
@@ -37,6 +38,8 @@ _PREPACKED = "prepacked "
 
 # Gives the tokens in one pass over a job's sources.
 Count = Callable[[JobConfig], int]
+# Gives the FLOPs of training on one of a job's tokens.
+Cost = Callable[[JobConfig], float]
 # Gives the checkpoint to start from, or None.
 Find = Callable[[IsEdited], Start | None]
 
@@ -121,18 +124,45 @@ def count_epoch(config: JobConfig) -> int:
     return definition.build_data(config).epoch_tokens()
 
 
+def token_flops(config: JobConfig) -> float:
+    """The FLOPs of training on one token, as the metrics count them. This imports torch.
+
+    With training.varlen, every document is taken to be as long as it may be.
+    """
+    import numpy as np
+
+    from flame.data.stream.packer import longest_segment
+    from flame.models.libraries import import_custom
+
+    definition, length = definition_of(config.job.task), config.training.seq_len
+    definition.check(config)
+    if config.experimental.custom_model_path:
+        import_custom(config.experimental.custom_model_path)
+    positions = np.arange(length)[None] % longest_segment(config.training)
+    row = {"input_ids": np.zeros_like(positions), "position_ids": positions}
+    with quietly():
+        flops = definition.build(config).model.flops(row)
+    if not flops:
+        raise UserError(
+            "training.flops cannot be used, since flame cannot count this model's FLOPs. Give the "
+            "length as steps, tokens or epochs."
+        )
+    return flops / length
+
+
 def plan_run(
     config: JobConfig,
     world_size: int,
     find: Find | None = None,
     count: Count | None = count_epoch,
     once: Callable[[Callable[[], Any]], Any] = lambda work: work(),
+    cost: Cost | None = token_flops,
 ) -> RunPlan:
     """Resolve a recipe against its run's latest checkpoint. Nothing is written.
 
     By default `find` reads no checksums. Without `count`, which reads the data, a length in epochs
-    that no checkpoint has counted stands as one step. Among ranks, `once` has one of them read
-    for all.
+    that no checkpoint has counted stands as one step, and so does one in FLOPs without `cost`.
+    Among ranks, `once` has one of them read for all.
     """
     if config.idle:
         raise UserError("\n".join(config.idle))
@@ -143,7 +173,9 @@ def plan_run(
     find = find or partial(choose_start, config.checkpoint, folder)
     start = find(partial(_is_edited, config, world_size))
     config = _with_first_tokenizer(config, start)
-    plan = RunPlan(config, world_size, start, plan_stages(config, world_size, start, count))
+    cost_once = (lambda job: once(partial(cost, job))) if cost else None
+    jobs = plan_stages(config, world_size, start, count, cost_once)
+    plan = RunPlan(config, world_size, start, jobs)
     unsaved = once(partial(UnsavedRollbacks.read, folder)) if find is not from_scratch else None
     if unsaved and unsaved.recipe == plan.digest and plan.done <= unsaved.rollbacks[-1].back_to:
         plan = replace(plan, unsaved=unsaved)
@@ -215,7 +247,11 @@ def _with_first_tokenizer(config: JobConfig, start: Start | None) -> JobConfig:
 
 
 def plan_stages(
-    config: JobConfig, world_size: int, source: Start | None, count: Count | None
+    config: JobConfig,
+    world_size: int,
+    source: Start | None,
+    count: Count | None,
+    cost: Cost | None = None,
 ) -> tuple[JobConfig, ...]:
     """Turn each stage's length into steps, and return a job config for each stage.
 
@@ -240,12 +276,17 @@ def plan_stages(
             epoch = _epoch_tokens(job, was, count) if training.epochs else {}
             if source and was and was.start < done and (not stage or done < was.end):
                 _require_same_epoch(was, epoch, source)
-            wanted = training.tokens or (training.epochs or 0) * sum(epoch.values())
             begun = was if stage and was and was.start < done else None
             before = begun.tokens_before if begun else before
             # The batch may have had another size so far.
-            left = wanted - (tokens_at_end.get(name, used) - before)
-            if training.epochs and not epoch:  # Epochs that have not been counted.
+            trained = tokens_at_end.get(name, used) - before
+            is_over = was and was.token_flops and was.end <= done and job is not jobs[-1]
+            flops, excess = _flops(job, was, done, trained, None if is_over else cost)
+            wanted = training.tokens or (training.epochs or 0) * sum(epoch.values())
+            if training.flops and flops:
+                wanted = max(round((training.flops - excess) / flops), 1)
+            left = wanted - trained
+            if (training.epochs and not epoch) or (training.flops and not flops):  # Not counted.
                 end = begun.end if begun else max(start, done) + 1
             elif not wanted:  # A length in steps.
                 end = start + training.steps
@@ -259,7 +300,8 @@ def plan_stages(
             if source and begun:
                 _require_same_steps(begun, start, end, source)
         counted = epoch or (was.epoch_tokens if was else {})
-        stages.append(PlannedStage(name, start, end, start, end, rows, size, before, counted))
+        bounds = (start, end, start, end)
+        stages.append(PlannedStage(name, *bounds, rows, size, before, counted, flops, excess))
         is_current = start < done <= end
         before = used + (end - done) * size if is_current else before + (end - start) * size
         start = end
@@ -344,6 +386,17 @@ def _epoch_tokens(job: JobConfig, was: PlannedStage | None, count: Count | None)
     return {digest: count(job)} if count else {}
 
 
+def _flops(
+    job: JobConfig, was: PlannedStage | None, done: int, trained: int, cost: Cost | None
+) -> tuple[float, float]:
+    """Return a stage's `token_flops` and `excess_flops`. It has `trained` tokens by step `done`."""
+    earlier, excess = (was.token_flops, was.excess_flops) if was else (0.0, 0.0)
+    flops = cost(job) if cost and job.training.flops else earlier
+    if was and was.start < done and earlier:
+        excess += trained * (earlier - flops)
+    return flops, excess
+
+
 def _require_same_steps(was: PlannedStage, start: int, end: int, source: Start) -> None:
     done = source.step
     if (start, min(end, done)) != (was.start, min(was.end, done)):
@@ -369,7 +422,7 @@ def _with_schedules(planned: list[PlannedStage], stages: tuple[Stage, ...]) -> l
 
 
 def _for_stage(job: JobConfig, planned: tuple[PlannedStage, ...], index: int) -> JobConfig:
-    training = replace(job.training, steps=planned[-1].end, tokens=None, epochs=None)
+    training = replace(job.training, steps=planned[-1].end, tokens=None, epochs=None, flops=None)
     if planned[index].name:
         training = replace(training, global_batch_size=planned[index].global_rows)
     return replace(job, training=training, planned_stages=planned, stage_index=index)

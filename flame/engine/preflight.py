@@ -12,7 +12,7 @@ from flame.config.schema import JobConfig
 from flame.config.skips import Skips
 from flame.config.stages import naming
 from flame.engine.inputs import check_inputs
-from flame.engine.plan import Find, RunPlan, count_epoch, plan_run
+from flame.engine.plan import Find, RunPlan, count_epoch, plan_run, token_flops
 from flame.engine.rates import Rates, warn_of_jump
 from flame.engine.resume.before_launch import check_before_launch
 from flame.engine.task_definition import definition_of
@@ -22,9 +22,15 @@ from flame.log import ONCE_A_RUN
 logger = logging.getLogger(__name__)
 
 
-def preflight(config: JobConfig, world_size: int, find: Find | None = None) -> RunPlan:
-    """Plan a run, and refuse it as its ranks would. Only a dry run reads data, to count epochs."""
-    plan = plan_run(config, world_size, find, count_epoch if config.job.dry_run else None)
+def preflight(
+    config: JobConfig, world_size: int, find: Find | None = None, *, with_flops: bool = True
+) -> RunPlan:
+    """Plan a run, and refuse it as its ranks would. Only a dry run reads data, to count epochs.
+
+    A length in FLOPs needs torch. Turn `with_flops` off if ranks are about to count it.
+    """
+    count = count_epoch if config.job.dry_run else None
+    plan = plan_run(config, world_size, find, count, cost=token_flops if with_flops else None)
     check_before_launch(plan)
     check_plan(plan)
     return plan

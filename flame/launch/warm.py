@@ -10,7 +10,6 @@ import atexit
 import contextlib
 import gc
 import importlib
-import io
 import os
 import runpy
 import signal
@@ -26,6 +25,7 @@ from flame.launch.checkouts import PACKAGE, checkouts
 from flame.launch.cluster import visible_gpus
 from flame.launch.watchdog import LINK_VARIABLE, STOP_SIGNALS
 from flame.log import setup_logging
+from flame.plugins import imported_paths
 
 # What nearly every run imports sooner or later.
 _PRELOADED = (
@@ -196,11 +196,7 @@ def _keep(descriptors: list[int]) -> list[str]:
 
 def _exit_at_once(statuses: list[int]) -> None:
     """End a rank without taking the libraries apart, which takes longer than a small run."""
-    if statuses:
-        for each in gc.get_objects():  # Those that the rank has made, as the others are frozen.
-            if issubclass(type(each), io.IOBase.__mro__[1]):  # An abstract class is slow to ask.
-                with contextlib.suppress(OSError, ValueError):
-                    each.flush()
+    if statuses and not imported_paths:  # A user's code may count on Python to close its files.
         os._exit(statuses[0])
 
 

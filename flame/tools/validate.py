@@ -46,7 +46,7 @@ _LEFT_BEHIND = (
     *("scaling.", "init."),
     *("checkpoint.", "parallelism.", "training.stop_at_step", "training.global_batch_size"),
     # Each has a rival, and no part in validation.
-    *("lr_scheduler.", "training.tokens", "training.epochs"),
+    *("lr_scheduler.", "training.tokens", "training.epochs", "training.flops"),
 )
 _CODE_KEYS = ("job.plugins", "experimental.custom_model_path", "model.trust_remote_code")
 # Keys of a recipe that belong to its own model, and to no other.

@@ -15,6 +15,7 @@ from flame.config.schema import JobConfig
 from flame.config.stages import naming, stage_configs
 from flame.config.task_schema import require_feature
 from flame.config.writing import to_toml
+from flame.data.stream.packer import longest_segment
 from flame.engine.plan import RunPlan, from_scratch, plan_run
 from flame.errors import FlameError, UserError
 from flame.families.family import Axis
@@ -66,7 +67,7 @@ def plan_layouts(
     shape = shapes[0][0]
     flops = cluster.gpus * cluster.peak_tflops * 1e12 * mfu
     step_seconds = [
-        job.stage.step_tokens * own.flops_per_token(job.training.seq_len) / flops
+        job.stage.step_tokens * own.flops_per_token(longest_segment(job.training)) / flops
         for job, (own, _) in zip(jobs, shapes, strict=True)
     ]
     lines = [

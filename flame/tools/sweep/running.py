@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from flame.config.schema import JobConfig
+from flame.config.stages import stage_configs
 from flame.engine.held_out import check_no_overlap
 from flame.engine.preflight import log_notices, preflight
 from flame.errors import EXIT_FAILED, EXIT_STOPPED
@@ -40,7 +41,9 @@ def check_runs(
             with naming_setting(run.values):
                 plan = preflight(run.config, ranks(run.config))
                 check_no_overlap(plan, with_remote=False)
-                log_notices(plan, with_stages=False)
+                # Epochs are not counted here, and would be taken for one step.
+                if not any(job.training.epochs for job in stage_configs(run.config)):
+                    log_notices(plan, with_stages=False)
     logger.info("The sweep has %d runs, of which %d are left.", len(runs), len(left))
     return left
 

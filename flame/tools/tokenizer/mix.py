@@ -10,6 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -33,7 +34,7 @@ from flame.data.tokenizers.chat import ChatTemplate, Message
 from flame.data.tokenizers.saving import END_OF_TEXT
 from flame.data.tokenizers.tokenizer import ByteTokenizer
 from flame.engine.held_out import check_no_overlap
-from flame.engine.plan import from_scratch, plan_run
+from flame.engine.plan import from_scratch, plan_run, token_flops
 from flame.errors import UserError
 
 # The characters of a source that its size is told from.
@@ -141,7 +142,12 @@ class Mix(ExitStack):
             total = sum(size.tokens for size in self._sizes(job.training).values())
             return math.ceil(total / _BYTES_PER_TOKEN)
 
-        plan, tokens = plan_run(config, world_size, from_scratch, epoch_tokens), Counter[str]()
+        def cost(job: JobConfig) -> float:
+            """The job's own tokenizer does not exist yet."""
+            return token_flops(job.with_section(replace(job.model, tokenizer_path="bytes")))
+
+        plan = plan_run(config, world_size, from_scratch, epoch_tokens, cost=cost)
+        tokens = Counter[str]()
         for job in plan.jobs:
             check_held_out(job.training, job.validation)
         check_no_overlap(plan)
