@@ -141,7 +141,8 @@ def test_a_recipe_in_the_manual_loads(text, tmp_path):
 def test_a_shipped_recipe_loads(recipe):
     config = loading.load_config(["--job.config_file", str(recipe)])
     check_consistency(config)
-    assert not config.model.config.endswith(".json") or Path(config.model.config).is_file()
+    model = config.model.config or ""
+    assert not model.endswith(".json") or Path(model).is_file()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

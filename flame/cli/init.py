@@ -1,4 +1,4 @@
-"""`flame init`: copy a shipped recipe and its model config, or the examples."""
+"""`flame init`: copy a shipped recipe with the files that it names, or the examples."""
 
 import argparse
 import shlex
@@ -9,13 +9,14 @@ import tomli
 
 from flame.config.files import local_path
 from flame.config.loading import QUICKSTART_RECIPE
+from flame.config.recipe import EFFICIENT_RECIPE, SHIPPED, find_parent
 from flame.errors import FlameError, UserError, nearest
 from flame.files import is_same_file
 from flame.launch.checkouts import PACKAGE
 from flame.tools.tables import table_lines
 
-# In a checkout these are links to configs/ and examples/, and in a wheel they are copies.
-SHIPPED, EXAMPLES = PACKAGE / "recipes", PACKAGE / "examples"
+# In a checkout this is a link to examples/, and in a wheel it is a copy.
+EXAMPLES = PACKAGE / "examples"
 EXAMPLES_SUMMARY = "A model, optimizer, data source and task of your own, and a Kubernetes job"
 LION_FLAGS = "--optimizer.name Lion --optimizer.lr 3e-4"
 
@@ -58,12 +59,17 @@ def main(argv: list[str]) -> int:
         )
     recipe = arguments.folder / shipped[name].name
     copies = {recipe: shipped[name]}
-    model = tomli.loads(shipped[name].read_text("utf-8"))["model"].get("config", "")
-    if model.startswith("configs/"):
+    sections = tomli.loads(shipped[name].read_text("utf-8"))
+    if parent := sections.get("job", {}).get("extends"):
+        copies[arguments.folder / parent] = find_parent(shipped[name], parent)
+    if (model := sections.get("model", {}).get("config", "")).startswith("configs/"):
         copies[arguments.folder / model] = SHIPPED / Path(model).name
     _copy(copies)
     print(f"Wrote {' and '.join(map(str, copies))}.")
-    print(f"Train with: flame train --job.config_file {shlex.quote(str(recipe))}")
+    if shipped[name] == EFFICIENT_RECIPE:
+        print(f'In a recipe beside it, write under [job]: extends = "{recipe.name}"')
+    else:
+        print(f"Train with: flame train --job.config_file {shlex.quote(str(recipe))}")
     return 0
 
 

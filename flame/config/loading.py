@@ -40,6 +40,12 @@ from flame.errors import UserError
 from flame.plugins import OPTIMIZERS, TASKS, import_plugins
 
 QUICKSTART_RECIPE = Path(__file__).with_name("quickstart.toml")
+# What the quickstart has in place of efficient.toml, under flags which that does not suit.
+PLAIN = {
+    "optimizer.lr": 2e-3,
+    "lr_scheduler.warmup_fraction": 0.05,
+    "lr_scheduler.decay_ratio": 0.4,
+}
 
 Pairs = list[tuple[str, Any]]
 
@@ -161,9 +167,24 @@ def _base_recipe(given: Settings, faults: list[Fault]) -> tuple[Recipe, list[str
     if "training.dataset" in given and "validation.dataset" not in given:
         # A model of the user's own text is not to be judged on Python source.
         base = {name: base[name] for name in base if not name.startswith("validation.")}
-    return Recipe(base), [
-        "Neither job.config_file nor model.config is given: the quickstart recipe is the base."
-    ]
+    notice = "Neither job.config_file nor model.config is given: the quickstart recipe is the base."
+    if flag := _unsuited_to_efficient(given):
+        base = {name: each for name, each in base.items() if each.source == str(QUICKSTART_RECIPE)}
+        base |= read_pairs(PLAIN.items(), str(QUICKSTART_RECIPE), faults)
+        notice += f" With {flag}, it does not extend efficient.toml."
+    return Recipe(base), [notice]
+
+
+def _unsuited_to_efficient(given: Settings) -> str | None:
+    """The flag, if any, that chooses the optimizer, or anything but pretraining from scratch."""
+    values = {name: setting.value for name, setting in given.items()}
+    names = ["optimizer.name", "lora.rank"]
+    if values.get("job.task") != KEYS["job.task"].default:
+        names.append("job.task")
+    # A branch that takes its parent's optimizer state goes on with the same recipe.
+    if values.get("checkpoint.initial_load_model_weights_only", True):
+        names.append("checkpoint.initial_load_path")
+    return next((name for name in names if values.get(name)), None)
 
 
 def _judge_stages(

@@ -22,6 +22,9 @@ from flame.run_folder import JOB_FILE, METRICS_FILE, SNAPSHOTS
 
 EXTENDS = "job.extends"
 MOST_RECIPES = 64
+# In a checkout this is a link to configs/, and in a wheel it is a copy.
+SHIPPED = Path(__file__).parents[1] / "recipes"
+EFFICIENT_RECIPE = SHIPPED / "efficient.toml"
 RUN_FOLDER, CHECKPOINT_FOLDER = "job.dump_folder", "checkpoint.folder"
 
 
@@ -80,8 +83,15 @@ def _read(chain: list[Path], opened: list[Path], faults: list[Fault]) -> Recipe:
         _find_beside(path, each)
     below = Recipe({})
     for parent in settings.pop(EXTENDS).value if EXTENDS in settings else ():
-        below = below.under(_read([*chain, path.parent / parent], opened, faults))
+        below = below.under(_read([*chain, find_parent(path, parent)], opened, faults))
     return below.under(Recipe(settings, stages))
+
+
+def find_parent(recipe: Path, name: str) -> Path:
+    """The file that an entry of a recipe's job.extends names. efficient.toml need not be copied."""
+    is_shipped = name.removeprefix("configs/") == EFFICIENT_RECIPE.name
+    beside = recipe.parent / name
+    return EFFICIENT_RECIPE if is_shipped and not os.path.lexists(beside) else beside
 
 
 def _find_beside(recipe: Path, settings: Settings) -> None:

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import tomli
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -77,6 +78,11 @@ def test_a_shipped_mixture_has_its_known_size(file, all_and_active):
 def test_a_shipped_mixture_or_staged_recipe_passes_the_checks(file, ranks, tmp_path):
     flags = ["--job.config_file", f"configs/{file}", "--job.dump_folder", str(tmp_path)]
     preflight(load_config(flags), ranks)
+
+
+def test_the_efficient_recipe_leaves_the_model_and_the_data_to_those_that_extend_it():
+    sections = tomli.loads(Path("configs/efficient.toml").read_text())
+    assert set(sections) == {"optimizer", "scaling", "init", "lr_scheduler"}
 
 
 def test_the_manual_has_the_current_list_of_keys():

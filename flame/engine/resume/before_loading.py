@@ -65,7 +65,8 @@ def require_optimizer_state(start: Start, config: JobConfig) -> None:
     if before != now and {before, now} != {"Adam", "AdamW"}:
         raise UserError(
             f"{start.path} holds the state of {before}, but optimizer.name is {now}. Change it "
-            "back, or add --checkpoint.exclude_from_loading optimizer to start a fresh one."
+            f"back with --optimizer.name {before}, or add --checkpoint.exclude_from_loading "
+            "optimizer to start a fresh one."
         )
     if not start.has_optimizer:
         raise UserError(
