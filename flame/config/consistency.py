@@ -91,7 +91,7 @@ def _check_role_keys(config: JobConfig) -> None:
     obstacles = {
         "": config.lora.rank and "LoRA trains only adapters, which have none of those roles",
         "init.": config.model.pretrained and "the weights come from model.pretrained",
-        "scaling.": OPTIMIZERS.get(name, "optimizer.name").__module__ != "flame.optim"
+        "scaling.": name not in ("AdamW", "Adam", "Muon")
         and f"flame has rules for AdamW, Adam and Muon, and none for the optimizer {name}",
     }
     for section, obstacle in obstacles.items():

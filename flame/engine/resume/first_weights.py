@@ -7,6 +7,7 @@ from flame.config.keys import KEYS
 from flame.config.schema import JobConfig
 from flame.errors import UserError
 from flame.export.source import find_source
+from flame.run_folder import JOB_FILE
 
 
 def require_same_first_weights(config: JobConfig, start: Start) -> None:
@@ -26,8 +27,11 @@ def require_same_first_weights(config: JobConfig, start: Start) -> None:
     ]
     if changes:
         other = f"give another {key_for_new_run(start.path)}"
+        own_recipe = f"{config.job.dump_folder}/{JOB_FILE}"
         raise UserError(
             f"The weights in {start.path} began with {', '.join(changes)}, so another value cannot "
             "take effect. Restore that, or take the recipe that changes it out of job.extends. "
             f"For new weights, {other if start.own else 'unset checkpoint.initial_load_path'}."
+            + f" To go on as it was, give --job.config_file {own_recipe}."
+            * start.own
         )
