@@ -25,7 +25,7 @@ from flame.checkpoint.manifest import (
     collect_run_files,
     has_manifest,
 )
-from flame.checkpoint.matching import part_keys, require_same_shapes, weight_keys
+from flame.checkpoint.matching import is_of_mtp, part_keys, require_same_shapes, weight_keys
 from flame.checkpoint.ranks import Ranks, explain
 from flame.checkpoint.reading import StoredTensors, verify
 from flame.checkpoint.start import IsEdited, Start, choose_start
@@ -145,7 +145,9 @@ class Checkpointer:
             for part in tensors:
                 wanted = {name: shape for shapes, _ in held for name, shape in shapes[part].items()}
                 if part == MODEL:
-                    keys[part] = weight_keys(stored, wanted)
+                    # A branch may leave out its parent's layers for multi-token prediction.
+                    found = weight_keys(stored, wanted).items()
+                    keys[part] = {n: k for n, k in found if n in wanted or not is_of_mtp(n)}
                 else:  # State that nothing asks for, such as that of a frozen weight, is left.
                     keys[part] = {n: k for n, k in part_keys(stored, part).items() if n in wanted}
                 may_grow = {n for n in wanted if n in grown or n.rpartition(".")[0] in grown}

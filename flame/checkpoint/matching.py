@@ -18,6 +18,12 @@ _NOT_WEIGHTS = (f"{OPTIMIZER}.", "lr_scheduler.", "dataloader.", "train_state.")
 _WRAPPER = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")
 _HEAD = "lm_head.weight"
 _EXAMPLES = 3
+# Where a model holds the extra layers of [mtp]. Their tensors' names begin with it.
+MTP_LAYERS = "mtp_layers"
+
+
+def is_of_mtp(name: str) -> bool:
+    return name.startswith(f"{MTP_LAYERS}.")
 
 
 def part_keys(stored: StoredTensors, part: str) -> dict[str, str]:

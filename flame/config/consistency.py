@@ -40,6 +40,11 @@ def check_consistency(config: JobConfig) -> None:
             "training.flops cannot be used with lora.rank, since flame does not know the FLOPs of "
             "LoRA's backward pass. Give the length as steps, tokens or epochs."
         )
+    if config.mtp.layers and config.lora.rank:
+        raise UserError(
+            "mtp.layers trains whole layers, which an adapter has no place for. Unset it or "
+            "lora.rank. Under LoRA, a base model's own such layers are kept as they are."
+        )
     parallelism, float8 = config.parallelism, config.float8
     every = config.activation_checkpoint.selective_ac_option
     if every != "op" and not (every.isascii() and every.isdigit() and every.strip("0")):

@@ -73,6 +73,7 @@ _FEATURE_SECTIONS = {
     "lora": "lora",
     "moe": "experts",
     "distill": "language_model",
+    "mtp": "multi_token",
     "scaling": "roles",
     "init": "roles",
 }

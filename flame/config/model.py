@@ -123,6 +123,20 @@ class MoeConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MtpConfig:
+    layers: int = option(
+        0,
+        "Extra layers for multi-token prediction. Each predicts one token further ahead. 0: off.",
+        at_least=0,
+        at_most=16,
+        needs="multi_token",
+    )
+    weight: float = option(
+        0.3, "Weight of their mean loss, beside the next token's.", at_least=0, needs="multi_token"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Float8Config:
     enable_float8_linear: bool = option(
         False, "Train linear layers in float8, as model.converters float8 does.", needs="float8"

@@ -23,6 +23,7 @@ Feature = Literal[
     "split_layers",  # Tensor and context parallelism.
     "pipeline",
     "experts",
+    "multi_token",  # Extra layers that predict the tokens after the next.
     "float8",
     "lora",
     "roles",  # Parameters that are known as the embedding, the head, a branch's output and so on.

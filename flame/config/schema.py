@@ -8,7 +8,14 @@ from typing import Any, Literal, TypeVar, get_type_hints
 from flame.config.data import DataConfig, ValidationConfig
 from flame.config.distill import DistillConfig
 from flame.config.launch import CommConfig, JobSection, SlurmConfig
-from flame.config.model import ExperimentalConfig, Float8Config, LoraConfig, ModelConfig, MoeConfig
+from flame.config.model import (
+    ExperimentalConfig,
+    Float8Config,
+    LoraConfig,
+    ModelConfig,
+    MoeConfig,
+    MtpConfig,
+)
 from flame.config.option import option
 from flame.config.outputs import CheckpointConfig, MetricsConfig, ProfilingConfig
 from flame.config.scaling import InitConfig, ScalingConfig, role_decay, role_rate
@@ -303,6 +310,7 @@ class JobConfig:
     lora: LoraConfig = field(default_factory=LoraConfig)
     moe: MoeConfig = field(default_factory=MoeConfig)
     distill: DistillConfig = field(default_factory=DistillConfig)
+    mtp: MtpConfig = field(default_factory=MtpConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
     profiling: ProfilingConfig = field(default_factory=ProfilingConfig)
     comm: CommConfig = field(default_factory=CommConfig)

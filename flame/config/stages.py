@@ -21,7 +21,7 @@ SHARED, OPTIONS = "lr_scheduler.shared", "optimizer.options"
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 # What a resumed run cannot change, or the launcher has acted on.
 _FIXED = re.compile(
-    r"(job|slurm|comm|lora|scaling|init|experimental)\..*|optimizer\.name"
+    r"(job|slurm|comm|lora|scaling|init|experimental)\..*|optimizer\.name|mtp\.layers"
     r"|model\.(?!overrides|attention|converters|special_tokens).*"
     r"|checkpoint\.(?!interval|keep_).*"
     r"|training\.(seed|data_order|transforms|stop_at_step|skip_batches|max_rollbacks)"
@@ -210,6 +210,13 @@ def idle_keys(settings: Settings, stages: list[WrittenStage], given: Settings) -
             for name, setting in each.items()
             if name in KEYS and name.startswith("distill.") and setting.value != KEYS[name].default
         ][:1]
+    for own in (settings, *(stage.settings for stage in stages)):
+        if "mtp.weight" in own and "mtp.layers" not in settings:
+            faults.append(
+                f"{own['mtp.weight'].source}: mtp.weight is set, but there are no extra layers "
+                "without mtp.layers. Set that, or 0 for none."
+            )
+            break
     if SHARED in settings and settings[SHARED].value:
         faults.append(f"{settings[SHARED].source}: {SHARED} belongs in a stage after the first.")
     # An optimizer's function judges its options, and is called only when its stage begins.

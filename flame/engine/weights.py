@@ -18,7 +18,7 @@ from flame.checkpoint.manifest import (
     has_manifest,
     read_manifest,
 )
-from flame.checkpoint.matching import part_keys
+from flame.checkpoint.matching import is_of_mtp, part_keys
 from flame.checkpoint.ranks import Ranks
 from flame.checkpoint.reading import StoredTensors, verify
 from flame.checkpoint.start import Start
@@ -28,6 +28,7 @@ from flame.engine.lora import needs_new_adapters
 from flame.engine.task import Task
 from flame.engine.world import World
 from flame.errors import UserError
+from flame.models.weights.mtp_names import prediction_tensors
 from flame.models.weights.pretrained import Readers
 from flame.optim.optimizer import Optimizer
 from flame.parallel.sharded import ShardedModel
@@ -80,10 +81,21 @@ def load_weights(
     growable = task.model.parameter_roles().growable if added or not start.state else ()
 
     def stored_names() -> list[set[str]]:
-        return [set(part_keys(StoredTensors(start.path), part)) for part in (MODEL, OPTIMIZER)]
+        opened = StoredTensors(start.path)
+        return [set(part_keys(opened, part)) for part in (MODEL, OPTIMIZER, UNTRAINED)]
 
     path = start.path
-    stored, stored_state = ranks.on_first(f"load {start.path}", stored_names)
+    stored, stored_state, untrained = ranks.on_first(f"load {start.path}", stored_names)
+    # A branch may have more layers for multi-token prediction than its parent.
+    new = [name for name in wanted if is_of_mtp(name) and name not in stored]
+    if any(world.share(bool(new))):
+        if prediction_tensors(untrained):
+            raise UserError(
+                f"{start.path} has a base model's layers for multi-token prediction, which it has "
+                "not trained. For mtp.layers to train them, export it and give that as "
+                "model.pretrained."
+            )
+        _initialise(model, new, task, world)
     if world.together(lambda: needs_new_adapters(task.model, start, stored)):
         _initialise(model, list(filter(is_adapter, wanted)), task, world)
         wanted = {name: tensor for name, tensor in wanted.items() if not is_adapter(name)}
@@ -99,7 +111,7 @@ def load_weights(
     world.together(lambda: task.model.require_learnable(model.root, start))
     model.untrained = _stored_untrained(path, start.own, world)
     # A stage may train the rows of more tokens than the one before it did, or be the first to.
-    wanted = _without_new_rows(wanted, stored)
+    wanted = _without_new(wanted, stored)
     growable = {*growable, *filter(is_of_rows, wanted)}
     # An optimizer may begin the state of new rows from their weights.
     if optimizer is None or added != (start.state or {}).get("shape", {}).get(SPECIAL_TOKENS):
@@ -107,12 +119,16 @@ def load_weights(
     if optimizer is None:
         return
     with optimizer.restoring(stored_state) as whole:
-        state = _without_new_rows(whole, stored_state)
+        state = _without_new(whole, stored_state)
         checkpointer.load(start, {MODEL: wanted, OPTIMIZER: state}, growable)
 
 
-def _without_new_rows(tensors: Tensors, stored: set[str]) -> Tensors:
-    return {name: t for name, t in tensors.items() if name in stored or not is_of_rows(name)}
+def _without_new(tensors: Tensors, stored: set[str]) -> Tensors:
+    return {name: t for name, t in tensors.items() if name in stored or not _may_be_new(name)}
+
+
+def _may_be_new(name: str) -> bool:
+    return is_of_rows(name) or is_of_mtp(name)
 
 
 def _stored_untrained(path: Location, is_verified: bool, world: World) -> Tensors:

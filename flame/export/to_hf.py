@@ -13,7 +13,7 @@ import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
 from flame.checkpoint.frozen import UNTRAINED, open_untrained
-from flame.checkpoint.matching import part_keys, require_same_shapes, weight_keys
+from flame.checkpoint.matching import is_of_mtp, part_keys, require_same_shapes, weight_keys
 from flame.checkpoint.reading import StoredTensors
 from flame.config.model import ModelConfig
 from flame.config.task_schema import owner_of
@@ -30,10 +30,11 @@ from flame.export.weight_files import write_shards
 from flame.families.model_changes import LENGTH, ROPE, as_exported, declared_length, model_changes
 from flame.families.model_config import decoded, read_model_fields
 from flame.models.assets import PROCESSOR_FILES, TOKENIZER, TOKENIZER_DIGESTS
-from flame.models.build import build_on_meta, hf_config, stored_tensors
+from flame.models.build import build_on_meta, hf_config, stored_names, stored_tensors
 from flame.models.code import store_code
 from flame.models.experts import expert_layers
 from flame.models.vocabulary import as_ids
+from flame.models.weights import mtp_names
 from flame.models.weights.pretrained import vocabulary_names
 from flame.models.weights.untrained import whole_model
 from flame.run_folder import ASSETS
@@ -57,7 +58,7 @@ def writer(request: Request) -> Callable[[Path], None]:
         _require_trained_model(request, config)
     if assets and not request.tokenizer:
         _require_same_tokenizer(request.source, assets / TOKENIZER_DIGESTS)
-    model, keys = _matching_model(config, stored, request.trusted)
+    model, keys, extra = _matching_model(config, stored, request.trusted)
     untrained = open_untrained(request.source.checkpoint)
     kept = part_keys(untrained, UNTRAINED)
     whole, names = whole_model(config, model, kept)
@@ -65,6 +66,11 @@ def writer(request: Request) -> Callable[[Path], None]:
         config if whole is not model else model.config, model, kept, request.trusted
     )
     declared.architectures = [type(whole).__name__]
+    if layers := mtp_names.exported_layers(config, extra):
+        mtp_names.declare_layers(declared, config, layers)
+    if extra:
+        trained = len(set(map(mtp_names.layer_of, extra)))
+        logger.info("Multi-token prediction: %s", mtp_names.export_notice(config, trained, layers))
     cast = getattr(torch, request.dtype) if request.dtype else None
     main_dtype = cast or _main_dtype(stored, keys)
 
@@ -95,11 +101,15 @@ def writer(request: Request) -> Callable[[Path], None]:
             _write_configs(home, declared, main_dtype, stops, assets, code)
             published = {names[name]: key for name, key in keys.items()}
             uncast = [names[name] for name in _routing_biases(model)]
+            ends = [keys[stored_names(model)[name]] for name in vocabulary_names(model)]
+            ahead = mtp_names.published_keys(config, extra, ends) if layers else {}
+            leaves = tuple(name.split(".", 3)[-1] for name in _routing_biases(model))
+            uncast += [name for name in ahead if name.endswith(leaves)]
             write_shards(
                 home,
                 whole,
                 stored,
-                published,
+                published | ahead,
                 cast,
                 request.shard_bytes,
                 uncast=uncast,
@@ -202,10 +212,11 @@ def _require_trained_model(request: Request, config: PretrainedConfig) -> None:
 
 def _matching_model(
     config: PretrainedConfig, stored: StoredTensors, trusted: bool
-) -> tuple[PreTrainedModel, dict[str, str]]:
-    """The model on meta, and the checkpoint's key for each of its tensors."""
+) -> tuple[PreTrainedModel, dict[str, str], dict[str, str]]:
+    """The model on meta, and the checkpoint's keys for its tensors and for those of [mtp]."""
     model = build_on_meta(config, trusted)
-    keys = weight_keys(stored, stored_tensors(model))
+    keys = weight_keys(stored, own := stored_tensors(model))
+    extra = {name: keys.pop(name) for name in list(keys) if is_of_mtp(name) and name not in own}
     # Training grows the vocabulary to the tokenizer's, so a recipe's own config may have less.
     rows = [stored.shapes[keys[name]][0] for name in vocabulary_names(model) if name in keys]
     text_config = config.get_text_config()
@@ -219,7 +230,7 @@ def _matching_model(
         )
     shapes = {name: tuple(tensor.shape) for name, tensor in stored_tensors(model).items()}
     require_same_shapes(stored, keys, shapes)
-    return model, {name: keys[name] for name in shapes}
+    return model, {name: keys[name] for name in shapes}, extra
 
 
 def _vocabulary_size(model: PreTrainedModel) -> int:

@@ -3,7 +3,7 @@
 import ast
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -97,6 +97,8 @@ class Shape:
     experts_per_token: int = 0
     # The share of block_parameters that is theirs.
     expert_parameters: int = 0
+    # Those of [mtp], which `layers` leaves out, and `parameters` and `windows` count.
+    mtp_layers: int = 0
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "Shape":
@@ -139,6 +141,22 @@ class Shape:
             split_sizes=tuple(sizes.items()),
         )
 
+    def with_mtp(self, layers: int) -> "Shape":
+        """The sizes with so many extra layers: each a block, three norms and a projection."""
+        each = self.block_parameters + self.hidden * (2 * self.hidden + 3)
+        return replace(
+            self,
+            mtp_layers=layers,
+            parameters=self.parameters + layers * each,
+            windows=self.windows + self.windows[-1:] * layers,
+        )
+
+    @property
+    def mtp_matrix_parameters(self) -> int:
+        """The weights that the extra layers multiply each token by, the head's included."""
+        each = self.block_matrix_parameters + 2 * self.hidden**2 + self.head_parameters
+        return self.mtp_layers * each
+
     @property
     def query_width(self) -> int:
         return self.heads * self.head_dim
@@ -155,7 +173,8 @@ class Shape:
     @property
     def matrix_parameters(self) -> int:
         """The number of weights that each token is multiplied by."""
-        return self.layers * self.block_matrix_parameters + self.head_parameters
+        ends = self.head_parameters + self.mtp_matrix_parameters
+        return self.layers * self.block_matrix_parameters + ends
 
     def flops_per_token(self, seq_len: int) -> float:
         """The FLOPs of the forward and backward matmuls, without masked pairs."""

@@ -42,6 +42,7 @@ class Counted(NamedTuple):
     layers: int
     block_matrix_parameters: int = 1
     head_parameters: int = 0
+    mtp_matrix_parameters: int = 0
 
 
 Sizes = Shape | Counted
@@ -79,7 +80,7 @@ def _balanced_sizes(shape: Sizes, parallelism: ParallelismConfig) -> list[int]:
 
     def costs(blocks: list[int]) -> list[int]:
         work = [count * shape.block_matrix_parameters for count in blocks]
-        work[-1] += shape.head_parameters
+        work[-1] += shape.head_parameters + shape.mtp_matrix_parameters
         return sorted(work, reverse=True)
 
     return min(map(sizes, range(1, shape.layers // parts + 2 - (parts == shape.layers))), key=costs)

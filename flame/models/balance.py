@@ -167,7 +167,9 @@ class Balancer:
         self._padding, self._saved_total = padding, saved.get("routed_tokens")
         self._experts = max(layer.experts.num_experts for layer in layers)
         even = [[1] * self._experts] * len(layers)
-        self._counts = torch.tensor(saved.get("expert_counts") or even).double()
+        # A branch may have more or fewer layers for multi-token prediction, which come last.
+        counts = [*(saved.get("expert_counts") or ()), *even][: len(layers)]
+        self._counts = torch.tensor(counts).double()
         self._held: dict[int, _Tally] = {}
         for name in (layer.bias for layer in layers if layer.bias and config.balance == "bias"):
             # As a parameter it would be sharded, and rounded to bfloat16, where it never moves.

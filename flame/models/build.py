@@ -204,14 +204,15 @@ def stored_names(model: nn.Module) -> dict[str, str]:
     }
 
 
-def tied_embedding(model: Any, names: dict[str, str]) -> set[str]:
-    """The embedding's stored name if the head shares it, and else nothing.
+def tied_embedding(model: Any, names: dict[str, str], is_shared: bool = False) -> set[str]:
+    """The embedding's stored name if the head is tied to it, and else nothing.
 
+    With `is_shared`, the last part runs the embedding too, and these are all of its names.
     Other ties, such as that of BERT's bias, stay within one model part.
     """
-    weight = model.get_input_embeddings().weight
-    own = {names[name] for name, parameter in model.named_parameters() if parameter is weight}
-    return {stored for stored, count in Counter(names.values()).items() if count > 1} & own
+    weights = set(model.get_input_embeddings().parameters())
+    own = {names[name] for name, parameter in model.named_parameters() if parameter in weights}
+    return {name for name, count in Counter(names.values()).items() if is_shared or count > 1} & own
 
 
 def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

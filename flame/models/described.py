@@ -5,6 +5,7 @@ and norm by it. Parallelism reaches a part only through its two splits, which by
 nothing.
 """
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ from flame.kernels.attention import Attend, Kernel, Visibility, prepare_attentio
 from flame.kernels.loss import FusedLoss
 from flame.models.documents import row_bounds, spanning_ranks
 from flame.models.libraries import package_of
+from flame.models.mtp import Lookahead
 from flame.models.splits import ContextSplit, HeadLoss, TensorSplit
 
 # On a custom model's class: a Family, or a dict of its fields, which needs no import of flame.
@@ -144,6 +146,7 @@ class DescribedPart(nn.Module):
         self.kernels_by_window = kernels_by_window
         self.context_split = ContextSplit()
         self.tensor_split = TensorSplit()
+        self.lookahead: Lookahead | None = None
 
     @property
     def head(self) -> Any:
@@ -160,14 +163,19 @@ class DescribedPart(nn.Module):
         document_starts: np.ndarray | None = None,
     ) -> Tensor:
         """Run on `hidden` from the part before. The keywords hold whole rows on every rank."""
-        hidden = self.hidden_states(hidden, input_ids, position_ids, inserted, document_starts)
+        with self.lookahead.watching() if self.lookahead else nullcontext([]) as calls:
+            hidden = self.hidden_states(hidden, input_ids, position_ids, inserted, document_starts)
         if self.head_loss is None:
             hidden = self.tensor_split.leave(hidden)
             return (
                 hidden.reshape(len(input_ids), -1, hidden.shape[-1]) if self.own_kernels else hidden
             )
-        labels = self.context_split.own(labels.reshape(len(hidden), -1))
-        return self.head_loss(hidden, labels, self.tensor_split)
+        own_labels = self.context_split.own(labels.reshape(len(hidden), -1))
+        loss = self.head_loss(hidden, own_labels, self.tensor_split)
+        if self.lookahead is None:
+            return loss
+        rows, splits = (input_ids, labels, position_ids), (self.context_split, self.tensor_split)
+        return self.lookahead(loss, hidden, calls[0], rows, *splits)
 
     def hidden_states(
         self,

@@ -6,13 +6,14 @@ All later code only reads it. `build_parts` makes the `UnshardedModel` that a ta
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from flame.checkpoint.matching import MTP_LAYERS
 from flame.config.model import MoeConfig
 from flame.kernels.loss import IGNORED_LABEL, FusedLoss
 from flame.kernels.timing import ByWindow
@@ -20,6 +21,7 @@ from flame.models.balance import Balancer
 from flame.models.build import block_names
 from flame.models.described import DescribedPart
 from flame.models.documents import stock_packing
+from flame.models.mtp import MTP_LOSS, Lookahead, MtpPlan, extra_layers
 from flame.models.own_forward.attention import Kernels
 from flame.models.own_forward.split import DerivedPart
 from flame.models.own_forward.whole import Behaviour, WholeModel
@@ -52,6 +54,7 @@ class ModelPlan:
     z_loss: float = 0.0
     # How the experts are balanced, with nothing left at auto. None for a model without experts.
     moe: MoeConfig | None = None
+    mtp: MtpPlan | None = None
     # The choices above in words, for the start-up summary.
     kernel_names: str = "the model's own"
 
@@ -131,11 +134,29 @@ def build_parts(plan: ModelPlan, root: PreTrainedModel, device: torch.device) ->
     """This rank's parts of a causal language model, which was built with `plan.attention_name`."""
     kernels = plan.attention.get if plan.attention else None
     if plan.forward == "described":
-        return _described_parts(plan, root)
-    if plan.forward == "derived":
-        return derived_parts(plan, root, kernels, device)
-    whole = WholeModel(root, plan.behaviour, plan.fused_loss, plan.z_loss, kernels)
-    return in_one_part(root, _reporting(whole, plan, whole.scalars), whole.scalars)
+        model = _described_parts(plan, root)
+    elif plan.forward == "derived":
+        model = derived_parts(plan, root, kernels, device)
+    else:
+        whole = WholeModel(root, plan.behaviour, plan.fused_loss, plan.z_loss, kernels)
+        model = in_one_part(root, _reporting(whole, plan, whole.scalars), whole.scalars)
+    return _with_lookahead(model, plan, plan.mtp) if plan.mtp else model
+
+
+def _with_lookahead(model: UnshardedModel, plan: ModelPlan, mtp: MtpPlan) -> UnshardedModel:
+    """Add the layers for multi-token prediction to the model, and to the part that has its head."""
+    root, behaviour, (index, part) = model.root, plan.behaviour, max(model.parts.items())
+    root.add_module(MTP_LAYERS, extra_layers(root, mtp))
+    model.scalars[MTP_LOSS] = 0.0
+    if part.decoder and part.decoder.head is None:
+        return model
+    fused = plan.fused_loss or FusedLoss(None, plan.z_loss, behaviour.scale, behaviour.softcap)
+    holder = next(module for module in part.module.modules() if hasattr(module, "lookahead"))
+    holder.lookahead = lookahead = Lookahead(root, mtp, fused, model.scalars)
+    blocks = part.blocks | dict(enumerate(lookahead.blocks, max(part.blocks) + 1))
+    # The embedding and the head serve more than once, so they stay gathered as a tied pair does.
+    last = replace(part, blocks=blocks, units=[], head=None)
+    return replace(model, parts=model.parts | {index: last})
 
 
 def _described_parts(plan: ModelPlan, root: PreTrainedModel) -> UnshardedModel:

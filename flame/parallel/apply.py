@@ -52,7 +52,8 @@ def parallelize(
     modules = [part.module for part in model.parts.values()]
     # Read now, since the transforms replace parameters and untie them.
     names = stored_names(model.root)
-    tied = tied_embedding(model.root, names) if mesh.layout.pipeline > 1 else set()
+    is_shared = plan.mtp is not None
+    tied = tied_embedding(model.root, names, is_shared) if mesh.layout.pipeline > 1 else set()
     parameters = sum(parameter.numel() for parameter in model.root.parameters())
     reshard = reshards(parameters, mesh.layout, training, parallelism)
     cast = direct_cast(plan, parameters, mesh, training, how.offload)

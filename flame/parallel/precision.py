@@ -70,6 +70,9 @@ def cast_ends(part: ModelPart, cast: Cast) -> None:
     """Cast the embedding and the last norm too. The fused loss casts the head itself."""
     cast(part.decoder.embedding)
     cast(part.decoder.norm)
+    for layer in part.decoder.lookahead.layers if part.decoder.lookahead else ():
+        cast(layer.join)
+        cast(layer.norm)
 
 
 class _CastAll(torch.autograd.Function):

@@ -111,7 +111,8 @@ def _split_described(decoder: DescribedPart, mesh: DeviceMesh, splits_vocabulary
     frozen = [name for name, weight in decoder.named_parameters() if not weight.requires_grad]
     split = _TokenSplit if family.own_kernels else _DTensorSplit
     decoder.tensor_split = split(mesh, splits_vocabulary)
-    for block in decoder.blocks:
+    extra = decoder.lookahead.blocks if decoder.lookahead else []
+    for block in [*decoder.blocks, *extra]:
         if family.own_kernels:
             _split_described_block(block, family, mesh)
             continue
@@ -123,6 +124,9 @@ def _split_described(decoder: DescribedPart, mesh: DeviceMesh, splits_vocabulary
     elif decoder.norm is not None:
         parallelize_module(decoder.norm, mesh, SequenceParallel())
     _split_ends(decoder, mesh, BY_TOKEN)
+    for layer in decoder.lookahead.layers if decoder.lookahead else ():
+        run_on_own_part(layer.join, mesh)
+        run_on_own_part(layer.norm, mesh)
     # torch's styles make some of their new parameters trainable, whatever the old ones were.
     for name in frozen:
         decoder.get_parameter(name).requires_grad_(False)
@@ -130,10 +134,14 @@ def _split_described(decoder: DescribedPart, mesh: DeviceMesh, splits_vocabulary
 
 def _split_derived(decoder: DerivedPart, mesh: DeviceMesh, splits_vocabulary: bool) -> None:
     decoder.tensor_split = _TokenSplit(mesh, splits_vocabulary)
-    for index, block in decoder.numbered.items():
+    blocks = [*decoder.numbered.items()]
+    if decoder.lookahead:
+        blocks += [(decoder.lookahead.plan.template, each) for each in decoder.lookahead.blocks]
+    for index, block in blocks:
         _split_derived_block(block, decoder.family.kinds[index].mixers, mesh)
     ends = _split_ends(decoder, mesh, Replicate())
-    run_on_own_part(decoder, mesh, left_alone=[*ends, *decoder.blocks.parameters()])
+    in_blocks = [weight for _, block in blocks for weight in block.parameters()]
+    run_on_own_part(decoder, mesh, left_alone=[*ends, *in_blocks])
 
 
 def _split_ends(decoder: Any, mesh: DeviceMesh, embedded: Placement) -> list[nn.Parameter]:
@@ -142,13 +150,14 @@ def _split_ends(decoder: Any, mesh: DeviceMesh, embedded: Placement) -> list[nn.
     There is one new parameter for each old one, which keeps a tied pair tied.
     """
     sharded: dict[Tensor, nn.Parameter] = {}
-    for end in filter(None, (decoder.embedding, decoder.head)):
+    embedding = (decoder.lookahead or decoder).embedding
+    for end in filter(None, (embedding, decoder.head)):
         for name in ("weight", "bias"):
             if (old := getattr(end, name, None)) is not None:
                 by_id = distribute_tensor(old.detach(), mesh, [Shard(0)], src_data_rank=None)
                 setattr(end, name, sharded.setdefault(old, nn.Parameter(by_id, old.requires_grad)))
-    if decoder.embedding is not None:
-        decoder.embedding.forward = partial(_embed, decoder.embedding, embedded)
+    if embedding is not None:
+        embedding.forward = partial(_embed, embedding, embedded)
     return list(sharded.values())
 
 

@@ -18,7 +18,8 @@ import no torch, and run in dry runs, before the ranks are launched, and again o
 `before_loading.py` has those that need the model or the data, or that apply only if there are steps
 left to train. They run on every rank, once the task is built and before any weight is loaded:
 
-5. The model has the checkpoint's shape and added tokens. It may add more.
+5. The model has the checkpoint's shape and added tokens. It may add more tokens, and only a branch
+   may change mtp.layers.
 6. A trained stage's files may have moved, but have the same content.
 7. A seed checkpoint is not written over an existing one.
 8. If no step is left, the checkpoint is the run's own, and a finished run's model is unchanged.

@@ -33,6 +33,7 @@ def check_before_loading(plan: RunPlan, task: Task, world: World) -> None:
     if start is None:
         return
     require_same_shape(start, task)
+    _require_same_mtp(start, job)
     _require_same_sources(plan, task, world)
     _require_room_for_seed(start, job)
     if plan.has_nothing_to_train:
@@ -54,6 +55,17 @@ def require_same_shape(start: Start, task: Task) -> None:
         raise UserError(
             f"{start.path} holds a model of another shape ({'; '.join(changes)}). Use the model "
             "config and tokenizer that it was trained with, or another job.dump_folder."
+        )
+
+
+def _require_same_mtp(start: Start, job: JobConfig) -> None:
+    """Refuse to drop or add layers for multi-token prediction within a run. A branch may."""
+    before = start.state["config"].get("mtp", {}).get("layers", 0) if start.state else None
+    if start.is_resume and before not in (None, job.mtp.layers):
+        raise UserError(
+            f"{start.path} was trained with mtp.layers {before}, and it is {job.mtp.layers} now. "
+            "Change it back, or branch: use a new job.dump_folder, with "
+            f"checkpoint.initial_load_path {start.path}."
         )
 
 

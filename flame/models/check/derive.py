@@ -66,6 +66,7 @@ class DerivedModel:
     config: PretrainedConfig
     meta_model: PreTrainedModel
     tensor_degree: int
+    mtp_layers: int = 0
 
     @cached_property
     def family(self) -> DerivedFamily:
@@ -73,7 +74,7 @@ class DerivedModel:
 
     @cached_property
     def shape(self) -> Shape:
-        return measure(self.meta_model, self.family)
+        return measure(self.meta_model, self.family).with_mtp(self.mtp_layers)
 
     def faults(self, behaviour: Behaviour) -> dict[Axis, str]:
         """Why the model cannot be split along an axis, where that needs no proof."""

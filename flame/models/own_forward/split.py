@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from flame.families.family import DerivedFamily, Template
 from flame.kernels.loss import FusedLoss
+from flame.models.mtp import Call, Lookahead
 from flame.models.own_forward.attention import Kernels
 from flame.models.own_forward.whole import PackingInput, call_model
 from flame.models.splits import ContextSplit, HeadLoss, TensorSplit
@@ -127,6 +128,7 @@ class DerivedPart(nn.Module):
         self._embedding = [model.get_input_embeddings()] * is_first
         self.context_split = ContextSplit()
         self.tensor_split = TensorSplit()
+        self.lookahead: Lookahead | None = None
 
     @property
     def embedding(self) -> Any:
@@ -155,9 +157,10 @@ class DerivedPart(nn.Module):
         for module in self._ancestors:
             module.training = self.training
         own_inputs: dict[int, tuple[Any, Any]] = {}
+        calls: list[Call] = []
         forwards: dict[str, Callable[..., Any]] = {
-            f"{self.family.blocks}.{index}": partial(self._at_block, index, hidden, own_inputs)
-            for index in range(min(self._indices.stop + 1, len(self.family.kinds)))
+            f"{self.family.blocks}.{n}": partial(self._at_block, n, hidden, own_inputs, calls)
+            for n in range(min(self._indices.stop + 1, len(self.family.kinds)))
         }
         forwards[self._head_path] = _leave
         if self._indices.start:
@@ -173,7 +176,11 @@ class DerivedPart(nn.Module):
         if self.head_loss is None:
             return hidden.flatten(2).to(self._dtype).contiguous()
         hidden = hidden.reshape(len(labels), -1, hidden.shape[-1]).to(self._dtype)
-        return self.head_loss(hidden, self.context_split.own(labels), self.tensor_split)
+        loss = self.head_loss(hidden, self.context_split.own(labels), self.tensor_split)
+        if self.lookahead is None:
+            return loss
+        rows, splits = (input_ids, labels, position_ids), (self.context_split, self.tensor_split)
+        return self.lookahead(loss, hidden, calls[0], rows, *splits)
 
     def _blank(self, template: Template, input_ids: Tensor, /, *unused: Any, **also: Any) -> Tensor:
         """Zeros in place of an embedding that another part holds. Only the shape matters."""
@@ -186,6 +193,7 @@ class DerivedPart(nn.Module):
         index: int,
         received: Tensor | None,
         own_inputs: dict[int, tuple[Any, Any]],
+        calls: list[Call],
         block: nn.Module,
         /,
         *args: Any,
@@ -194,19 +202,30 @@ class DerivedPart(nn.Module):
         hidden, others = split_call(args, kwargs)
         if index == self._indices.stop:
             raise _Reached(hidden)
+        # The extra layers take a block's arguments, even if another part holds that block.
+        if self.lookahead and index == self.lookahead.plan.template:
+            given = self._own_arguments(dict(others), own_inputs)
+            named = {name: given.pop(name) for name in kwargs if name in given}
+            calls.append(((hidden, *given.values()), named))
         if index < self._indices.start:
             return pass_on(self.family.kinds[index].returned, hidden)
         if index == 0:
             hidden = self.tensor_split.own(self.context_split.own(hidden)).contiguous()
         elif index == self._indices.start and received is not None:
             hidden = received.unflatten(2, hidden.shape[2:])
+        return call_block(block, hidden, self._own_arguments(others, own_inputs))
+
+    def _own_arguments(
+        self, others: dict[Any, Any], own_inputs: dict[int, tuple[Any, Any]]
+    ) -> dict[Any, Any]:
+        """A block's other arguments, cut down in place to this context rank's tokens."""
         for name in others.keys() & self.family.token_axes if self.context_split.group else ():
             # Most blocks get the same ones. The whole is kept, so that no other takes its id.
             if id(whole := others[name]) not in own_inputs:
                 own = partial(self.context_split.own, axis=self.family.token_axes[name])
                 own_inputs[id(whole)] = whole, map_tensors(own, whole)
             others[name] = own_inputs[id(whole)][1]
-        return call_block(block, hidden, others)
+        return others
 
 
 def _leave(head: nn.Module, hidden: Tensor) -> None:

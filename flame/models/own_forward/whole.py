@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from flame.kernels.loss import IGNORED_LABEL, FusedLoss, plain_loss
 from flame.kernels.token_scores import open_scores
 from flame.models.documents import KEYWORD, Documents, PackingInput, row_bounds
+from flame.models.mtp import Lookahead
 from flame.models.own_forward import l2warp
 from flame.models.own_forward.attention import Kernels, unmasked
 from flame.models.splits import ContextSplit, with_bias
@@ -178,6 +179,7 @@ class WholeModel(nn.Module):
         self.z_loss = z_loss
         # Sums that are weighted like the loss, for the metrics.
         self.scalars: dict[str, Any] = {} if behaviour.router_weight is None else {ROUTER_LOSS: 0.0}
+        self.lookahead: Lookahead | None = None
 
     def forward(
         self,
@@ -186,6 +188,20 @@ class WholeModel(nn.Module):
         labels: Tensor,
         position_ids: Tensor | None = None,
         document_starts: np.ndarray | None = None,
+    ) -> Tensor:
+        rows = (input_ids, labels, position_ids)
+        if self.lookahead is None:
+            return self._loss(*rows, document_starts)
+        with self.lookahead.watching() as seen:
+            loss = self._loss(*rows, document_starts)
+        return self.lookahead(loss, seen[1], seen[0], rows)
+
+    def _loss(
+        self,
+        input_ids: Tensor,
+        labels: Tensor,
+        position_ids: Tensor | None,
+        document_starts: np.ndarray | None,
     ) -> Tensor:
         inputs = (self.model, self.behaviour.packing, input_ids, position_ids)
         how: dict[str, Any] = {"kernels": self.kernels, "document_starts": document_starts}

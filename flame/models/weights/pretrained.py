@@ -79,10 +79,14 @@ Readers = Mapping[str, Callable[[], torch.Tensor]]
 class PretrainedWeights(Mapping[str, torch.Tensor]):
     """A model's tensors by name. Each is read from its file whenever it is asked for."""
 
-    def __init__(self, readers: Readers, unused: Readers | None = None) -> None:
+    def __init__(
+        self, readers: Readers, unused: Readers | None = None, stored: Found | None = None
+    ) -> None:
         self._readers = readers
         # What the files hold besides, by its name in them.
         self.unused = unused or {}
+        # All that they hold, by those names, with shapes. What was quantized is in float32.
+        self.stored = stored or {}
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self._readers[name]()
@@ -128,7 +132,7 @@ def open_pretrained(
     left = {id(found[name][1]) for name in spare}
     rounded = dequantized(source, settings, raw, kinds, declared_dtype(fields) or torch.bfloat16)
     unused = {key: rounded[key][1] for key, (_, read) in stored.items() if id(read) in left}
-    return PretrainedWeights(readers, unused)
+    return PretrainedWeights(readers, unused, stored)
 
 
 def open_available(source: str, model_class: Any) -> Mapping[str, torch.Tensor]:

@@ -174,16 +174,20 @@ class CausalLM(TaskModel):
 
     def build_parts(self, plan: ModelPlan, mesh: Mesh) -> UnshardedModel:
         root, self._plan = self.build_model(plan.attention_name), plan
+        model = build_parts(plan, root, mesh.device)
         if plan.moe and not self._parallelism.splits_backward and (layers := expert_layers(root)):
             self._balancer = Balancer(root, layers, plan.moe, self._padding, self._saved)
-        return replace(build_parts(plan, root, mesh.device), balancer=self._balancer)
+        return replace(model, balancer=self._balancer)
 
     def packed_forward(self, world: World, mesh: Mesh, model: ShardedModel) -> PackedForward | None:
         return packed_forward(self._planner(mesh.device), self._plan, model, world, mesh)
 
     def reference(self) -> UnshardedModel:
-        planner = self._any_planner()
-        return build_parts(planner.reference_plan(), self.build_model(), planner.copies.device)
+        device = self._any_planner().copies.device
+        return build_parts(self._reference_plan(), self.build_model(), device)
+
+    def _reference_plan(self) -> ModelPlan:
+        return self._any_planner().reference_plan()
 
     def _any_planner(self) -> Planner:
         default = torch.device("cuda" if torch.cuda.is_available() else "cpu")

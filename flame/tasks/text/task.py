@@ -12,6 +12,7 @@ from flame.engine.task import Task, TaskModel
 from flame.tasks.text.data import TextData
 from flame.tasks.text.distilled import WithTeacher
 from flame.tasks.text.model import CausalLM
+from flame.tasks.text.mtp import MultiTokenLM
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +22,9 @@ class TextTask(Task):
 
     def __init__(self, job: JobConfig) -> None:
         self._job = job
-        roles = role_settings(job)
-        self._model = model = CausalLM(job.model, job.training, job.parallelism, job.moe, roles)
+        sections = (job.model, job.training, job.parallelism, job.moe, role_settings(job))
+        model = MultiTokenLM(job.mtp, *sections) if job.mtp.layers else CausalLM(*sections)
+        self._model = model
         self._data = TextData(job.training, model.tokenizer, model.learnable_ids)
         taught = cast(TaskModel, WithTeacher(model, job)) if job.distill.teacher else model
         super().__init__(taught, self._data)

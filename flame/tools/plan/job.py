@@ -157,6 +157,7 @@ class PlacedJob:
     @cached_property
     def ranks(self) -> list["PipelineRank"]:
         stages = pipeline_blocks(self.shape, self.config.parallelism)
+        stages[-1] = range(stages[-1].start, stages[-1].stop + self.shape.mtp_layers)
         count = self.layout.pipeline
         return [PipelineRank(self, index, stages[index::count]) for index in range(count)]
 
@@ -188,12 +189,15 @@ class PipelineRank:
     @property
     def has_own_embedding(self) -> bool:
         """Whether it holds an embedding that is not also its head."""
-        return self.is_first and not (self.is_last and self.job.shape.tied)
+        shape = self.job.shape
+        embeds = self.is_first or (self.is_last and shape.mtp_layers > 0)
+        return embeds and not (self.is_last and shape.tied)
 
     @property
     def end_parameters(self) -> float:
-        """The number of parameters in the embedding and the head that this rank holds."""
-        return (self.has_own_embedding + self.is_last) * self.job.head_parameters
+        """The number of parameters outside of blocks: in the embedding, the head and [mtp]."""
+        joins = self.is_last * self.job.shape.mtp_layers * 2 * self.job.shape.hidden**2
+        return (self.has_own_embedding + self.is_last) * self.job.head_parameters + joins
 
     @property
     def parameters(self) -> float:

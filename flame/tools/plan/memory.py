@@ -58,18 +58,22 @@ def _gathered(rank: PipelineRank, blocks_at_work: int) -> float:
         return 0
     block = job.gathered_parameters * job.gathered_block_bytes
     if job.reshards and job.layout.pipeline == 1:
-        return blocks_at_work * block + job.head_parameters * job.compute_bytes
+        ends = job.head_parameters if _reduces_head_first(job) else rank.end_parameters
+        return blocks_at_work * block + ends * job.compute_bytes
     return rank.blocks * block + rank.end_parameters * job.compute_bytes
 
 
 def _reduces_head_first(job: PlacedJob) -> bool:
-    return job.uses_fsdp and job.layout.pipeline == 1 and not job.shape.tied
+    is_shared = job.shape.tied or job.shape.mtp_layers
+    return job.uses_fsdp and job.layout.pipeline == 1 and not is_shared
 
 
 def _in_one_backward(rank: PipelineRank) -> Iterator[_Moment]:
     """Yield the moments of one microbatch's backward pass through the rank's last stage."""
     job, blocks = rank.job, rank.stages[-1]
     head, is_reduced_first = rank.is_last * job.head_parameters, _reduces_head_first(job)
+    if rank.is_last and job.shape.mtp_layers:  # The embedding gets a gradient as early.
+        head = rank.end_parameters
     head_gradient = head * (job.compute_bytes if job.uses_fsdp else FLOAT32)
     if is_reduced_first:
         head_gradient = head * job.shard_bytes * (job.batch.accumulation == 1)
@@ -146,10 +150,11 @@ def _while_reducing(rank: PipelineRank) -> Iterator[_Moment]:
     elif job.layout.pipeline == 1:
         # A tied head stays gathered, and its gradient whole, until the embedding's is done. The
         # two are added up into a third.
-        buffer = max(job.head_parameters, job.gathered_parameters) * job.reduce_bytes
-        whole = max(3 * head + job.gathered_parameters * job.reduce_bytes, head + buffer)
-        waiting = job.shard_bytes * job.head_parameters * (job.batch.accumulation == 1)
-        yield _Moment(head, shards - waiting + whole, 0)
+        ends = rank.end_parameters * job.compute_bytes
+        buffer = max(rank.end_parameters, job.gathered_parameters) * job.reduce_bytes
+        whole = max(ends + 2 * head + job.gathered_parameters * job.reduce_bytes, ends + buffer)
+        waiting = job.shard_bytes * rank.end_parameters * (job.batch.accumulation == 1)
+        yield _Moment(ends, shards - waiting + whole, 0)
     else:
         unit = max(job.gathered_parameters, job.head_parameters * bool(rank.end_parameters))
         whole = job.reduce_bytes * (rank.gathered_parameters + unit)
@@ -204,7 +209,11 @@ def saved_by_loss(job: PlacedJob) -> float:
     """Return the bytes of the last norm's values, and of the fused loss's two early gradients."""
     norm = (FLOAT32 + job.compute_bytes) * job.tokens * job.shape.hidden / job.layout.tensor
     tokens, ids = _loss_sizes(job)
-    return norm + (tokens + ids) * job.shape.hidden * job.compute_bytes
+    each = norm + (tokens + ids) * job.shape.hidden * job.compute_bytes
+    # An extra layer of [mtp] has all that again, after two norms and its projection's input.
+    return each + job.shape.mtp_layers * (
+        each + 2 * norm + 2 * job.hidden_bytes / job.layout.tensor
+    )
 
 
 def in_backward_of_block(job: PlacedJob) -> float:

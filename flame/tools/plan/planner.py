@@ -177,10 +177,11 @@ def shape_of(config: JobConfig, tensor_degree: int) -> tuple[Shape, Mapping[Axis
     model_fields = read_model_fields(config.model)
     if is_described(model_fields):
         check_heads(shape := Shape.from_fields(model_fields))
-        return shape, {}
+        return shape.with_mtp(config.mtp.layers), {}
     from flame.models.check.derive import measure_config
 
-    return measure_config(model_fields, config, tensor_degree)
+    shape, faults = measure_config(model_fields, config, tensor_degree)
+    return shape.with_mtp(config.mtp.layers), faults
 
 
 def _duration(

@@ -144,7 +144,8 @@ def _pipeline(rank: PipelineRank) -> float:
     sends = 2 * len(rank.stages) - rank.is_first - rank.is_last
     carried = job.microbatches * sends * job.hidden_bytes / job.layout.tensor
     is_one_end = rank.is_first != rank.is_last
-    tied = job.shape.tied * is_one_end * 4 * job.head_parameters / job.weight_ranks
+    is_shared = job.shape.tied or job.shape.mtp_layers > 0
+    tied = is_shared * is_one_end * 4 * job.head_parameters / job.weight_ranks
     return carried + tied
 
 
@@ -178,8 +179,9 @@ def step_seconds(rank: PipelineRank, traffic: Traffic, cluster: Hardware) -> flo
 
 def _flops(rank: PipelineRank) -> float:
     job, shape = rank.job, rank.job.shape
-    head = 6 * shape.head_parameters
-    block = (shape.flops_per_token(job.config.training.seq_len) - head) / shape.layers
+    head = 6 * shape.head_parameters * (1 + shape.mtp_layers)
+    blocks = shape.layers + shape.mtp_layers
+    block = (shape.flops_per_token(job.config.training.seq_len) - head) / blocks
     # The forward pass is a third of a block's work, and per operator about half of it is kept.
     again = rank.recomputed_blocks / (6 if job.recomputes_per_op else 3)
     per_token = (rank.blocks + again) * block + rank.is_last * head
