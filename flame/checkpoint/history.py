@@ -81,6 +81,8 @@ class Stretch:
     sources: list[str]
     # The parts of the checkpoint that started afresh with its first step.
     afresh: list[str] = field(default_factory=list)
+    # The fingerprint of distill.teacher, if it had one.
+    teacher: str = ""
 
 
 @dataclass(frozen=True)

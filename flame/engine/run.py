@@ -36,7 +36,11 @@ from flame.engine.own_folder import claim_folder, restore_folder, take_folder, w
 from flame.engine.passes import log_passes, planned_sizes
 from flame.engine.plan import RunPlan, count_epoch, last_step, plan_run
 from flame.engine.preflight import check_plan, log_notices
-from flame.engine.resume.before_launch import check_before_launch, continued_history
+from flame.engine.resume.before_launch import (
+    check_before_launch,
+    checked_teacher,
+    continued_history,
+)
 from flame.engine.resume.before_loading import (
     HOW_TO_GO_ON,
     check_before_loading,
@@ -173,6 +177,7 @@ class _Run:
             validator = Validator(
                 trainer, self.suites, has_base=bool(start or history.origin.names)
             )
+            teacher = world.from_first(lambda: checked_teacher(job, history))
             about = world.together(lambda: announce(trainer, start) if is_first else None)
             # Only now, so that a start that is refused leaves the folder as it was.
             world.on_first(lambda: take_folder(self.plan, history.origin, start, task))
@@ -182,7 +187,7 @@ class _Run:
             if about is not None and world.rank == 0:
                 saver.announce(trainer, self.plan.jobs)
             afresh = start.excluded if start and start.state else ()
-            saver.history = HistoryWriter(history, job, self.plan.jobs, afresh)
+            saver.history = HistoryWriter(history, job, self.plan.jobs, afresh, teacher)
             if job.training.max_rollbacks:
                 trainer.detector.be_strict(history.rollbacks[-1].step if history.rollbacks else 0)
             first = trainer.progress.step

@@ -76,13 +76,20 @@ class HistoryWriter:
     """
 
     def __init__(
-        self, history: History, job: JobConfig, jobs: Sequence[JobConfig], afresh: Sequence[str]
+        self,
+        history: History,
+        job: JobConfig,
+        jobs: Sequence[JobConfig],
+        afresh: Sequence[str],
+        teacher: str,
     ) -> None:
         """Continue `history` with the stage `job`, which is one of the run's `jobs`.
 
-        `afresh` are the parts, such as the optimizer, that this start did not load.
+        `afresh` are the parts, such as the optimizer, that this start did not load. `teacher` is
+        the fingerprint of the stage's teacher.
         """
         self.history, self._job, self._afresh = history, job, list(afresh)
+        self._teacher = teacher
         self._keeping_all = [each.stage for each in jobs if not each.checkpoint.keep_latest_k]
         self._unsaved_best = (0, "")
 
@@ -107,7 +114,7 @@ class HistoryWriter:
         rates = Rates.of(job, state["schedule_start"])
         names = [spec.name for spec in source_specs(job.training)]
         sources = mix_fingerprints(state["data"], names) if state["data"] else []
-        trained = (settings_of(job), sources, self._afresh)
+        trained = (settings_of(job), sources, self._afresh, self._teacher)
         stretch = Stretch(job.stage.name, history.step, step, rates.start, rates.end, *trained)
         history, every = history.extended(stretch), job.checkpoint.keep_every
         skipped = Skips.of(job.training.skip_batches).within(0, step)

@@ -6,13 +6,14 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import tomli_w
 
 from flame.checkpoint.history import INITIAL_PATH, ORIGIN_KEYS, History, Stretch, changed_keys
+from flame.config.distill import TEACHER
 from flame.config.keys import CHAT_TEMPLATE, KEYS, TASK_OF_SECTION
 from flame.config.task_schema import schemas
 from flame.data.sources.spec import PIPE_PREFIX, file_format, is_pipe, is_url, local_path
@@ -27,6 +28,7 @@ _RECIPE = (
     "model",
     *TASK_OF_SECTION,
     "lora",
+    "distill",
     "optimizer",
     "lr_scheduler",
     "training",
@@ -86,6 +88,7 @@ def _card(
         facts["Stages"] = ", ".join(stages)
     if parent := history.origin.names.get(INITIAL_PATH):
         facts["Began from"] = _plain(PurePosixPath(parent).name) + " of another run"
+    facts["Distilled from"] = _teachers(history)
     library = next((name for file, name in _LIBRARIES if (staging / file).exists()), "diffusers")
     name = _plain(source.run.resolve().name)
     has_bases = assets is not None and (assets / BASE_MODELS).is_file()
@@ -111,6 +114,18 @@ def _card(
 def _plain(text: str) -> str:
     """The text on one line, with Markdown's special characters escaped."""
     return re.sub(r"([\\`*_<>\[\]#|])", r"\\\1", " ".join(text.split()))
+
+
+def _teachers(history: History) -> str:
+    """Each teacher's name, with the steps that it taught."""
+    taught = []
+    for teacher, alike in groupby(history.stretches, lambda stretch: stretch.teacher):
+        stretches = list(alike)
+        first, last = stretches[0], stretches[-1]
+        if teacher:
+            name = _plain(_public(TEACHER, first.settings[TEACHER]))
+            taught.append(f"{name}, in steps {first.start + 1:,} to {last.end:,}")
+    return "; ".join(taught)
 
 
 def _with_true_base(job: dict[str, Any], history: History) -> dict[str, Any]:

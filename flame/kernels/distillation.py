@@ -25,8 +25,9 @@ from flame.kernels.loss import (
     soft_capped,
 )
 
-# Uncompiled, a CPU does its pointwise work on so many logits at a time, which fit its cache.
-CACHED_LOGITS = 2**17
+# Uncompiled pointwise work is done on so many logits at a time. On a CPU they then stay in the
+# cache, and on a GPU their float32 copies are small.
+PIECE_LOGITS = {"cpu": 2**17, "cuda": 2**25}
 
 
 class Targets(NamedTuple):
@@ -118,8 +119,8 @@ class _TaughtLogits(WholeLogits):
         if self._teacher_head is not None:
             teacher = teacher @ self._teacher_head.T
         student, teacher = logits[:, : self._ids], teacher[:, : min(self._teacher_ids, self._ids)]
-        loss, is_cached = self._loss, not (logits.is_cuda or self._loss.compiler)
-        size = max(CACHED_LOGITS // self._ids, 1) if is_cached else len(logits)
+        loss, most = self._loss, PIECE_LOGITS.get(logits.device.type, PIECE_LOGITS["cuda"])
+        size = len(logits) if loss.compiler else max(most // self._ids, 1)
 
         def in_pieces(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
             pieces = zip(*(each.split(size) for each in (student, teacher, *tensors)), strict=True)

@@ -53,6 +53,8 @@ def prepare(
     obstacle = None
     if not all(parameter.requires_grad for parameter in model.parameters()):
         obstacle = "The job freezes weights, and a baseline would train them all."
+    elif config.distill.teacher:
+        obstacle = "The job has a teacher, and a baseline would train without one."
     elif plan.global_rows % case.ranks:
         obstacle = f"Data parallelism cannot share {plan.global_rows} rows on {case.ranks} ranks."
     elif has_baselines:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from flame.config.data import SOURCE_KEYS, ValidationConfig
+from flame.config.distill import DistillConfig
 from flame.config.layout import plan_batch, resolve_layout
 from flame.config.model import Float8Config
 from flame.config.scaling import InitConfig, ScalingConfig
@@ -43,6 +44,7 @@ def cut_down(config: JobConfig, world_size: int, model_fields: dict[str, Any]) -
         config,
         model=model,
         validation=ValidationConfig(),
+        distill=DistillConfig(),  # The reference has no teacher.
         # A weight that starts at zero would leave all before it with no gradient to compare.
         init=InitConfig(),
         scaling=ScalingConfig(),
