@@ -2,7 +2,7 @@
 
 python benchmarks/distillation.py TRAINING_TEXT HELD_OUT_TEXT [--cost] [--seeds N] [job flags]
 
-The learning rate is the best of a few for the student alone, and the distilled student takes it too.
+Both students take the learning rate that is the best of a few for the student alone.
 """
 
 import argparse

@@ -8,7 +8,7 @@ from typing import Any
 
 from flame.config.distill import TEACHER
 from flame.config.model import ModelConfig, MoeConfig
-from flame.config.schema import JobConfig
+from flame.config.schema import JobConfig, ParallelismConfig
 from flame.config.task_schema import owner_of
 from flame.data.stream.packer import longest_segment
 from flame.data.tokenizers.tokenizer import PROBE_TEXT, Tokenizer, load_tokenizer
@@ -29,19 +29,28 @@ def naming_teacher(job: JobConfig) -> Iterator[None]:
         raise type(error)(f"{TEACHER} {job.distill.teacher}: {text}") from error
 
 
+def teachers_layout(parallelism: ParallelismConfig, has_experts: bool) -> ParallelismConfig:
+    """How a teacher is split: as the student is, but for experts that it does not have."""
+    if parallelism.pipeline_parallel_degree > 1:
+        raise UserError(
+            "A teacher cannot be used with pipeline parallelism. Set "
+            "parallelism.pipeline_parallel_degree to 1: FSDP shards both models over those ranks."
+        )
+    return parallelism if has_experts else replace(parallelism, expert_parallel_degree=1)
+
+
 def teacher_job(job: JobConfig) -> JobConfig:
     """The job with its teacher as the model, on the same rows and the same mesh."""
     name, trusted = job.distill.teacher, job.model.trust_remote_code
     model = ModelConfig(config=name, pretrained=name, trust_remote_code=trusted)
     fields = read_model_fields(model)
     has_experts = any(fields.get("text_config", fields).get(field) for field in EXPERT_COUNTS)
-    expert_degree = job.parallelism.expert_parallel_degree if has_experts else 1
     return JobConfig(
         job=job.job,
         experimental=job.experimental,
         model=model,
         training=replace(job.training, z_loss=0.0),
-        parallelism=replace(job.parallelism, expert_parallel_degree=expert_degree),
+        parallelism=teachers_layout(job.parallelism, has_experts),
         moe=MoeConfig(balance="none"),
     )
 
@@ -50,11 +59,6 @@ def check_teacher(job: JobConfig) -> None:
     """Refuse a teacher whose config does not suit the job's rows or its layout."""
     if not (name := job.distill.teacher):
         return
-    if job.parallelism.pipeline_parallel_degree > 1:
-        raise UserError(
-            f"{TEACHER} cannot be used with pipeline parallelism. Set "
-            "parallelism.pipeline_parallel_degree to 1: FSDP shards both models over those ranks."
-        )
     with naming_teacher(job):
         if not (os.path.isdir(name) or (HUB_ID.fullmatch(name) and not os.path.exists(name))):
             raise UserError("That is no folder. Give a Hugging Face model's folder or hub id.")

@@ -1,6 +1,6 @@
 """A job on one parallel layout, with the sizes that the estimates of memory and speed share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from flame.config.layout import (
@@ -11,7 +11,7 @@ from flame.config.layout import (
     reshards,
     resolve_layout,
 )
-from flame.config.schema import JobConfig
+from flame.config.schema import JobConfig, RecomputeConfig
 from flame.families.shape import Shape
 from flame.families.splitting import context_method, pipeline_blocks
 
@@ -27,11 +27,28 @@ class PlacedJob:
     shape: Shape
     layout: Layout
     batch: BatchPlan
+    teacher_shape: Shape | None = None
 
     @classmethod
-    def of(cls, config: JobConfig, shape: Shape, gpus: int) -> "PlacedJob":
+    def of(
+        cls, config: JobConfig, shape: Shape, gpus: int, teacher: Shape | None = None
+    ) -> "PlacedJob":
         layout = resolve_layout(config.parallelism, gpus)
-        return cls(config, shape, layout, plan_batch(config.training, config.parallelism, layout))
+        batch = plan_batch(config.training, config.parallelism, layout)
+        return cls(config, shape, layout, batch, teacher)
+
+    @cached_property
+    def teacher(self) -> "PipelineRank | None":
+        """The teacher's blocks on a rank, if the job has a teacher. It then has no pipeline."""
+        if self.teacher_shape is None:
+            return None
+        config = replace(self.config, activation_checkpoint=RecomputeConfig())
+        layout = self.layout if self.teacher_shape.experts else replace(self.layout, expert=1)
+        return PlacedJob(config, self.teacher_shape, layout, self.batch).ranks[0]
+
+    @property
+    def never_reshards(self) -> bool:
+        return self.config.parallelism.fsdp_reshard_after_forward == "never"
 
     @property
     def compute_bytes(self) -> int:

@@ -45,10 +45,29 @@ def estimate_memory(rank: PipelineRank) -> Memory:
             _Moment(weights, gradients + accumulated, saved + others)
             for weights, gradients, saved in _in_one_backward(rank)
         ]
+    frozen = 0.0
+    if teacher := rank.job.teacher:
+        frozen, at_work = _of_teacher(teacher)
+        # It runs before the student does, beside the gradients of earlier microbatches.
+        moments.append(at_work._replace(gradients=shards * (rank.job.batch.accumulation > 1)))
     weights, gradients, saved = map(max, zip(*moments, strict=True))
-    return Memory(
-        shards + weights, gradients, 2 * shards, saved, 3 * shards + max(map(sum, moments))
-    )
+    peak = 3 * shards + frozen + max(map(sum, moments))
+    return Memory(shards + frozen + weights, gradients, 2 * shards, saved, peak)
+
+
+def _of_teacher(rank: PipelineRank) -> tuple[float, _Moment]:
+    """Return the bytes of weights that a teacher always holds, and what its forward pass adds."""
+    job, size = rank.job, rank.job.compute_bytes
+    shards = rank.parameters * job.shard_bytes * size / FLOAT32
+    # One block's activations, which are freed as it goes, come to about half of all that it makes.
+    activations = saved_by_block(job) / 2
+    if job.weight_ranks == 1 and job.shape.is_described and shards:
+        return shards, _Moment(0, 0, activations)
+    # The head and the last block stay gathered, and two more blocks pass through.
+    ends = job.head_parameters if job.shape.is_described else rank.end_parameters
+    kept = rank.gathered_parameters if job.never_reshards else ends + job.gathered_parameters
+    passing = 2 * max(job.gathered_parameters, job.head_parameters) + job.gathered_parameters
+    return shards + kept * size, _Moment(passing * size * (not job.never_reshards), 0, activations)
 
 
 def _gathered(rank: PipelineRank, blocks_at_work: int) -> float:
@@ -243,6 +262,8 @@ def loss_scratch(job: PlacedJob) -> float:
         job.layout.tensor > 1 and job.config.parallelism.disable_loss_parallel
     ):
         scratch += head * size
+    if job.teacher:  # Its hidden states, and a chunk of its logits.
+        scratch += job.teacher.job.hidden_bytes + logits * size
     return scratch + job.hidden_bytes
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from flame.checkpoint.start import MissingCheckpoint
 from flame.config.keys import KEYS
 from flame.config.layout import nearest_multiples
 from flame.config.notices import recomputes_per_weight_pass
-from flame.config.schema import JobConfig
+from flame.config.schema import JobConfig, ParallelismConfig
 from flame.config.stages import naming, stage_configs
 from flame.config.task_schema import require_feature
 from flame.config.writing import to_toml
@@ -21,10 +21,18 @@ from flame.errors import FlameError, UserError
 from flame.families.family import Axis
 from flame.families.model_config import read_model_fields
 from flame.families.shape import Shape, is_described
-from flame.models.check.before_launch import check_heads, check_split
+from flame.models.check.before_launch import check_heads
+from flame.models.check.teacher import naming_teacher, teacher_job
 from flame.tools.plan.disk import estimate_disk
 from flame.tools.plan.job import GIB, PlacedJob
-from flame.tools.plan.search import USABLE_MEMORY, Estimate, estimate, fastest_of, search
+from flame.tools.plan.search import (
+    USABLE_MEMORY,
+    Estimate,
+    check_layout,
+    estimate,
+    fastest_of,
+    search,
+)
 from flame.tools.plan.speed import Hardware
 from flame.tools.tables import table_lines
 
@@ -47,6 +55,32 @@ _LAYOUT_KEYS = [
 ]
 
 
+class Models(NamedTuple):
+    """The sizes of a job's model and of any teacher, and why they cannot use some parallel axes."""
+
+    shape: Shape
+    faults: Mapping[Axis, str]
+    teacher: Shape | None = None
+
+    @classmethod
+    def of(cls, job: JobConfig, tensor_degree: int) -> "Models":
+        shape, faults = shape_of(job, tensor_degree)
+        if not job.distill.teacher:
+            return cls(shape, faults)
+        with naming_teacher(job):
+            teacher, own = shape_of(
+                teacher_job(job.with_section(ParallelismConfig())), tensor_degree
+            )
+        of_teacher = {axis: f"in the teacher, {fault}" for axis, fault in own.items()}
+        if not teacher.experts:
+            of_teacher.pop("expert", None)
+        return cls(shape, {**of_teacher, **faults}, teacher)
+
+    def flops_per_token(self, length: int) -> float:
+        forward = self.teacher.flops_per_token(length) / 3 if self.teacher else 0
+        return self.shape.flops_per_token(length) + forward
+
+
 def plan_layouts(
     config: JobConfig, cluster: Hardware, stage: str | None, mfu: float, shows_all: bool
 ) -> Iterator[str]:
@@ -64,11 +98,11 @@ def plan_layouts(
         for job in plan.jobs
     ]
     chosen = [job for job in jobs if stage in (None, job.stage.name)]
-    shape = shapes[0][0]
+    shape = shapes[0].shape
     flops = cluster.gpus * cluster.peak_tflops * 1e12 * mfu
     step_seconds = [
         job.stage.step_tokens * own.flops_per_token(longest_segment(job.training)) / flops
-        for job, (own, _) in zip(jobs, shapes, strict=True)
+        for job, own in zip(jobs, shapes, strict=True)
     ]
     lines = [
         f"Estimates, not measurements: {shape.parameters:,} parameters on {cluster.gpus} x "
@@ -80,7 +114,7 @@ def plan_layouts(
     for job in chosen:
         with naming(plan.stage_of(job)):
             best[job.stage_index], listed = _layouts(
-                job, *shapes[job.stage_index], cluster, shows_all
+                job, shapes[job.stage_index], cluster, shows_all
             )
         lines += ["", *listed]
     # As comments, so that the whole output can be saved as a recipe.
@@ -121,28 +155,28 @@ def _run_plan(config: JobConfig, gpus: int) -> RunPlan:
     return plan_run(config, gpus, from_scratch)
 
 
-def _shapes(jobs: Sequence[JobConfig], cluster: Hardware) -> list[tuple[Shape, Mapping[Axis, str]]]:
-    """Return `shape_of` for each stage.
+def _shapes(jobs: Sequence[JobConfig], cluster: Hardware) -> list[Models]:
+    """Return each stage's models.
 
     A stage may change the model's attention windows. Most change nothing, and measuring a model can
     take seconds, so neighbours with the same model share a result.
     """
     shapes = []
-    for _, alike in groupby(jobs, lambda job: job.model):
+    for _, alike in groupby(jobs, lambda job: (job.model, job.distill.teacher)):
         first, *others = alike
-        shapes += [shape_of(first, min(cluster.gpus, cluster.gpus_per_node))] * (1 + len(others))
-    for axis, fault in shapes[0][1].items():
+        shapes += [Models.of(first, min(cluster.gpus, cluster.gpus_per_node))] * (1 + len(others))
+    for axis, fault in shapes[0].faults.items():
         if axis != "expert":
             logger.info("No layout has %s parallelism: %s.", axis, fault.rstrip("."))
     return shapes
 
 
 def _layouts(
-    job: JobConfig, shape: Shape, faults: Mapping[Axis, str], cluster: Hardware, shows_all: bool
+    job: JobConfig, models: Models, cluster: Hardware, shows_all: bool
 ) -> tuple[Estimate, list[str]]:
     """Return a stage's best layout, and the lines that list its layouts."""
     stage, rows, length = job.stage, job.stage.global_rows, job.training.seq_len
-    estimates = search(job, shape, cluster, faults)
+    estimates = search(job, models.shape, cluster, models.faults, models.teacher)
     if not estimates:
         raise UserError(
             f"No layout shares a global batch of {rows} rows of {length} tokens among "
@@ -155,9 +189,14 @@ def _layouts(
     return estimates[0], [
         f"Stage {stage.name}: " * bool(stage.name)
         + f"{stage.end - stage.start:,} steps, each of {rows} rows of {length} tokens.",
+        *(
+            [f"With a teacher of {models.teacher.parameters:,} parameters."]
+            if models.teacher
+            else []
+        ),
         f"{fitting} of {len(estimates)} layouts fit in {USABLE_MEMORY:.0%} of the memory."
         + (" --all lists them all." if len(shown) < len(estimates) else ""),
-        *_table(shown, _as_given(job, shape, cluster)),
+        *_table(shown, _as_given(job, models, cluster)),
     ]
 
 
@@ -204,8 +243,8 @@ def warn_if_too_large(config: JobConfig, gpus: int, memory_gib: float) -> None:
     if config.job.task != "causal_lm" or config.lora.rank or recomputes_per_weight_pass(config):
         return
     with suppress(UserError):
-        shape, _ = shape_of(config, 1)
-        found = estimate(PlacedJob.of(config, shape, gpus), Hardware(gpus, memory_gib))
+        shape, _, teacher = Models.of(config, 1)
+        found = estimate(PlacedJob.of(config, shape, gpus, teacher), Hardware(gpus, memory_gib))
         if found.memory.peak > memory_gib * GIB:
             logger.warning(
                 "%s needs about %.0f GiB on a GPU, so it will not fit in %g GiB "
@@ -216,15 +255,16 @@ def warn_if_too_large(config: JobConfig, gpus: int, memory_gib: float) -> None:
             )
 
 
-def _as_given(config: JobConfig, shape: Shape, cluster: Hardware) -> Estimate | None:
+def _as_given(config: JobConfig, models: Models, cluster: Hardware) -> Estimate | None:
     """Return the estimate for the job's own layout, or log why it has none."""
     own = f"Stage {config.stage.name}'s own layout" if config.stage.name else "The job's own layout"
     if recomputes_per_weight_pass(config):
         logger.info("%s is left out: zero-bubble recomputation has no estimate.", own)
         return None
     try:
-        check_split(shape, config.training.seq_len, config.parallelism)
-        return estimate(PlacedJob.of(config, shape, cluster.gpus), cluster)
+        shape, _, teacher = models
+        check_layout(shape, teacher, config.training.seq_len, config.parallelism)
+        return estimate(PlacedJob.of(config, shape, cluster.gpus, teacher), cluster)
     except UserError as error:
         logger.info("%s is left out. %s", own, error)
         return None

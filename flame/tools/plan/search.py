@@ -10,6 +10,7 @@ from flame.errors import UserError
 from flame.families.shape import Shape
 from flame.families.splitting import split_axes
 from flame.models.check.before_launch import check_split
+from flame.models.check.teacher import teachers_layout
 from flame.tools.plan.job import GIB, PlacedJob
 from flame.tools.plan.memory import Memory, estimate_memory
 from flame.tools.plan.speed import Hardware, Traffic, estimate_traffic, step_seconds
@@ -68,7 +69,11 @@ def estimate(job: PlacedJob, cluster: Hardware) -> Estimate:
 
 
 def search(
-    config: JobConfig, shape: Shape, cluster: Hardware, ruled_out: Collection[str]
+    config: JobConfig,
+    shape: Shape,
+    cluster: Hardware,
+    ruled_out: Collection[str],
+    teacher: Shape | None = None,
 ) -> list[Estimate]:
     """Return an estimate for each layout that uses no axis in `ruled_out`, the best first.
 
@@ -80,9 +85,9 @@ def search(
         if config.stage.global_rows % layout.replicas == 0:
             options = [
                 option
-                for parallelism in _ways_to_split(config, shape, layout)
+                for parallelism in _ways_to_split(config, shape, layout, teacher)
                 if split_axes(parallelism).keys().isdisjoint(ruled_out)
-                for option in _options(config, parallelism, shape, layout, cluster)
+                for option in _options(config, parallelism, shape, layout, cluster, teacher)
             ]
             found += ranked(options)[:1]
     return ranked(found)
@@ -99,7 +104,9 @@ def _layouts(cluster: Hardware) -> Iterator[Layout]:
                     yield Layout(replicas // shard, shard, context, tensor, pipeline)
 
 
-def _ways_to_split(config: JobConfig, shape: Shape, layout: Layout) -> Iterator[ParallelismConfig]:
+def _ways_to_split(
+    config: JobConfig, shape: Shape, layout: Layout, teacher: Shape | None
+) -> Iterator[ParallelismConfig]:
     """Yield a layout's variants that the model allows: by experts, method and schedule."""
     given = config.parallelism
     base = ParallelismConfig(
@@ -117,10 +124,19 @@ def _ways_to_split(config: JobConfig, shape: Shape, layout: Layout) -> Iterator[
         ways += [replace(way, pipeline_parallel_schedule=interleaved) for way in ways]
     for way in ways:
         try:
-            check_split(shape, config.training.seq_len, way)
+            check_layout(shape, teacher, config.training.seq_len, way)
         except UserError:
             continue
         yield way
+
+
+def check_layout(
+    shape: Shape, teacher: Shape | None, seq_len: int, parallelism: ParallelismConfig
+) -> None:
+    """Refuse a layout that the model, or its teacher, cannot run on."""
+    check_split(shape, seq_len, parallelism)
+    if teacher:
+        check_split(teacher, seq_len, teachers_layout(parallelism, bool(teacher.experts)))
 
 
 def _options(
@@ -129,6 +145,7 @@ def _options(
     shape: Shape,
     layout: Layout,
     cluster: Hardware,
+    teacher: Shape | None,
 ) -> Iterator[Estimate]:
     """Yield ever larger microbatches while they fit, with the least recomputation that serves."""
     replica_rows = config.stage.global_rows // layout.replicas
@@ -144,7 +161,7 @@ def _options(
                 config, training=training, parallelism=split, activation_checkpoint=recompute
             )
             try:
-                option = estimate(PlacedJob.of(tried, shape, cluster.gpus), cluster)
+                option = estimate(PlacedJob.of(tried, shape, cluster.gpus, teacher), cluster)
             except UserError:
                 continue  # The schedule does not take this many microbatches.
             yield option

@@ -62,7 +62,26 @@ class Traffic:
 
 def estimate_traffic(rank: PipelineRank) -> Traffic:
     axes = (_replicate, _shard, _context, _tensor, _pipeline, _expert_shard, _expert)
-    return Traffic(*(along(rank) for along in axes))
+    sent = [along(rank) for along in axes]
+    if rank.job.teacher:
+        sent = list(map(sum, zip(sent, astuple(_of_teacher(rank.job.teacher)), strict=True)))
+    return Traffic(*sent)
+
+
+def _of_teacher(rank: PipelineRank) -> Traffic:
+    """Return what a teacher sends: it gathers its weights, and has no backward pass."""
+    job = rank.job
+    gathers = job.microbatches * job.compute_bytes * (not job.never_reshards)
+    dense = rank.blocks * job.dense_parameters + rank.has_own_embedding * job.head_parameters
+    return Traffic(
+        replicate=0,
+        shard=gathers * dense * _ring(job.weight_ranks),
+        context=_context(rank) / 2,
+        tensor=_tensor(rank) / 2,
+        pipeline=0,
+        expert_shard=gathers * rank.blocks * job.expert_parameters * _ring(job.expert_shards),
+        expert=_expert(rank) / 2,
+    )
 
 
 def _ring(ranks: int) -> float:
@@ -152,7 +171,8 @@ def _pipeline(rank: PipelineRank) -> float:
 def step_seconds(rank: PipelineRank, traffic: Traffic, cluster: Hardware) -> float:
     """Return a rough time for a step on this rank: compute, traffic and pipeline bubble."""
     job, layout = rank.job, rank.job.layout
-    compute = _flops(rank) / (cluster.tflops * 1e12)
+    flops = _flops(rank) + (_flops(job.teacher) / 3 if job.teacher else 0)
+    compute = flops / (cluster.tflops * 1e12)
     inner = layout.tensor * layout.context
     stage_ranks = inner * layout.replicas
     busy = (

@@ -2,6 +2,7 @@ import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -325,8 +326,23 @@ def test_the_disk_counts_what_earlier_stages_keep_for_good(tmp_path):
 def test_planning_imports_no_torch():
     script = """
 import sys
+from pathlib import Path
 from flame.cli.plan import main
 main(["--gpus", "2", "--memory", "1"])
 sys.exit("torch" in sys.modules or "transformers" in sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_a_teacher_counts_in_the_memory_and_the_time_and_rules_out_pipelines(plan, tmp_path):
+    (tmp_path / "config.json").write_text(Path("configs/llama_70B.json").read_text())
+    flags = f"{JOB} --gpus 16 --memory 80 --all"
+    alone, taught = plan(flags), plan(f"{flags} --distill.teacher {tmp_path}")
+    assert {row["pp"] for row in rows_of(taught)} == {"1"} < {row["pp"] for row in rows_of(alone)}
+    student, teacher = (int(n.replace(",", "")) for n in re.findall(r"([\d,]+) param", taught))
+    before, after = (rows_of(output)[-1] for output in (alone, taught))
+    # Its shard in bfloat16, and a few gathered blocks of 1.6 GiB.
+    gathered = float(after["weights"]) - float(before["weights"]) - 2 * teacher / 16 / 2**30
+    assert 1.6 < gathered < 8 and after["optim"] == before["optim"]
+    speeds = [int(re.search(r"([\d,]+) tokens/s", o)[1].replace(",", "")) for o in (alone, taught)]
+    assert speeds[0] / speeds[1] == pytest.approx(1 + teacher / student / 3, rel=0.1)
