@@ -16,6 +16,7 @@ COMMANDS = {
     "submit": "Render a SLURM script and submit it.",
     "sweep": "Train combinations of settings over seeds, and rank them.",
     "export": "Write a run's checkpoint as a Hugging Face model.",
+    "upcycle": "Turn a dense model into a mixture of experts.",
     "data": "Show a run's rows, count its data, or write pre-tokenised shards.",
     "tokenizer": "Train a byte-level BPE on a job's data.",
     "verify": "Prove a job's layout against one process.",

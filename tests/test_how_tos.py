@@ -11,7 +11,9 @@ import pytest
 from tests.data.corpus import documents, write
 from tests.support.chat import turns, write_records
 from tests.support.jobs import read_metrics
+from tests.support.quantized import GPT_OSS, publish
 from tests.test_manual import ROOT, blocks
+from tests.tools.upcycle.test_command import save_dense
 
 STEPS = "--training.steps=3 --training.seq_len=32 --training.compile=false --metrics.log_freq=1"
 ROWS = "--training.global_batch_size=2 --training.batch_size=1 --validation.steps=1"
@@ -75,6 +77,22 @@ def test_continuing_a_model(follow, tmp_path):
     whole, adapted = losses(tmp_path / "exp/continued"), losses(tmp_path / "exp/lora")
     assert whole == pytest.approx(adapted, rel=1e-4) and whole[1] < 8
     assert (tmp_path / "exp/lora/adapter_model.safetensors").exists()
+
+
+@pytest.mark.exhaustive
+def test_upcycling(follow, tmp_path):
+    save_dense(home := tmp_path / "HuggingFaceTB")  # A folder comes before a hub id.
+    (home / "dense").rename(home / "SmolLM2-135M")
+    follow("how-to/upcycle.md")
+    assert [line["step"] for line in read_metrics(tmp_path / "exp/moe") if "expert_load" in line]
+
+
+@pytest.mark.exhaustive
+def test_starting_from_quantized_weights(follow, tmp_path):
+    publish(tmp_path / "openai/gpt-oss-20b", GPT_OSS)
+    follow("how-to/quantized.md")
+    assert list(losses(tmp_path / "exp/oss")) == [1, 2, 3]
+    assert "quant" not in (tmp_path / "models/oss/config.json").read_text()
 
 
 @pytest.mark.exhaustive

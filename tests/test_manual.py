@@ -21,7 +21,7 @@ PAGES += sorted(ROOT.glob("examples/**/*.md"))
 RECIPES = sorted(path for folder in SHIPPED for path in (ROOT / folder).rglob("*.toml"))
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 WITHOUT_JOB_FLAGS = {"export", "import", "report", "generate", "eval", "init", "validate"}
-WITHOUT_JOB_FLAGS |= {"status"}
+WITHOUT_JOB_FLAGS |= {"status", "upcycle"}
 MODULES = {
     "flame.train": "train",
     "flame.utils.convert_dcp_to_hf": "export",

@@ -75,7 +75,9 @@ def plan_balancing(
         )
     if config.z_loss and not has_routers:
         raise UserError(f"flame finds no router in this {name} model. Set moe.z_loss to 0.")
-    weights = (config.aux_loss_coef, own_weight, AUX_LOSS_COEF)
+    # A type with no router loss of its own may still have a weight for it in its config.
+    declared = getattr(model.config.get_text_config(), "router_aux_loss_coef", None)
+    weights = (config.aux_loss_coef, own_weight, declared, AUX_LOSS_COEF)
     weight = next(weight for weight in weights if weight is not None)
     config = replace(config, balance=balance, aux_loss_coef=weight)
     _check_layout(config, kinds, parallelism)

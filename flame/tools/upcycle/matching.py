@@ -50,7 +50,9 @@ def matching_mixture(
         except Exception:  # Config classes refuse another type's values with many exception types.
             continue
         if unlike := _unlike_tensors(mixture, dense):
-            misses.append((len(unlike), kind, f"differs in {len(unlike)} tensors, such as {unlike[0]}"))
+            misses.append(
+                (len(unlike), kind, f"differs in {len(unlike)} tensors, such as {unlike[0]}")
+            )
         elif (error := _error_of_logits(kind, dense, trusted)) < _TOLERANCE:
             logger.info("As %s, a small copy has the same logits, to %.0e.", kind, error)
             return mixture

@@ -204,7 +204,8 @@ def test_a_finished_run_goes_on_as_a_balanced_mixture_on_any_layout(tmp_path):
     assert lines[-1]["loss"] < first_loss - 1
     assert run_tiny([*argv, "--moe.balance=none", f"--job.dump_folder={tmp_path / 'free'}"]) == 0
     balanced, free = (
-        sum(line["expert_load"] for line in run[-10:]) for run in (lines, read_metrics(tmp_path / "free"))
+        sum(line["expert_load"] for line in run[-10:])
+        for run in (lines, read_metrics(tmp_path / "free"))
     )
     print(balanced, free)
     assert balanced < 0.9 * free
