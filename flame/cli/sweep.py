@@ -21,17 +21,24 @@ logger = logging.getLogger(__name__)
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="flame sweep",
-        usage="flame sweep [job flags] --vary KEY=A,B ... --seeds N [--slurm]",
+        usage="flame sweep [job flags] --vary KEY=A,B [with KEY=C,D] ... [--ablate KEY=A ...] "
+        "--seeds N [--slurm]",
         description="Train each combination and seed under job.dump_folder, and rank the settings "
         "by held-out loss. Run it again to go on: what is done is skipped.",
     )
     add = parser.add_argument
-    add("--vary", nargs="+", action="extend", default=[], metavar="KEY=A,B", help="a list as [a,b]")
+    for flag, text in (
+        ("--vary", "a list as [a,b]; keys that are joined by the word `with` change together"),
+        ("--ablate", "try each of these values alone, and compare it with the job seed by seed"),
+    ):
+        add(flag, nargs="+", action="extend", default=[], metavar="KEY=A,B", help=text)
     add("--seeds", type=within(int, 1), default=1, metavar="N", help="from training.seed on")
     add("--slurm", action="store_true", help="submit the runs; run it again for the results")
     arguments, base = load_command(argv, parser, hidden=())
     ranks = submit.world_size if arguments.slurm else lambda config: world_size()
-    runs = make_runs(base, job_flags(argv), arguments.vary, arguments.seeds, ranks)
+    runs = make_runs(
+        base, job_flags(argv), arguments.vary, arguments.seeds, ranks, arguments.ablate
+    )
     status, notices = 0, speed_notices(runs)
     with tempfile.TemporaryDirectory() as shown:
         left = check_runs(runs, ranks, Path(shown))
@@ -48,5 +55,8 @@ def main(argv: list[str]) -> int:
                 status = train_in_turn(left, runs, Path(shown), warm)
     from flame.tools.sweep.results import report  # matplotlib is slow to import.
 
-    print(report(runs, Path(base.job.dump_folder)), *notices, sep="\n")
+    for text in report({run.folder: run.values for run in runs}, Path(base.job.dump_folder)):
+        print(text, flush=True)
+    for notice in notices:
+        print(notice)
     return status

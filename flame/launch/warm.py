@@ -72,7 +72,8 @@ class ForkedRank:
 class WarmProcess:
     """The launcher's side of the warm process, which ends with `close` or with the launcher."""
 
-    def __init__(self) -> None:
+    def __init__(self, modules: Sequence[str] = _PRELOADED) -> None:
+        self._modules = modules
         self._process: subprocess.Popen[bytes] | None = None
         self._made_from: object = None
 
@@ -89,7 +90,7 @@ class WarmProcess:
         with theirs:
             # Python notes at its start whether its output can seek, and a rank's cannot.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__],
+                [sys.executable, "-P", "-m", __name__, *self._modules],
                 env=environment,
                 stdin=theirs,
                 stdout=theirs,
@@ -153,7 +154,7 @@ def _serve() -> list[int]:
                 os.dup2(nothing.fileno(), standard)
         setup_logging(terminal=False)
         gc.disable()
-        for module in _PRELOADED:
+        for module in sys.argv[1:]:
             with contextlib.suppress(ImportError):  # A run that needs it will say so.
                 importlib.import_module(module)
         for each in gc.get_objects():

@@ -4,7 +4,8 @@ import math
 import statistics
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from flame.tools.results.run_log import RunLog, differences, labels
 from flame.tools.tables import table_lines
 
 _SAME_SETTING = ("training.seed", "job.", "slurm.", "comm.", "metrics.", "profiling.")
+# Costs that differ by less count as equal, since a length is rounded to whole steps.
+_SAME_COST = 1.1
 
 
 @dataclass(frozen=True)
@@ -28,18 +31,27 @@ class Setting:
     unfinished: int = 0
     # The key of metrics.jsonl that it is ranked by.
     measure: str = "val_loss"
+    # In a sweep, the values of the varied keys.
+    values: dict[str, str] = field(default_factory=dict)
 
     @property
     def title(self) -> str:
         return "held-out loss" if self.measure == "val_loss" else "held-out bits/byte"
 
+    @cached_property
+    def by_seed(self) -> dict[object, float]:
+        """Each run's last held-out loss, where that is finite, by the run's seed."""
+        # A loss at step 0 is the base model's, and says nothing of a setting.
+        validated = (run for run in self.runs if run.validation["step"].any())
+        losses = {
+            run.recipe.get("training.seed", run.run): float(run.validation[self.measure][-1])
+            for run in validated
+        }
+        return {seed: loss for seed, loss in losses.items() if math.isfinite(loss)}
+
     @property
     def losses(self) -> list[float]:
-        """Each run's last held-out loss, where that is finite."""
-        # A loss at step 0 is the base model's, and says nothing of a setting.
-        validated = (run.validation for run in self.runs if run.validation["step"].any())
-        losses = [float(lines[self.measure][-1]) for lines in validated]
-        return [loss for loss in losses if math.isfinite(loss)]
+        return list(self.by_seed.values())
 
     @property
     def mean(self) -> float | None:
@@ -47,9 +59,7 @@ class Setting:
 
     @property
     def error(self) -> float | None:
-        """The standard error of the mean."""
-        losses = self.losses
-        return statistics.stdev(losses) / math.sqrt(len(losses)) if losses[1:] else None
+        return standard_error(self.losses)
 
     @property
     def parameters(self) -> int | None:
@@ -59,6 +69,29 @@ class Setting:
         """Return the mean over the runs of a metric that adds up in a run, such as tokens."""
         totals = [run.training[key][-1] for run in self.runs]
         return float(np.mean(totals)) if totals and np.isfinite(totals).all() else None
+
+
+def standard_error(samples: Sequence[float]) -> float | None:
+    """Return the standard error of the mean, or None for fewer than two samples."""
+    return statistics.stdev(samples) / math.sqrt(len(samples)) if samples[1:] else None
+
+
+def spell_loss(setting: Setting) -> str:
+    loss = "-" if setting.mean is None else f"{setting.mean:.4f}"
+    return loss if setting.error is None else f"{loss} +/- {setting.error:.4f}"
+
+
+def costs_more(setting: Setting, other: Setting) -> float | None:
+    """Return how many times the other's FLOPs a setting's runs take, if that is clearly more.
+
+    Where FLOPs are not known, parameters times tokens stand in.
+    """
+    costs = [each.per_run("flops") or 0 for each in (setting, other)]
+    if not all(costs):
+        costs = [
+            (each.parameters or 1) * (each.per_run("tokens") or 0) for each in (setting, other)
+        ]
+    return costs[0] / costs[1] if costs[0] > _SAME_COST * costs[1] > 0 else None
 
 
 def by_setting(logs: Sequence[RunLog]) -> list[Setting]:
@@ -117,19 +150,17 @@ def rank(settings: Sequence[Setting]) -> list[Setting]:
     return sorted(settings, key=lambda s: (s.mean is None, s.diverged > 0, s.mean or 0))
 
 
-def describe_ranking(ranked: Sequence[Setting]) -> str:
+def describe_ranking(ranked: Sequence[Setting], with_verdict: bool = True) -> str:
     """Return the ranking as a table, and the verdict on the best two."""
     rows = [("", "setting", ranked[0].title, "seeds", "parameters", "tokens", "FLOPs", "")]
     for place, each in enumerate(ranked, 1):
-        loss = "-" if each.mean is None else f"{each.mean:.4f}"
-        loss += "" if each.error is None else f" +/- {each.error:.4f}"
         tokens, flops = each.per_run("tokens"), each.per_run("flops")
         events = {"diverged": each.diverged, "unfinished": each.unfinished}
         rows.append(
             (
                 str(place),
                 each.name,
-                loss,
+                spell_loss(each),
                 str(len(each.losses)),
                 f"{each.parameters:,}" if each.parameters else "-",
                 short_count(tokens).replace("G", "B") if tokens else "-",
@@ -137,10 +168,18 @@ def describe_ranking(ranked: Sequence[Setting]) -> str:
                 ", ".join(f"{count} {event}" for event, count in events.items() if count),
             )
         )
-    return "\n".join(filter(None, [*table_lines(rows), verdict(ranked)]))
+    return "\n".join(filter(None, [*table_lines(rows), verdict(ranked) * with_verdict]))
 
 
 def verdict(ranked: Sequence[Setting]) -> str:
+    """Return whether the best beats the second, and whether it owes its place to its cost."""
+    ratios = [ratio for each in ranked[1:] if (ratio := costs_more(ranked[0], each))]
+    most = float(f"{max(ratios, default=1):.2g}")
+    cost = f"The best takes up to {most:,g} times the FLOPs of others, so this ranks cost as well."
+    return "\n".join(filter(None, [_test_of_gap(ranked), cost * bool(ratios)]))
+
+
+def _test_of_gap(ranked: Sequence[Setting]) -> str:
     """Return a sentence on whether the best beats the second, by Student's t-test at 95%."""
     if len(ranked) < 2 or ranked[1].mean is None or ranked[1].diverged:
         return ""

@@ -1,14 +1,13 @@
 """The runs of a sweep: their flags and folders, how far each has come, and whether they compare."""
 
 import json
-import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import xxhash
 
@@ -25,21 +24,15 @@ from flame.errors import FlameError, UserError
 from flame.metrics.lines import last_line_with
 from flame.redaction import redact
 from flame.run_folder import (
-    DIVERGED_FILE,
-    EXPORT_RECORD,
     METRICS_FILE,
     SWEEP_RECORD,
-    read_job,
     read_record,
-    total_steps,
     write_record,
 )
+from flame.tools.sweep.axes import combinations, spelt
+from flame.tools.sweep.folder import Status, recorded_settings, status_of
 from flame.tools.sweep.inputs import InputDigests
 
-MOST_RUNS = 1000
-# A comma within brackets or braces belongs to a value.
-_VALUE = re.compile(r",((?:\[[^\]]*\]|\{[^}]*\}|[^,])*)")
-_SET_BY_SWEEP = {"training.seed": "Use --seeds", "job.dump_folder": "Each run gets its own"}
 # What changes only where and how fast a run goes.
 _NOT_OF_THE_RESULT = re.compile(
     r"(slurm|comm|metrics|profiling|parallelism|activation_\w+|checkpoint(?!.initial_))\."
@@ -55,8 +48,6 @@ _BATCH_KEYS = (
 # Other ways to compute the same step.
 _IMPLEMENTATION_KEYS = ("model.attention", "optimizer.implementation", "training.deterministic")
 
-Status = Literal["done", "diverged", "unfinished"]
-
 
 @dataclass(frozen=True)
 class SweepRun:
@@ -70,6 +61,8 @@ class SweepRun:
     global_rows: list[int]
     # Digests of the local files that it reads, by key.
     inputs: dict[str, list[str]]
+    # A digest of the job that the values are laid over. Several sweeps may share a folder.
+    job: str = ""
 
     @property
     def folder(self) -> Path:
@@ -77,15 +70,10 @@ class SweepRun:
 
     @property
     def setting(self) -> str:
-        return _setting_name(self.values)
+        return spelt(self.values)
 
     def status(self) -> Status:
-        if (self.folder / DIVERGED_FILE).exists():
-            return "diverged"
-        if not (origin := read_record(self.folder / EXPORT_RECORD).get("origin")):
-            return "unfinished"
-        steps = total_steps(read_job(self.folder))
-        return "done" if origin["step"] == steps else "unfinished"
+        return status_of(self.folder)
 
     def require_same_settings(self, with_batch: bool) -> None:
         """Refuse a run that began with other settings or files, and would be ranked falsely.
@@ -95,7 +83,8 @@ class SweepRun:
         record, metrics = read_record(self.folder / SWEEP_RECORD), self.folder / METRICS_FILE
         if not record or (self.status() == "unfinished" and not last_line_with("loss", metrics)):
             return  # Whatever made it fail may have been mended.
-        then, now, rows = record["settings"], self._settings(), record.get("global_rows")
+        then, now = recorded_settings(record), _settings(self.config)
+        rows = record.get("global_rows")
         changes = [
             f"other values of {key} ({show(then[key])})"
             for key in then
@@ -118,14 +107,31 @@ class SweepRun:
     def claim_folder(self) -> None:
         """Make the run's folder, and record there what the run is started with."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        known = {"global_rows": self.global_rows, "inputs": self.inputs}
-        write_record(self.folder / SWEEP_RECORD, settings=self._settings(), **known)
+        write_record(
+            self.folder / SWEEP_RECORD,
+            settings=_settings(self.config),
+            global_rows=self.global_rows,
+            inputs=self.inputs,
+            values={key: redact(value) for key, value in self.values.items()},
+            job=self.job,
+        )
 
-    def _settings(self) -> dict[str, Any]:
-        public = split_secrets(self.config)[0]
-        flat = by_dotted_key(to_dict(public))
-        flat = {key: value for key, value in flat.items() if not _NOT_OF_THE_RESULT.match(key)}
-        return json.loads(json.dumps(flat | {"stages": [s.changes for s in public.stages]}))
+
+def _settings(config: JobConfig) -> dict[str, Any]:
+    """Return the settings that decide a run's result, in JSON's types and without secrets."""
+    public = split_secrets(config)[0]
+    flat = by_dotted_key(to_dict(public))
+    flat = {key: value for key, value in flat.items() if not _NOT_OF_THE_RESULT.match(key)}
+    return json.loads(json.dumps(flat | {"stages": [s.changes for s in public.stages]}))
+
+
+def _job_digest(base: JobConfig, digests: InputDigests, rows: list[int]) -> str:
+    """Return a digest of a job, its files and its batch. A key that is new does not change it."""
+    defaults = recorded_settings({"settings": {}})
+    own = {key: v for key, v in _settings(base).items() if v != defaults.get(key)}
+    own.pop("training.seed", None)
+    files = {key: found for key, found in digests.of(base).items() if found}
+    return xxhash.xxh64_hexdigest(json.dumps([own, files, rows], sort_keys=True).encode())
 
 
 def make_runs(
@@ -134,19 +140,15 @@ def make_runs(
     varied: Sequence[str],
     seeds: int,
     world_size: Callable[[JobConfig], int],
+    ablated: Sequence[str] = (),
 ) -> list[SweepRun]:
-    """Return every run of the sweep that `varied`, the `--vary` flags, describes.
+    """Return every run of the sweep that the words of `--vary` and `--ablate` describe.
 
     All settings of a seed come before the next seed, so that a part of a sweep says most.
     """
-    axes = _axes(varied)
-    if (count := math.prod(map(len, axes.values())) * seeds) > MOST_RUNS:
-        raise UserError(f"The sweep has {count:,} runs, and the limit is {MOST_RUNS:,}. Split it.")
+    settings = combinations(varied, ablated, seeds)
     runs, digests, argv = list[SweepRun](), InputDigests(), [*argv, *_held_out_flags(base)]
-    for seed, *chosen in product(
-        range(base.training.seed, base.training.seed + seeds), *axes.values()
-    ):
-        values = dict(zip(axes, map(str, chosen), strict=True))
+    for seed, values in product(range(base.training.seed, base.training.seed + seeds), settings):
         name = f"{_folder_name(values)}seed={seed}"
         # Values may hold the separators, and some file systems ignore case.
         if any(run.folder.name.casefold() == name.casefold() for run in runs):
@@ -154,7 +156,8 @@ def make_runs(
         flags = [*argv, f"--training.seed={seed}"]
         runs.append(make_run(values, flags, Path(base.job.dump_folder, name), world_size, digests))
     _require_comparable(runs)
-    return runs
+    job = _job_digest(base, digests, runs[0].global_rows)
+    return [replace(run, job=job) for run in runs]
 
 
 def make_run(
@@ -181,15 +184,16 @@ def make_run(
 def speed_notices(runs: list[SweepRun]) -> list[str]:
     """Return a notice for each varied key whose values all train the same run."""
     notices = []
-    for key in runs[0].values:
-        rows: dict[tuple[str, ...], set[tuple[int, ...]]] = {}
+    for key in dict.fromkeys(key for run in runs for key in run.values):
+        # By the values of the other keys: this key's values, and the batch that each gives.
+        rows: dict[frozenset[tuple[str, str]], dict[str | None, tuple[int, ...]]] = {}
         for run in runs:
-            others = tuple(value for name, value in run.values.items() if name != key)
-            rows.setdefault(others, set()).add(tuple(run.global_rows))
+            others = frozenset(entry for entry in run.values.items() if entry[0] != key)
+            rows.setdefault(others, {})[run.values.get(key)] = tuple(run.global_rows)
         field = re.sub(r"^stages\.[^.]+\.", "", key)
         is_idle = field in (*_BATCH_KEYS, *_IMPLEMENTATION_KEYS) or _NOT_OF_THE_RESULT.match(field)
-        is_varied = len({run.values[key] for run in runs}) > 1
-        if is_idle and is_varied and all(len(sizes) == 1 for sizes in rows.values()):
+        is_varied = any(len(sizes) > 1 for sizes in rows.values())
+        if is_idle and is_varied and all(len({*sizes.values()}) == 1 for sizes in rows.values()):
             cure = " To vary the batch, vary training.global_batch_size." * (field in _BATCH_KEYS)
             notices.append(
                 f"{key} changes only speed and rounding here, so its values train the same run, "
@@ -204,11 +208,7 @@ def naming_setting(values: dict[str, str]) -> Iterator[None]:
     try:
         yield
     except FlameError as error:
-        raise type(error)(f"With {_setting_name(values)}: {error}") from error
-
-
-def _setting_name(values: dict[str, str]) -> str:
-    return redact(" ".join(f"{key}={value}" for key, value in values.items())) or "base"
+        raise type(error)(f"With {spelt(values)}: {error}") from error
 
 
 def _global_rows(job: JobConfig, world_size: int) -> int:
@@ -230,7 +230,7 @@ def _require_comparable(runs: list[SweepRun]) -> None:
     """Refuse runs that will not be comparable, as far as that shows before any has trained."""
     first = runs[0]
     for run in runs:
-        varied = [key for key in run.values if run.values[key] != first.values[key]]
+        varied = [key for key in run.values if run.values[key] != first.values.get(key)]
         if run.global_rows != first.global_rows and not any(
             k.endswith(_BATCH_KEYS) for k in varied
         ):
@@ -262,21 +262,6 @@ def _what_is_scored(run: SweepRun) -> dict[str, object]:
             (validation.steps or 0) > 0 and step_size
         ),
     }
-
-
-def _axes(varied: Sequence[str]) -> dict[str, list[str]]:
-    axes: dict[str, list[str]] = {}
-    for entry in varied:
-        key, _, listed = entry.partition("=")
-        values = [value.strip() for value in _VALUE.findall(f",{listed}")]
-        if "." not in key or not listed:
-            raise UserError(f"--vary {entry}: write it as KEY=A,B, such as optimizer.lr=1e-3,3e-3.")
-        if key in _SET_BY_SWEEP:
-            raise UserError(f"--vary cannot take {key}. {_SET_BY_SWEEP[key]}.")
-        if key in axes or len(set(values)) < len(values):
-            raise UserError(f"--vary {entry} repeats a key or a value. Give each once.")
-        axes[key] = values
-    return axes
 
 
 def _folder_name(values: dict[str, str]) -> str:

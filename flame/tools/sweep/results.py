@@ -1,73 +1,89 @@
-"""A sweep's results: the ranking, sweep.csv and sweep.png."""
+"""A sweep's results: the ranking and what follows from it, sweep.csv and sweep.png."""
 
 import csv
 import io
 import re
-import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import matplotlib
-import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
-
+from flame.errors import FlameError
 from flame.files import write_text_atomically
 from flame.redaction import redact
 from flame.run_folder import PICTURE_MARK, move_aside
-from flame.tools.results.figure import STYLE, tick
-from flame.tools.results.ranking import (
-    Setting,
-    describe_ranking,
-    rank,
-    require_same_documents,
-    verdict,
-)
+from flame.tools.results.ranking import Setting, describe_ranking, rank, require_same_documents
 from flame.tools.results.report import write_figure
 from flame.tools.results.run_log import read_run_log
-from flame.tools.sweep.grid import SweepRun
+from flame.tools.sweep.ablation import Effect, describe_effects, effects
+from flame.tools.sweep.axes import Values, spelt
+from flame.tools.sweep.folder import status_of
+from flame.tools.sweep.picture import draw
+from flame.tools.sweep.tuning import describe_axis, numeric_axes
 
 TABLE, PICTURE = "sweep.csv", "sweep.png"
 _COLUMNS = "standard_error,seeds,diverged,unfinished,parameters,tokens,flops,val_losses"
-MOST_SETTINGS, MOST_CURVES = 40, 10
+_ABLATION_COLUMNS = ("difference", "difference_error", "difference_margin")
 
 
-def report(runs: Sequence[SweepRun], folder: Path) -> str:
-    """Write both files, and return the ranking as text."""
-    groups: dict[str, list[SweepRun]] = {}
-    for run in runs:
-        groups.setdefault(run.setting, []).append(run)
-    settings = [_setting(name, group) for name, group in groups.items()]
+def report(runs: Mapping[Path, Values], folder: Path, output: Path | None = None) -> Iterator[str]:
+    """Yield the results as text, and write the table and the picture into the sweep's `folder`.
+
+    With `output`, only the picture is written, and to that file.
+    """
+    groups: dict[tuple[tuple[str, str], ...], list[Path]] = {}
+    for run, values in runs.items():
+        groups.setdefault(tuple(values.items()), []).append(run)
+    settings = [_setting(dict(values), group) for values, group in groups.items()]
     require_same_documents([log for setting in settings for log in setting.runs])
     ranked = rank(settings)
-    marks = {folder / TABLE: _COLUMNS, folder / PICTURE: PICTURE_MARK}
-    foreign = [p for p, mark in marks.items() if p.exists() and mark.encode() not in p.read_bytes()]
-    move_aside(folder, foreign, "Files that flame did not write were")
-    values = [groups[setting.name][0].values for setting in ranked]
-    write_text_atomically(folder / TABLE, _table(ranked, values))
-    written = f"The table is in {folder / TABLE}"
+    axes, changes = numeric_axes(ranked), effects(ranked)
+    blocks = [describe_ranking(ranked, with_verdict=not changes), *map(describe_axis, axes)]
+    yield "\n\n".join(filter(None, [*blocks, describe_effects(changes) if changes else ""])) + "\n"
+    written = []
+    if output is None:
+        _write_table(folder, _table(ranked, changes))
+        written.append(f"the table is in {folder / TABLE}")
     if any(setting.losses for setting in ranked):
-        write_figure(_draw(ranked), folder / PICTURE)
-        written += f", and the picture in {folder / PICTURE}"
-    return f"{describe_ranking(ranked)}\n\n{written}."
+        write_figure(draw(ranked, axes, changes), output or folder / PICTURE)
+        written.append(f"the picture {'in' if written else 'is in'} {output or folder / PICTURE}")
+    sentence = ", and ".join(written) or "no run has finished, so there is no picture yet"
+    yield f"{sentence[0].upper()}{sentence[1:]}."
 
 
-def _setting(name: str, runs: list[SweepRun]) -> Setting:
-    statuses = [run.status() for run in runs]
-    logs = [read_run_log(run.folder) for run in runs if run.status() == "done"]
+def _setting(values: Values, runs: list[Path]) -> Setting:
+    name, statuses = spelt(values), list(map(status_of, runs))
+    logs = [read_run_log(run) for run, each in zip(runs, statuses, strict=True) if each == "done"]
     # A run can also end well with weights that give no finite loss.
     diverged = statuses.count("diverged") + len(logs) - len(Setting(name, logs).losses)
-    return Setting(name, logs, diverged, statuses.count("unfinished"))
+    return Setting(name, logs, diverged, statuses.count("unfinished"), values=values)
 
 
-def _table(ranked: Sequence[Setting], values: Sequence[dict[str, str]]) -> str:
+def _write_table(folder: Path, text: str) -> None:
+    marks = {folder / TABLE: _COLUMNS, folder / PICTURE: PICTURE_MARK}
+    try:
+        foreign = [
+            p for p, own in marks.items() if p.exists() and own.encode() not in p.read_bytes()
+        ]
+        move_aside(folder, foreign, "Files that flame did not write were")
+        write_text_atomically(folder / TABLE, text)
+    except OSError as error:
+        raise FlameError(
+            f"Cannot write {folder / TABLE}: {error.strerror}. With --output, flame report "
+            "writes the picture elsewhere, and no table."
+        ) from None
+
+
+def _table(ranked: Sequence[Setting], changes: Sequence[Effect]) -> str:
+    keys = list(dict.fromkeys(key for each in ranked for key in each.values))
+    moved = {id(each.changed): (each.mean, each.error, each.margin) for each in changes}
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(["rank", *map(_as_text, values[0]), ranked[0].measure, *_COLUMNS.split(",")])
-    for place, (each, own) in enumerate(zip(ranked, values, strict=True), 1):
-        row: list[Any] = [place, *map(_as_text, own.values()), each.mean, each.error]
-        row += [len(each.losses), each.diverged, each.unfinished, each.parameters]
-        row += [each.per_run("tokens"), each.per_run("flops"), " ".join(map(str, each.losses))]
+    more = _ABLATION_COLUMNS if changes else ()
+    writer.writerow(["rank", *map(_as_text, keys), ranked[0].measure, *_COLUMNS.split(","), *more])
+    for place, each in enumerate(ranked, 1):
+        row: list[Any] = [place, *(_as_text(each.values.get(key, "")) for key in keys)]
+        row += [each.mean, each.error, len(each.losses), each.diverged, each.unfinished]
+        row += [each.parameters, each.per_run("tokens"), each.per_run("flops")]
+        row += [" ".join(map(str, each.losses)), *moved.get(id(each), [None] * len(more))]
         writer.writerow(row)
     return text.getvalue()
 
@@ -76,34 +92,3 @@ def _as_text(value: str) -> str:
     """Return a cell without secrets, and escaped if a spreadsheet would take it for a formula."""
     is_formula = value.startswith(tuple("=+-@")) and not re.fullmatch(r"[-+][\d.e+-]+", value)
     return "'" * is_formula + redact(value)
-
-
-@matplotlib.rc_context(STYLE)
-def _draw(ranked: Sequence[Setting]) -> Figure:
-    """Return the picture: each setting's final loss with its error, and each run's curve."""
-    shown = ranked[:MOST_SETTINGS]
-    figure = Figure(figsize=(13, max(4, 1.2 + 0.34 * len(shown))), layout="constrained")
-    final, curves = figure.subplots(1, 2)
-    for place, setting in enumerate(shown):
-        colour = f"C{place}" if place < MOST_CURVES else "0.5"
-        seeds = np.full(len(setting.losses), place + 0.22)
-        final.plot(setting.losses, seeds, ".", color=colour, alpha=0.5)
-        if setting.mean is not None:
-            final.errorbar(
-                setting.mean, place, xerr=setting.error, fmt="o", color=colour, capsize=4
-            )
-        if setting.diverged:
-            frame = final.get_yaxis_transform()
-            final.text(1, place - 0.15, f"{setting.diverged} diverged", transform=frame, ha="right")
-        for run in setting.runs if place < MOST_CURVES else ():
-            x, y = run.validation["tokens"], run.validation[setting.measure]
-            curves.plot(x, y, color=colour, linewidth=1, marker="." * (len(x) <= 20))
-    names = [textwrap.fill(each.name, 60, max_lines=2, break_on_hyphens=False) for each in shown]
-    final.set_yticks(range(len(shown)), names)
-    final.set(ylim=(len(shown) - 0.5, -0.5), xlabel="mean, standard error, and each seed")
-    final.set_title(f"Final {ranked[0].title}")
-    curves.set(xlabel="tokens", xlim=(0, None))
-    curves.set_title(f"{ranked[0].title.capitalize()} of each run")
-    curves.xaxis.set_major_formatter(FuncFormatter(tick))
-    figure.supxlabel(verdict(ranked), x=0.01, ha="left", fontsize=10)
-    return figure
