@@ -144,6 +144,12 @@ def warm_process() -> contextlib.AbstractContextManager[WarmProcess | None]:
     return contextlib.closing(WarmProcess()) if can_fork else contextlib.nullcontext()
 
 
+def _reap_keepers(number: int, frame: object) -> None:
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
 def _serve() -> list[int]:
     """Import, and fork a keeper at each request. Only a keeper returns, with its descriptors."""
     for number in STOP_SIGNALS:  # A scheduler signals every process, and a keeper must report.
@@ -162,7 +168,7 @@ def _serve() -> list[int]:
                 each.atexit = False
         gc.freeze()  # Otherwise each rank would walk the libraries' objects, and copy their pages.
         gc.enable()
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Keepers leave no zombies.
+        signal.signal(signal.SIGCHLD, _reap_keepers)
         launcher.send(b".")
         while descriptors := socket.recv_fds(launcher, 1, 8)[1]:
             if os.fork() == 0:

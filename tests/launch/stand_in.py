@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 from flame.config.loading import load_config
@@ -79,14 +80,15 @@ def main(argv):
         # Snapshots have tests of their own, and would triple the time of these.
         rank.take_snapshot = lambda config, folder: folder.mkdir(parents=True)
         return rank.run_rank(load_config(argv), engine, guard)
-    from flame.launch import attempt, launcher
+    from flame.launch import attempt, launcher, warm
 
     # Ranks that end by themselves keep the real grace, which a busy disk may use up.
     if any(play in os.environ["PLAYS"] for play in ("stuck", "freeze", "train")):
         attempt.GRACE_SECONDS = 1.5
-    return launcher.launch(
-        load_config(argv), MODULE, argv, training="NOT_TRAINING" not in os.environ
-    )
+    with closing(warm.WarmProcess(["flame.launch.rank"])) as process:
+        options = {"warm": process} if "WARM" in os.environ else {}
+        training = "NOT_TRAINING" not in os.environ
+        return launcher.launch(load_config(argv), MODULE, argv, training=training, **options)
 
 
 if __name__ == "__main__":
