@@ -20,6 +20,7 @@ ROWS = "--training.global_batch_size=2 --training.batch_size=1 --validation.step
 NARROW = {"hidden_size": 32, "num_hidden_layers": 1, "num_heads": 2, "intermediate_size": 64}
 SMALL_MODEL = " ".join(f"--model.overrides.{field}={size}" for field, size in NARROW.items())
 SCALED = {"NGPU=8": "NGPU=2", "stop_at_step 100": "stop_at_step 1", "at_step 200": "at_step 2"}
+SCALED |= {"tokens=1e5,2e5": "tokens=128,256", "tokens 1e5": "tokens 128"}
 # Only what computes is shrunk: a plan and a SLURM script are of the real job.
 FLAME = """flame() {
   in_place=$( ((BASH_SUBSHELL > 1)) && echo exec || true)  # So that a kill of $! reaches it.
@@ -143,5 +144,7 @@ def test_from_raw_text_to_a_tool_call(follow, tmp_path):
 
 @pytest.mark.exhaustive
 def test_a_sweep(follow, tmp_path):
-    assert "The best" in follow("how-to/sweep.md")
-    assert len((tmp_path / "exp/rates/sweep.csv").read_text().splitlines()) == 3
+    said = follow("how-to/sweep.md", sizes=f"--training.seq_len=32 {ROWS}")
+    assert said.count("The best optimizer.lr for each") == 2 and "from the base" in said
+    tables = [(tmp_path / f"exp/{name}/sweep.csv").read_text() for name in ("rates", "changes")]
+    assert [len(table.splitlines()) for table in tables] == [1 + 6, 1 + 3]
