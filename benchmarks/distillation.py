@@ -40,11 +40,11 @@ SETTINGS = {
     "lr_scheduler.warmup_fraction": 0.1,
     "training.seq_len": 64,
     "training.batch_size": 4,
-    "training.steps": 120,
-    "validation.tokens": 16384,
+    "training.steps": 50,
+    "validation.tokens": 8192,
 }
 ALONE = "--distill.teacher="
-RATES = (3e-3, 1e-2, 3e-2)
+RATES = (2.5e-3, 5e-3, 1e-2)
 TIMED_STEPS = 9
 
 
