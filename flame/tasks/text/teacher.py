@@ -98,7 +98,8 @@ class Teacher(CausalLM):
         del self._stored  # The readers of a pickled model keep all of it mapped.
 
     def _keep_logits(self, root: nn.Module, args: Any, output: Any) -> None:
-        self._listener(output.logits, None)
+        # A model may ban an id by a logit of -inf, which would make the divergence NaN.
+        self._listener(output.logits.clamp(min=-1e9), None)
 
     @torch.no_grad()
     def predict(self, batch: dict[str, Any]) -> Targets:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import Olmo2ForCausalLM
 
 from flame.config.loading import load_config
 from flame.data.tokenizers.saving import save_byte_level
@@ -26,6 +27,7 @@ from tests.support.jobs import (
     run_tiny,
     tiny_job,
     trace_job,
+    trace_rank,
 )
 from tests.support.marks import exhaustive
 from tests.support.ranks import run_ranks
@@ -230,3 +232,26 @@ def test_adapters_get_the_gradients_of_plain_distillation(tmp_path):
     }
     assert expected
     assert_gradients_match({name: found.gradients[name] for name in expected}, expected)
+
+
+def bend(model, args, output):
+    output.logits = output.logits.sin().index_fill(-1, torch.tensor([5]), -torch.inf)
+
+
+def _trace_with_bent_logits(argv):
+    def with_hook(model, config, build=Olmo2ForCausalLM.__init__):
+        build(model, config)
+        model.register_forward_hook(bend)
+
+    Olmo2ForCausalLM.__init__ = with_hook
+    return trace_rank(argv)
+
+
+@pytest.mark.exhaustive
+def test_a_teacher_may_do_anything_to_its_logits(tmp_path):
+    teacher = save_teacher(tmp_path / "t", TEACHER | {"model_type": "olmo2"})
+    teacher.register_forward_hook(bend)
+    argv = job(tmp_path, SMALL, distill__temperature=0.5, training__steps=1)
+    found = run_ranks(2, _trace_with_bent_logits, argv, init_group=False)[0]
+    *_, gradients = plain_distillation(stock_model(SMALL, found.weights), teacher, argv)
+    assert_gradients_match(found.gradients, gradients)
