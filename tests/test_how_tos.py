@@ -148,3 +148,11 @@ def test_a_sweep(follow, tmp_path):
     assert said.count("The best optimizer.lr for each") == 2 and "from the base" in said
     tables = [(tmp_path / f"exp/{name}/sweep.csv").read_text() for name in ("rates", "changes")]
     assert [len(table.splitlines()) for table in tables] == [1 + 6, 1 + 3]
+
+
+@pytest.mark.exhaustive
+def test_distillation(follow, tmp_path):
+    follow("how-to/distill.md", "--training.steps=1 --model.overrides.num_hidden_layers=1")
+    taught, alone = (read_metrics(tmp_path / "exp" / name)[0] for name in ("student", "alone"))
+    assert taught["loss"] == pytest.approx(alone["loss"], abs=1e-4)
+    assert taught["teacher_kl"] > 1 and "teacher_kl" not in alone
