@@ -22,7 +22,7 @@ QUANTIZATION_FIELDS = ("quantization_config", "compression_config", "quantizatio
 _FP8_METHODS = ("fp8", "mxfp8")
 # Four-bit values come two to a byte, and a row's 32 share a scale.
 _FP4_BLOCK = (1, 32)
-_SCALES = re.compile(r"(_scale_inv|\.weight_scale|_proj_scales|_proj_blocks)$")
+_SCALES = re.compile(r"(_scale_inv|_proj_scales|_proj_blocks)$")
 _CURE = "flame reads unquantized weights, block-scaled FP8 and MXFP4."
 
 

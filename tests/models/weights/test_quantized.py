@@ -110,6 +110,17 @@ def test_each_value_is_multiplied_by_its_own_blocks_scale(tmp_path, layout):
         assert read().equal(meant[name].to(read().dtype))
 
 
+def test_stacked_experts_have_a_grid_of_scales_each(tmp_path):
+    def quantize(name, tensor):
+        if tensor.ndim < 3:
+            return {name: tensor}, tensor
+        values, scales, meant = fp8(tensor)
+        return {name: values, f"{name}_scale_inv": scales}, meant
+
+    publish(base := tmp_path / "base", GPT_OSS, FP8, quantize)
+    assert_holds(opened(base), plain_model(base))
+
+
 @pytest.mark.exhaustive
 def test_deepseek_v4s_names_and_four_bit_experts(tmp_path):
     def quantize(name, tensor):

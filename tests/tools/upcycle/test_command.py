@@ -194,8 +194,8 @@ def test_a_finished_run_goes_on_as_a_balanced_mixture_on_any_layout(tmp_path):
     small = TINY | {"num_hidden_layers": 2}
     assert run_tiny(tiny_job(tmp_path, small, job__dump_folder=tmp_path / "dense")) == 0
     dense = AutoModelForCausalLM.from_pretrained(tmp_path / "dense")
-    assert_same_logits(upcycle(tmp_path), dense)
-    argv = training(tmp_path, training__steps=30, optimizer__lr=3e-3)
+    assert_same_logits(upcycle(tmp_path, "--experts=8"), dense)
+    argv = training(tmp_path, training__steps=20, optimizer__lr=3e-3)
     split = [*argv, "--parallelism.expert_parallel_degree=2"]
     assert run_tiny([*argv, "--training.stop_at_step=2"]) == 0 and run_tiny(split, 2) == 0
     lines = read_metrics(tmp_path / "run")
@@ -207,8 +207,7 @@ def test_a_finished_run_goes_on_as_a_balanced_mixture_on_any_layout(tmp_path):
         sum(line["expert_load"] for line in run[-10:])
         for run in (lines, read_metrics(tmp_path / "free"))
     )
-    print(balanced, free)
-    assert balanced < 0.9 * free
+    assert balanced < 0.7 * free
     for layer in AutoModelForCausalLM.from_pretrained(tmp_path / "run").model.layers:
         experts = layer.mlp.experts.down_proj.flatten(1)
         assert torch.pdist(experts).min() > 0.05 * experts[0].norm()
