@@ -119,11 +119,12 @@ def showing_once(folder: Path, level: int = logging.INFO, ignoring: str = "") ->
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Silence the log during a check, whose messages the real work will give again."""
+    before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
         yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)
 
 
 def _is_withheld(level: int, text: str) -> bool:

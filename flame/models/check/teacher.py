@@ -78,13 +78,13 @@ def _check_context(fields: dict[str, Any], length: int) -> None:
     if field is None:
         return
     rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
-    scaled = (rope.get("original_max_position_embeddings") or fields[field]) * (
-        rope.get("factor") or 0
-    )
-    if 0 < (most := max(fields[field], int(scaled))) < length:
+    unscaled = rope.get("original_max_position_embeddings") or fields[field]
+    most = max(fields[field], int(unscaled * (rope.get("factor") or 0)))
+    if 0 < most < length:
         raise UserError(
             f"It takes {most} tokens of context ({field}), and would get {length}. Lower "
-            "training.seq_len, or set training.varlen and a shorter training.context_len."
+            "training.seq_len, or set training.varlen and a shorter training.context_len. If it "
+            f"was trained on longer rows, raise {field} in its config.json."
         )
 
 
@@ -101,7 +101,9 @@ def check_ids(own: ModelConfig, student: Tokenizer, rows: int) -> None:
             "Save the tokenizer that it was trained with into its folder."
         ) from error
     theirs, ours, added = teacher.vocabulary(), student.vocabulary(), teacher.added_ids()
-    unknown = sorted((token for token in ours if theirs.get(token) != ours[token]), key=ours.get)  # type: ignore[arg-type]
+    unknown = [token for token in ours if theirs.get(token) != ours[token]]
+    unknown += [token for token in student.added if ours[token] >= rows]
+    unknown.sort(key=ours.__getitem__)
     if unknown and set(unknown) <= set(student.added):
         raise UserError(
             f"It has not learnt {unknown[0]!r} as id {ours[unknown[0]]}, a token that "
