@@ -15,6 +15,7 @@ COMMANDS = {
     "train": "Check the config, launch the ranks, train and export.",
     "submit": "Render a SLURM script and submit it.",
     "sweep": "Train combinations of settings over seeds, and rank them.",
+    "ladder": "Tune a job's rate on small copies of it, and forecast its loss.",
     "export": "Write a run's checkpoint as a Hugging Face model.",
     "upcycle": "Turn a dense model into a mixture of experts.",
     "data": "Show a run's rows, count its data, or write pre-tokenised shards.",

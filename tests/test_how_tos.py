@@ -25,6 +25,7 @@ SCALED |= {"tokens=1e5,2e5": "tokens=128,256", "tokens 1e5": "tokens 128"}
 FLAME = """flame() {
   in_place=$( ((BASH_SUBSHELL > 1)) && echo exec || true)  # So that a kill of $! reaches it.
   case $1 in
+    ladder) "$PYTHON" -m flame "$@" $SMALL --flops=2e10 ;;
     train | verify | data | sweep) $in_place "$PYTHON" -m flame "$@" $SMALL ;;
     *) "$PYTHON" -m flame "$@" ;;
   esac
@@ -156,3 +157,10 @@ def test_distillation(follow, tmp_path):
     taught, alone = (read_metrics(tmp_path / "exp" / name)[0] for name in ("student", "alone"))
     assert taught["loss"] == pytest.approx(alone["loss"], abs=1e-4)
     assert taught["teacher_kl"] > 1 and "teacher_kl" not in alone
+
+
+@pytest.mark.exhaustive
+def test_a_ladder(follow, tmp_path):
+    said = follow("how-to/ladder.md", sizes="--training.flops=1e10 --training.seq_len=32")
+    forecast = json.loads((tmp_path / "exp/big/forecast.json").read_text())["val_loss"]
+    assert re.search(rf"forecast +{forecast:.4f} .* The run's", said)

@@ -86,7 +86,9 @@ def stop_after(function, check=lambda result: None):
 
 def parse(name, argv, monkeypatch):
     assert name in {*COMMANDS, "import"}
-    if name in WITHOUT_JOB_FLAGS:
+    if "--fit" in argv:
+        monkeypatch.setattr("flame.cli.ladder.read_runs", stop_after(lambda path: None))
+    elif name in WITHOUT_JOB_FLAGS:
         for method in ("parse_args", "parse_intermixed_args"):
             stopping = stop_after(getattr(argparse.ArgumentParser, method))
             monkeypatch.setattr(argparse.ArgumentParser, method, stopping)

@@ -21,7 +21,7 @@ _OPERATIONAL_SECTIONS = ("slurm", "comm", "metrics", "profiling")
 _OPERATIONAL_FIELDS = {
     "job": (
         "config_file extends dump_folder description print_args plugins dry_run time_limit "
-        "max_restarts debug_rank debug_port"
+        "max_restarts forecast debug_rank debug_port"
     ),
     "model": "name attention trust_remote_code print_after_conversion",
     "optimizer": "implementation",

@@ -1,11 +1,11 @@
 """Picking the job's `--section.key value` flags out of a command line."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise, takewhile
 from typing import Any
 
-from flame.config.aliases import ALIASES
+from flame.config.aliases import ALIASES, RIVALS
 from flame.config.keys import KEYS
 from flame.config.settings import KNOWN_NAMES, nearest_key
 from flame.config.values import Word, split_optional
@@ -49,9 +49,17 @@ def split_flags(argv: Sequence[str]) -> tuple[list[tuple[str, Any]], list[str]]:
     return pairs, rest
 
 
-def job_flags(argv: Sequence[str]) -> list[str]:
-    """The command line's job flags alone, to hand on to another command."""
-    pairs = split_flags(argv)[0]
+def job_flags(argv: Sequence[str], without: Collection[str] = ()) -> list[str]:
+    """The command line's job flags alone, to hand on to another command.
+
+    Those that set one of the keys `without` are left out, by any spelling or alternative.
+    """
+    gone = {*without, *(name for names in RIVALS if set(names) & set(without) for name in names)}
+    pairs = [
+        (name, value)
+        for name, value in split_flags(argv)[0]
+        if ".".join((ALIASES[name].target if name in ALIASES else name).split(".")[:2]) not in gone
+    ]
     several = ([f"--{n}", *v] if isinstance(v, list) else [f"--{n}={v}"] for n, v in pairs)
     return [word for words in several for word in words]
 

@@ -67,6 +67,11 @@ class JobSection:
     notify_url: str | None = option(
         None, "A webhook, such as Slack's or Discord's, that is told of each event. A secret."
     )
+    forecast: dict[str, Any] = option(
+        {},
+        "The loss that flame ladder foresees for this recipe, for the run's report to show.",
+        needs="language_model",
+    )
     debug_rank: int | None = option(
         None, "A rank that waits for a debugger (debugpy) to attach.", at_least=0
     )

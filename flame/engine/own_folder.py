@@ -12,6 +12,7 @@ from flame.checkpoint.manifest import APPENDED_RUN_FILES, stored_run_files
 from flame.checkpoint.start import Start
 from flame.config.schema import JobConfig
 from flame.config.writing import public_toml
+from flame.engine.forecast import without_stale_forecast
 from flame.engine.inputs import reads_model
 from flame.engine.plan import RunPlan
 from flame.engine.task import Task
@@ -72,7 +73,7 @@ def write_recipe(recipe: JobConfig, origin: Origin, unsaved: tuple[str, ...] = (
             initial_load_path=checkpoint.initial_load_path or path,
             initial_load_model_weights_only=origin.weights_only,
         )
-    run = Path(recipe.job.dump_folder)
+    recipe, run = without_stale_forecast(recipe), Path(recipe.job.dump_folder)
     with _writing(run):  # The run folder is also the model that people upload.
         write_text_atomically(run / JOB_FILE, public_toml(recipe.with_section(checkpoint)))
 

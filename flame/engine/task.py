@@ -128,6 +128,10 @@ class TaskModel(Protocol):
         """The FLOPs of the forward and backward pass over these rows, or None if unknown."""
         return None
 
+    def matrix_parameters(self) -> int | None:
+        """The number of weights that each token is multiplied by, or None if unknown."""
+        return None
+
     def state(self) -> dict[str, Any]:
         """What a checkpoint keeps for the task, in JSON's types."""
         return {}

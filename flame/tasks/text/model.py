@@ -309,6 +309,9 @@ class CausalLM(TaskModel):
         matrices = sum(linear.weight.numel() for linear in linears)
         return LinearCost(matrices, self.config.hidden_size, self.config.attn)
 
+    def matrix_parameters(self) -> int | None:
+        return self._cost.matrix_parameters if self._cost else None
+
     def flops(self, arrays: dict[str, np.ndarray]) -> float | None:
         if self._cost is None:
             return None

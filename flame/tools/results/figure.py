@@ -18,6 +18,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentF
 from flame.engine.harness.library import BITS_PER_BYTE
 from flame.metrics.progress import short_count
 from flame.run_folder import PICTURE_MARK
+from flame.tools.results.forecast import forecast_of
 from flame.tools.results.ranking import shared_measure
 from flame.tools.results.run_log import RunLog, difference_lines, labels, with_ancestors
 
@@ -260,6 +261,11 @@ def _validation(axes: Axes, logs: Sequence[RunLog]) -> None:
         x = np.where(np.isnan(lines["tokens"]), log.tokens_at(lines["step"]), lines["tokens"])
         marker = "o" if len(x) <= 40 else ""
         axes.plot(x, lines[f"val_{measure}"], color=colour, marker=marker, markersize=4)
+        if measure == "loss" and (forecast := forecast_of(log)):
+            axes.axhspan(forecast.low, forecast.high, color=colour, alpha=0.15, linewidth=0)
+            ended = f", result {forecast.result:.3f}" if forecast.result else ""
+            line = axes.axhline(forecast.loss, color=colour, dashes=(8, 3), linewidth=1)
+            legend[f"forecast {forecast.loss:.3f}{ended}"] = line
         for name in lines.names_under("val_sources"):
             if name not in legend:
                 dashes = _SOURCE_DASHES[len(legend) % len(_SOURCE_DASHES)]

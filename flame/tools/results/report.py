@@ -14,6 +14,7 @@ from flame.files import replacing
 from flame.metrics.events import TROUBLE
 from flame.metrics.progress import short_count
 from flame.run_folder import EVENTS_FILE, METRICS_FILE, REPORT_FILE, move_foreign_aside
+from flame.tools.results.forecast import forecast_of
 from flame.tools.results.ranking import by_setting, describe_ranking, rank, why_unranked
 from flame.tools.results.run_log import RunLog, difference_lines, read_run_log
 from flame.tools.tables import table_lines
@@ -54,7 +55,9 @@ def report_on_itself(run: Path) -> None:
         # What is newer may be a comparison that the user has made.
         if not output.is_file() or output.stat().st_mtime < metrics.stat().st_mtime:
             move_foreign_aside(run, [REPORT_FILE])
-            write_picture([read_run_log(run)], output)
+            write_picture([log := read_run_log(run)], output)
+            if forecast := forecast_of(log):
+                logger.info("The forecast was %s.", forecast)
             logger.info("The curves are in %s.", output)
     except Exception as error:
         logger.warning("Could not draw %s: %s", output, error)
@@ -83,6 +86,7 @@ def _describe(log: RunLog) -> str:
         *(("earlier", setting) for setting in log.earlier_settings),
         ("loss", _training_loss(log)),
         *_validation(log),
+        ("forecast", str(forecast_of(log) or "")),
         *_tasks(log),
         *(("eval", f"{value:.4f} on {name}, at step {at:,}") for name, at, value in scores),
         ("experts", _experts(log)),

@@ -38,7 +38,12 @@ logger = logging.getLogger(__name__)
 # In `RunLog.recipe`, between a key and the last step of a value that it no longer has.
 UP_TO = " up to step "
 # They differ between any two runs, or between two installations.
-_NOT_RECIPE = {"job.dump_folder", "model's transformers_version", "model's _name_or_path"}
+_NOT_RECIPE = {
+    "job.dump_folder",
+    "job.forecast",
+    "model's transformers_version",
+    "model's _name_or_path",
+}
 _FIRST_LISTED = (
     "optimizer",
     "lr_scheduler",
@@ -79,6 +84,8 @@ class RunLog:
     events: Sequence[Event] = ()
     # None if its job.toml cannot be read.
     status: Status | None = None
+    # Its job.forecast.
+    forecast: dict[str, Any] = field(default_factory=dict)
 
     @property
     def earlier_settings(self) -> list[str]:
@@ -167,6 +174,7 @@ def read_run_log(run: Path) -> RunLog:
         stretches=trained.stretches,
         events=events,
         status=folder_status(run) if job else None,
+        forecast=job.get("job", {}).get("forecast", {}),
     )
 
 
