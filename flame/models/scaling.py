@@ -16,11 +16,11 @@ from torch import Tensor
 
 from flame.config.scaling import RoleSettings
 from flame.errors import UserError
-from flame.families.family import FAMILIES
 from flame.models.check.copies import ModelCopies
 from flame.models.check.shrink import narrow
+from flame.models.described import family_of
 from flame.models.libraries import package_of
-from flame.models.roles.growth import deeper, depth_powers, width_powers
+from flame.models.roles.growth import depth_powers, set_depth, width_powers
 from flame.models.roles.parts import NoRole, Part, decoder_blocks, parts_of
 from flame.models.roles.probes import Multipliers, Probe
 from flame.models.weights.initial import initial_weights
@@ -94,9 +94,9 @@ class _Rules:
     ) -> None:
         self._model, self._copies, self._init = model, copies, settings.init
         self._config, self._parts = model.config.get_text_config(), parts_of(model)
-        # Tests vouch for what a stock model's Family says, so no probe runs.
-        is_stock = package_of(type(model)) == "transformers"
-        self._family = FAMILIES.get(model.config.model_type) if is_stock else None
+        # Tests vouch for what a library's model's Family says, so no probe runs.
+        self._package = package_of(type(model))
+        self._family = family_of(model) if self._package in ("transformers", "fla") else None
         self._blocks, base = decoder_blocks(model), settings.scaling
         self._w = self._config.hidden_size / base.base_width if base.base_width else 1.0
         self._d = len(self._blocks) / base.base_depth if base.base_depth else 1.0
@@ -109,8 +109,6 @@ class _Rules:
             return unneeded
         try:
             return find()
-        except UserError:
-            raise
         except Exception as error:  # Any model may refuse, in a way of its own.
             reason = error if isinstance(error, NoRole) else f"a probe fails: {describe(error)}"
             raise UserError(
@@ -150,16 +148,19 @@ class _Rules:
         return (1.0, 0.0) if self._family else self._probe.embedding_multiplier()
 
     def _width_powers(self, names: Collection[str]) -> dict[str, float]:
-        if self._family:
+        if not self._family:
+            self._probe.require_constant_logit_multiplier()
+        elif self._package == "transformers":
             return {}
-        self._probe.require_constant_logit_multiplier()
-        return width_powers(self._copies().build, self._model.config, names)
+        return width_powers(self._copies().build, self._copies().config, names)
 
     def _depth_powers(self, names: Collection[str]) -> dict[str, float]:
-        if self._family:
+        if self._family and self._package == "transformers":
             return {}
-        build, config = self._copies().build, self._model.config
-        self._probe.require_blocks_like(build(deeper(narrow().config(config)), None))
+        build, config = self._copies().build, self._copies().config
+        if not self._family:
+            set_depth(other := narrow().config(config), len(self._blocks) - 1 or 2)
+            self._probe.require_block_like(build(other, None))
         return depth_powers(build, config, names)
 
     def _require_fan_ins(self) -> None:

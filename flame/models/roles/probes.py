@@ -9,14 +9,21 @@ Gemma's and OLMo 2's in the gains of the norms behind those.
 import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from flame.models.check.probes import LOSS_TOKENS, differs, own_randomness, sample_ids
+from flame.models.check.probes import (
+    LOSS_TOKENS,
+    PACKED_TOKENS,
+    differs,
+    own_randomness,
+    sample_ids,
+)
+from flame.models.libraries import package_of
 from flame.models.own_forward.split import call_block, split_call
 from flame.models.own_forward.whole import call_model
 from flame.models.roles.parts import NoRole, decoder_blocks
@@ -32,7 +39,9 @@ class Probe:
     """Experiments on one copy of a model, which has random weights."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._ids = model.eval(), sample_ids(model, LOSS_TOKENS)
+        # On fewer tokens fla runs other kernels, some of which have no backward pass.
+        tokens = PACKED_TOKENS if package_of(type(model)) == "fla" else LOSS_TOKENS
+        self._model, self._ids = model.eval(), sample_ids(model, tokens)
         blocks = {path: model.get_submodule(path) for path in decoder_blocks(model)}
         # A copy keeps one block of each kind, and the others have no weights.
         self._blocks = {path: block for path, block in blocks.items() if list(block.parameters())}
@@ -56,19 +65,13 @@ class Probe:
             self._run()
         return calls
 
-    @cached_property
-    def _first_calls(self) -> dict[str, tuple[Tensor, dict[Any, Any]]]:
-        """The calls of the first block of each kind."""
-        calls = self._calls()
-        return {p: calls[p] for p in {_kind(self._blocks[p]): p for p in reversed(calls)}.values()}
-
     def outputs(self, model: Any) -> Multipliers:
         """The parameters that end the residual branches of `model`, which this is a copy of."""
-        found = {}
-        for path, (hidden, others) in self._first_calls.items():
-            block = self._blocks[path]
-            run = partial(_block_output, block, hidden, others)
-            found[_kind(block)] = _multipliers(block, run, hidden)
+        found: dict[tuple[Any, ...], Multipliers | None] = {}
+        for path, (hidden, others) in self._calls().items():
+            if _kind(block := self._blocks[path]) not in found:
+                run = partial(_block_output, block, hidden, others)
+                found[_kind(block)] = _multipliers(block, run, hidden)
         outputs = {}
         for path in decoder_blocks(model):
             if not (own := found.get(_kind(model.get_submodule(path)))):
@@ -120,22 +123,21 @@ class Probe:
             logits = self._run().logits
         for (_, _, before), (part, args, after) in pairwise(results):
             if part is head:
-                multiplier = (_ratio(args[0], before) or 1) * (_ratio(logits, after) or 1)
+                # A median, since a soft cap bends the largest logits.
+                behind = (logits / after).nanmedian().item() if logits.shape == after.shape else 1
+                multiplier = (_ratio(args[0], before) or 1) * behind
                 if not self._is_constant(multiplier):
                     raise NoRole(f"it multiplies its logits by {multiplier:.3g}, by its own rule")
 
-    def require_blocks_like(self, deeper: Any) -> None:
-        """Refuse blocks that compute otherwise in `deeper`, a model with more of them."""
-        for path, (hidden, others) in self._first_calls.items():
-            own, twin = self._blocks[path], deeper.get_submodule(path)
-            if _kind(own) == _kind(twin):
-                for name, tensor in (*own.named_parameters(), *own.named_buffers()):
-                    owner, _, leaf = name.rpartition(".")
-                    setattr(twin.get_submodule(owner), leaf, tensor)
-                with torch.no_grad():
-                    results = [_block_output(b.eval(), hidden, others) for b in (own, twin)]
-                if differs(*(result - hidden for result in results)):
-                    raise NoRole("its blocks already scale their branches by the number of layers")
+    def require_block_like(self, other: Any) -> None:
+        """Refuse a first block that computes otherwise in `other`, a model of another depth."""
+        path, (hidden, others) = next(iter(self._calls().items()))
+        own, twin = self._blocks[path], other.get_submodule(path).eval()
+        for name, tensor in (*own.named_parameters(), *own.named_buffers()):
+            owner, _, leaf = name.rpartition(".")
+            setattr(twin.get_submodule(owner), leaf, tensor)
+        if differs(*(_block_output(block, hidden, others) - hidden for block in (own, twin))):
+            raise NoRole("its blocks already scale their branches by the number of layers")
 
     def _is_constant(self, multiplier: float) -> bool:
         """Whether a multiplier is 1, or a number that the config states, or the inverse of one."""
@@ -200,7 +202,7 @@ def _multipliers(
         put(group, 0, origin)
         return _live(witnesses, run)
 
-    found: dict[str, float] = {}
+    zeroed: list[tuple[list[str], float]] = []
     tried: set[str] = set()
     name_of = {parameter: name for name, parameter in parameters.items()}
     try:
@@ -217,9 +219,18 @@ def _multipliers(
             left = {origin: live_at(group, origin) for origin in origins}
             origin = min(left, key=lambda each: len(left[each]))
             put(group, 0, origin)
-            found, live = found | dict.fromkeys(group, origin), left[origin]
+            zeroed.append((group, origin))
+            live = left[origin]
         last = result([], 0)
-        return None if (last.any() if rest is None else differs(last, rest.float())) else found
+        if last.any() if rest is None else differs(last, rest.float()):
+            return None
+        found: dict[str, float] = {}
+        for group, origin in zeroed:
+            # One that only acts on another's result, as in y + conv(y), would square the fold.
+            if not result(group, 1).equal(last):
+                put(group, 0, origin)
+                found |= dict.fromkeys(group, origin)
+        return found
     finally:
         for name, value in values.items():
             parameters[name].data = value

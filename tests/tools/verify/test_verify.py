@@ -47,6 +47,12 @@ def test_a_planted_error_of_five_percent_fails(tmp_path):
     assert failures(argv, 2, 1.05) == {TARGET, "(gradient norm)"}
 
 
+@pytest.mark.exhaustive
+def test_weights_that_start_at_zero_hide_no_error(tmp_path):
+    argv = tiny_job(tmp_path, init__output_scale=0, init__head_std=0)
+    assert failures(argv, 1, 1.05) == {TARGET, "(gradient norm)"}
+
+
 def test_a_model_that_magnifies_rounding_is_told_from_a_fault(tmp_path):
     argv = tiny_job(
         tmp_path, TINY | {"initializer_range": 1.0}, parallelism__tensor_parallel_degree=2
