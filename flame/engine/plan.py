@@ -24,7 +24,7 @@ from flame.config.aliases import LENGTH_KEYS
 from flame.config.consistency import check_consistency
 from flame.config.data import SOURCE_KEYS
 from flame.config.layout import resolve_layout
-from flame.config.schema import JobConfig, PlannedStage, Stage
+from flame.config.schema import JobConfig, ParallelismConfig, PlannedStage, Stage
 from flame.config.skips import Skips
 from flame.config.stages import has_own_schedule, naming, stage_configs
 from flame.config.writing import by_dotted_key, shareable_recipe, split_secrets
@@ -132,10 +132,15 @@ def token_flops(config: JobConfig) -> float:
     import numpy as np
 
     from flame.data.stream.packer import longest_segment
+    from flame.families.model_config import read_model_fields
+    from flame.models.check.before_launch import check_model
     from flame.models.libraries import import_custom
 
+    # flame plan takes a job with no data and no tokenizer, and has yet to choose its layout.
+    model = replace(config.model, tokenizer_path=config.model.tokenizer_path or "bytes")
+    config = config.with_section(model).with_section(ParallelismConfig())
+    check_model(read_model_fields(model), config)
     definition, length = definition_of(config.job.task), config.training.seq_len
-    definition.check(config)
     if config.experimental.custom_model_path:
         import_custom(config.experimental.custom_model_path)
     positions = np.arange(length)[None] % longest_segment(config.training)

@@ -3,7 +3,9 @@
 import math
 
 import pytest
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from flame.cli import plan
 from flame.config.loading import load_config
 from flame.engine.plan import plan_run
 from flame.engine.preflight import preflight
@@ -60,6 +62,21 @@ def test_stages_layouts_and_documents(tmp_path):
     assert steps_of(argv) == steps_of([*argv, "--parallelism.tensor_parallel_degree=2"], 4) == ends
     argv = job(tmp_path, 100 * STEP, training__varlen=True, training__context_len=8)
     assert steps_of(argv) == [math.ceil(100 * per_token(48) / per_token(8))]
+
+
+def test_flame_plan_needs_only_the_model(tmp_path, capsys):
+    argv = job(tmp_path, 100 * STEP, training__dataset=None, model__tokenizer_path=None)
+    assert plan.main([*argv, "--gpus=2", "--memory=80"]) == 0
+    assert "100 steps, each of 12 rows" in capsys.readouterr().out
+
+
+def test_a_teacher_and_further_heads_count(tmp_path):
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(**TINY)).save_pretrained(tmp_path / "t")
+    assert steps_of(job(tmp_path, 100 * STEP, distill__teacher=tmp_path / "t")) == [75]
+    argv = job(tmp_path, 3 * STEP, mtp__layers=1)
+    assert run_tiny(argv) == 0
+    spent = [line["flops"] for line in read_metrics(tmp_path / "run")]
+    assert spent[0] > 1.3 * STEP and spent[-2] < 3 * STEP <= spent[-1]
 
 
 @pytest.mark.parametrize(
