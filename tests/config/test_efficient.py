@@ -12,6 +12,7 @@ from flame.config.schema import JobConfig, OptimizerConfig, ScheduleConfig
 from flame.config.stages import stage_configs
 from flame.errors import UserError
 from flame.optim.schedule import lr_factor
+from tests.support.jobs import assert_same_curve, run_tiny, tiny_job, trace_job
 
 EXTENDS = '[job]\nextends = "efficient.toml"\n'
 
@@ -95,3 +96,36 @@ def test_under_flags_that_it_does_not_suit_the_quickstart_is_plain(flags):
     plain = JobConfig(optimizer=OptimizerConfig(lr=2e-3), lr_scheduler=schedule)
     assert learning(config) == learning(plain)
     assert f"With {flags[2:].partition('=')[0]}, it does not extend" in config.notices[0]
+
+
+@pytest.mark.parametrize("flag", ["--model.pretrained=org/model", "--lora.rank=4"])
+def test_its_rates_never_meet_weights_that_began_otherwise(load, flag):
+    with pytest.raises(UserError, match=r"init.embedding_std.* out of job.extends"):
+        check_consistency(load(EXTENDS, flag))
+
+
+def job(folder, **settings):
+    own = {"optimizer__lr": None, "lr_scheduler__warmup_steps": None, "training__steps": 6}
+    return tiny_job(folder, job__config_file="configs/efficient.toml", **own | settings)
+
+
+@pytest.mark.slow
+def test_it_keeps_its_curve_through_a_resume_on_another_layout(tmp_path):
+    assert run_tiny(job(tmp_path / "whole")) == 0
+    assert run_tiny(job(tmp_path / "parts", training__stop_at_step=3), 2) == 0
+    assert run_tiny(job(tmp_path / "parts")) == 0
+    assert_same_curve(tmp_path / "parts/run", tmp_path / "whole/run")
+
+
+@pytest.mark.exhaustive
+def test_the_benchmarks_muon_is_flames_until_an_option_is_set(tmp_path):
+    def losses(**options):
+        plugin = Path("benchmarks/recipe/trial_muon.py").resolve() if options else None
+        own = {f"optimizer__options__{name}": value for name, value in options.items()}
+        argv = job(tmp_path, job__plugins=plugin, optimizer__weight_decay=1, **own)
+        return trace_job(argv).losses
+
+    stock = pytest.approx(losses(), abs=1e-4)
+    assert losses(normuon=False) == stock
+    for name, value in dict(normuon=True, cautious=True, decay_steps=4, momentum_steps=4).items():
+        assert losses(**{name: value}) != stock, name
