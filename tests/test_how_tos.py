@@ -69,7 +69,8 @@ def losses(run):
 def test_the_first_run(follow, tmp_path):
     output = follow("how-to/first-run.md", SMALL_MODEL)
     assert json.loads(next(line for line in output.splitlines() if line[:1] == "{"))["step"] == 1
-    assert losses(tmp_path / "exp/first") == pytest.approx({1: 10.8, 2: 10.8, 3: 10.8}, abs=0.2)
+    first, _, third = losses(tmp_path / "exp/first").values()
+    assert first == pytest.approx(10.8, abs=0.2) and third < first - 0.5
     assert (tmp_path / "exp/first/report.png").exists() and "The history of" in output
 
 

@@ -1,16 +1,18 @@
 #!/usr/bin/env bash
-# The tables of docs/optimization.md: sweeps.sh [ingredients | adamw | shorter]..., by default all.
-# They take about 45 minutes on one core. Run it again to go on.
+# The tables of docs/optimization.md: sweeps.sh [ingredients | adamw | shorter | others]...
+# All four take about an hour on one core. Run it again to go on.
 set -euo pipefail
 here=$(dirname "$0")
-sizes=model.config=$here/llama_64.json,$here/llama_96.json
+models=$here/models
+sizes=model.config=$models/llama_64.json,$models/llama_96.json
 
 sweep() { # The sweep's name, its recipe, and flags.
     flame sweep --job.dump_folder "exp/recipe/$1" --job.config_file "$here/$2.toml" "${@:3}"
 }
 
 ingredients() {
-    sweep ingredients tuned --job.plugins "$here/trial_muon.py" --seeds 3 --vary "$sizes" --ablate \
+    sweep ingredients with_efficient --lr_scheduler.lr_min 0 --job.plugins "$here/trial_muon.py" \
+        --seeds 3 --vary "$sizes" --ablate \
         optimizer.embedding_lr_scale=1 \
         init.embedding_std=0.02 \
         optimizer.embedding_weight_decay=0.025 \
@@ -30,8 +32,28 @@ ingredients() {
         optimizer.name=AdamW with optimizer.lr=4e-3 with optimizer.embedding_lr_scale=50
 }
 
+adamw() {
+    sweep adamw with_adamw --vary "$sizes" optimizer.lr=2e-3,4e-3,8e-3
+}
+
+shorter() {
+    sweep shorter with_efficient --seeds 3 --vary "$sizes" --training.steps 120
+}
+
+others() {
+    local llama=$models/llama_64.json tied=$models/qwen3_tied.json recipe kinds
+    kinds=$(printf '%s,' "$models"/{gpt2,qwen3_moe,llama_deep,llama_wide}.json)
+    for recipe in with_efficient with_adamw; do
+        sweep "others-$recipe" "$recipe" --vary "model.config=$kinds$tied,$llama" \
+            with training.steps=150,150,100,100,150,2000 with training.global_batch_size=8,8,4,4,8,2
+        sweep "vocabularies-$recipe" "$recipe" --vary "model.config=$llama,$tied" \
+            with model.tokenizer_path=bytes,openai-community/gpt2 \
+            with training.steps=50,100 with training.global_batch_size=32,2
+    done
+}
+
 if [[ ! -d exp/recipe/bpe ]]; then
-    flame tokenizer --job.config_file "$here/plain.toml" --vocab_size 1024 --output exp/recipe/bpe
+    flame tokenizer --job.config_file "$here/job.toml" --vocab_size 1024 --output exp/recipe/bpe
 fi
-(($#)) || set -- ingredients adamw shorter
+(($#)) || set -- ingredients adamw shorter others
 for part; do "$part"; done
