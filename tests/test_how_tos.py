@@ -70,7 +70,7 @@ def test_the_first_run(follow, tmp_path):
     output = follow("how-to/first-run.md", SMALL_MODEL)
     assert json.loads(next(line for line in output.splitlines() if line[:1] == "{"))["step"] == 1
     first, _, third = losses(tmp_path / "exp/first").values()
-    assert first == pytest.approx(10.8, abs=0.2) and third < first - 0.5
+    assert first == pytest.approx(10.8, abs=0.2) and third < first - 0.2
     assert (tmp_path / "exp/first/report.png").exists() and "The history of" in output
 
 

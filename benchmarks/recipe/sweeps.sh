@@ -33,11 +33,16 @@ ingredients() {
 }
 
 adamw() {
-    sweep adamw with_adamw --vary "$sizes" optimizer.lr=2e-3,4e-3,8e-3
+    local steps
+    for steps in 200 500; do
+        sweep "adamw-64-$steps" with_adamw --training.steps $steps --vary optimizer.lr=4e-3,8e-3,1.6e-2
+        sweep "adamw-96-$steps" with_adamw --training.steps $steps --vary optimizer.lr=2e-3,4e-3,8e-3 \
+            --model.config "$models/llama_96.json"
+    done
 }
 
 shorter() {
-    sweep shorter with_efficient --seeds 3 --vary "$sizes" --training.steps 120
+    sweep shorter with_efficient --vary "$sizes" training.steps=120,300
 }
 
 others() {
@@ -46,9 +51,10 @@ others() {
     for recipe in with_efficient with_adamw; do
         sweep "others-$recipe" "$recipe" --vary "model.config=$kinds$tied,$llama" \
             with training.steps=150,150,100,100,150,2000 with training.global_batch_size=8,8,4,4,8,2
-        sweep "vocabularies-$recipe" "$recipe" --vary "model.config=$llama,$tied" \
-            with model.tokenizer_path=bytes,openai-community/gpt2 \
-            with training.steps=50,100 with training.global_batch_size=32,2
+        sweep "bytes-$recipe" "$recipe" --model.tokenizer_path bytes --training.global_batch_size 32 \
+            --vary training.steps=50
+        sweep "gpt2-$recipe" "$recipe" --model.tokenizer_path openai-community/gpt2 --model.config "$tied" \
+            --training.global_batch_size 2 --vary training.steps=100
     done
 }
 
