@@ -127,5 +127,6 @@ def test_the_benchmarks_muon_is_flames_until_an_option_is_set(tmp_path):
 
     stock = pytest.approx(losses(), abs=1e-4)
     assert losses(normuon=False) == stock
-    for name, value in dict(normuon=True, cautious=True, decay_steps=4, momentum_steps=4).items():
+    options = {"normuon": True, "cautious": True, "decay_steps": 4, "momentum_steps": 4}
+    for name, value in options.items():
         assert losses(**{name: value}) != stock, name
