@@ -24,13 +24,13 @@ from flame.config.aliases import LENGTH_KEYS
 from flame.config.consistency import check_consistency
 from flame.config.data import SOURCE_KEYS
 from flame.config.layout import resolve_layout
-from flame.config.schema import JobConfig, ParallelismConfig, PlannedStage, Stage
+from flame.config.schema import JobConfig, PlannedStage, Stage
 from flame.config.skips import Skips
 from flame.config.stages import has_own_schedule, naming, stage_configs
 from flame.config.writing import by_dotted_key, shareable_recipe, split_secrets
+from flame.engine.flops import Cost, stage_flops, token_flops
 from flame.engine.task_definition import definition_of
 from flame.errors import UserError
-from flame.log import quietly
 
 _BATCH_KEYS = {"training.batch_size", "training.gradient_accumulation_steps"}
 _EPOCH_KEYS = (*SOURCE_KEYS, "seq_len", "varlen", "context_len", "chat_template")
@@ -38,8 +38,6 @@ _PREPACKED = "prepacked "
 
 # Gives the tokens in one pass over a job's sources.
 Count = Callable[[JobConfig], int]
-# Gives the FLOPs of training on one of a job's tokens.
-Cost = Callable[[JobConfig], float]
 # Gives the checkpoint to start from, or None.
 Find = Callable[[IsEdited], Start | None]
 
@@ -122,37 +120,6 @@ def count_epoch(config: JobConfig) -> int:
     definition = definition_of(config.job.task)
     definition.check(config)
     return definition.build_data(config).epoch_tokens()
-
-
-def token_flops(config: JobConfig) -> float:
-    """The FLOPs of training on one token, as the metrics count them. This imports torch.
-
-    With training.varlen, every document is taken to be as long as it may be.
-    """
-    import numpy as np
-
-    from flame.data.stream.packer import longest_segment
-    from flame.families.model_config import read_model_fields
-    from flame.models.check.before_launch import check_model
-    from flame.models.libraries import import_custom
-
-    # flame plan takes a job with no data and no tokenizer, and has yet to choose its layout.
-    model = replace(config.model, tokenizer_path=config.model.tokenizer_path or "bytes")
-    config = config.with_section(model).with_section(ParallelismConfig())
-    check_model(read_model_fields(model), config)
-    definition, length = definition_of(config.job.task), config.training.seq_len
-    if config.experimental.custom_model_path:
-        import_custom(config.experimental.custom_model_path)
-    positions = np.arange(length)[None] % longest_segment(config.training)
-    row = {"input_ids": np.zeros_like(positions), "position_ids": positions}
-    with quietly():
-        flops = definition.build(config).model.flops(row)
-    if not flops:
-        raise UserError(
-            "training.flops cannot be used, since flame cannot count this model's FLOPs. Give the "
-            "length as steps, tokens or epochs."
-        )
-    return flops / length
 
 
 def plan_run(
@@ -286,7 +253,7 @@ def plan_stages(
             # The batch may have had another size so far.
             trained = tokens_at_end.get(name, used) - before
             is_over = was and was.token_flops and was.end <= done and job is not jobs[-1]
-            flops, excess = _flops(job, was, done, trained, None if is_over else cost)
+            flops, excess = stage_flops(job, was, done, trained, None if is_over else cost)
             wanted = training.tokens or (training.epochs or 0) * sum(epoch.values())
             if training.flops and flops:
                 wanted = max(round((training.flops - excess) / flops), 1)
@@ -389,17 +356,6 @@ def _epoch_tokens(job: JobConfig, was: PlannedStage | None, count: Count | None)
     if was and digest in was.epoch_tokens:
         return {digest: was.epoch_tokens[digest]}
     return {digest: count(job)} if count else {}
-
-
-def _flops(
-    job: JobConfig, was: PlannedStage | None, done: int, trained: int, cost: Cost | None
-) -> tuple[float, float]:
-    """Return a stage's `token_flops` and `excess_flops`. It has `trained` tokens by step `done`."""
-    earlier, excess = (was.token_flops, was.excess_flops) if was else (0.0, 0.0)
-    flops = cost(job) if cost and job.training.flops else earlier
-    if was and was.start < done and earlier:
-        excess += trained * (earlier - flops)
-    return flops, excess
 
 
 def _require_same_steps(was: PlannedStage, start: int, end: int, source: Start) -> None:

@@ -11,8 +11,9 @@ from flame.config.notices import batch_notices, config_notices
 from flame.config.schema import JobConfig
 from flame.config.skips import Skips
 from flame.config.stages import naming
+from flame.engine.flops import token_flops
 from flame.engine.inputs import check_inputs
-from flame.engine.plan import Find, RunPlan, count_epoch, plan_run, token_flops
+from flame.engine.plan import Find, RunPlan, count_epoch, plan_run
 from flame.engine.rates import Rates, warn_of_jump
 from flame.engine.resume.before_launch import check_before_launch
 from flame.engine.task_definition import definition_of

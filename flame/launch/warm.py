@@ -92,9 +92,9 @@ class WarmProcess:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, *self._modules],
                 env=environment,
-                stdin=theirs,
-                stdout=theirs,
-                stderr=theirs,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=theirs.fileno(),
                 process_group=0,
             )
 

@@ -10,7 +10,8 @@ from flame.config.scaling import ScalingConfig
 from flame.config.schema import JobConfig, ParallelismConfig
 from flame.config.settings import merge_tables
 from flame.data.stream.sizes import Effort
-from flame.engine.plan import from_scratch, plan_run, token_flops
+from flame.engine.flops import token_flops
+from flame.engine.plan import from_scratch, plan_run
 from flame.engine.task import TaskModel
 from flame.engine.task_definition import definition_of
 from flame.errors import UserError

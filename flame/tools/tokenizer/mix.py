@@ -33,8 +33,9 @@ from flame.data.tokenizers import chatml
 from flame.data.tokenizers.chat import ChatTemplate, Message
 from flame.data.tokenizers.saving import END_OF_TEXT
 from flame.data.tokenizers.tokenizer import ByteTokenizer
+from flame.engine.flops import token_flops
 from flame.engine.held_out import check_no_overlap
-from flame.engine.plan import from_scratch, plan_run, token_flops
+from flame.engine.plan import from_scratch, plan_run
 from flame.errors import UserError
 
 # The characters of a source that its size is told from.
