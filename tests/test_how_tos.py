@@ -165,3 +165,12 @@ def test_a_ladder(follow, tmp_path):
     said = follow("how-to/ladder.md", sizes="--training.flops=1e10 --training.seq_len=32")
     forecast = json.loads((tmp_path / "exp/big/forecast.json").read_text())["val_loss"]
     assert re.search(rf"forecast +{forecast:.4f} .* The run's", said)
+
+
+@pytest.mark.exhaustive
+def test_multi_token_prediction(follow, tmp_path):
+    follow("how-to/mtp.md")
+    assert all("mtp_loss" in line for line in read_metrics(tmp_path / "exp/drafts"))
+    (program,) = blocks(ROOT / "docs/how-to/mtp.md", "python")
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path)
+    assert output.startswith(b"def __init__(")

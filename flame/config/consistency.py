@@ -52,6 +52,11 @@ def check_consistency(config: JobConfig) -> None:
             'activation_checkpoint.selective_ac_option must be "op" or a whole number of at '
             f"least 1, not {every!r}."
         )
+    if config.mtp.layers and parallelism.splits_backward:
+        raise UserError(
+            "mtp.layers cannot be used with the InterleavedZeroBubble schedule, whose split "
+            "backward fails on a head that serves twice. Use Interleaved1F1B."
+        )
     if config.training.compile and parallelism.splits_backward:
         raise UserError(
             "training.compile cannot be used with the InterleavedZeroBubble schedule: a compiled "

@@ -66,11 +66,7 @@ def writer(request: Request) -> Callable[[Path], None]:
         config if whole is not model else model.config, model, kept, request.trusted
     )
     declared.architectures = [type(whole).__name__]
-    if layers := mtp_names.exported_layers(config, extra):
-        mtp_names.declare_layers(declared, config, layers)
-    if extra:
-        trained = len(set(map(mtp_names.layer_of, extra)))
-        logger.info("Multi-token prediction: %s", mtp_names.export_notice(config, trained, layers))
+    ahead = _prediction_layers(model, keys, extra, declared) if extra else {}
     cast = getattr(torch, request.dtype) if request.dtype else None
     main_dtype = cast or _main_dtype(stored, keys)
 
@@ -100,11 +96,9 @@ def writer(request: Request) -> Callable[[Path], None]:
             code = None if request.config else assets
             _write_configs(home, declared, main_dtype, stops, assets, code)
             published = {names[name]: key for name, key in keys.items()}
-            uncast = [names[name] for name in _routing_biases(model)]
-            ends = [keys[stored_names(model)[name]] for name in vocabulary_names(model)]
-            ahead = mtp_names.published_keys(config, extra, ends) if layers else {}
-            leaves = tuple(name.split(".", 3)[-1] for name in _routing_biases(model))
-            uncast += [name for name in ahead if name.endswith(leaves)]
+            biases = _routing_biases(model)
+            in_block = tuple(name.split(".", 3)[-1] for name in biases)
+            uncast = [*map(names.__getitem__, biases), *(n for n in ahead if n.endswith(in_block))]
             write_shards(
                 home,
                 whole,
@@ -118,6 +112,21 @@ def writer(request: Request) -> Callable[[Path], None]:
         make_tokenizer_portable(folder)
 
     return write
+
+
+def _prediction_layers(
+    model: PreTrainedModel, keys: dict[str, str], extra: dict[str, str], declared: PretrainedConfig
+) -> dict[str, str]:
+    """The checkpoint's keys of the `extra` layers by their published names, if they have any.
+
+    The config `declared` is made to count them.
+    """
+    config, names = model.config, stored_names(model)
+    logger.info("%s", mtp_names.export_notice(config, extra))
+    if layers := mtp_names.exported_layers(config, extra):
+        mtp_names.declare_layers(declared, config, layers)
+    ends = [keys[names[name]] for name in vocabulary_names(model)]
+    return mtp_names.published_keys(config, extra, ends)
 
 
 def _write_template(file: Path, source: ExportSource) -> None:

@@ -22,7 +22,6 @@ from tests.support.reference import assert_gradients_match
 
 WEIGHT = 0.7
 TWO = {"mtp__layers": 2}
-ZERO_BUBBLE, INTERLEAVED = ({"schedule": s} for s in ("InterleavedZeroBubble", "Interleaved1F1B"))
 LAYOUTS = tiers(
     quick={
         "alone": ("llama", mesh() | TWO | rows(4)),
@@ -39,8 +38,7 @@ LAYOUTS = tiers(
         "tensor, traced": ("llama", mesh(shard=2, tensor=2) | TWO | TRACED | PER_OP),
         "whole vocabulary": ("llama", mesh(tensor=2) | {"parallelism__disable_loss_parallel": 1}),
         "inductor": ("llama", mesh() | COMPILED),
-        "interleaved": ("llama", mesh(shard=2, pipeline=2, **INTERLEAVED) | PACKED),
-        "zero bubble": ("qwen3-tied", mesh(pipeline=2, **ZERO_BUBBLE) | TWO),
+        "interleaved": ("llama", mesh(shard=2, pipeline=2, schedule="Interleaved1F1B") | PACKED),
         "own forward": ("glm4_moe", mesh() | TWO | PACKED),
         "own forward, tensor": ("glm4_moe", experts(2, tensor=2) | TWO | PACKED),
         "own forward, context": ("deepseek_v3", experts(2, context=2)),

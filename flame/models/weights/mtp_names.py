@@ -100,6 +100,7 @@ def published_layers(
     for k, n in enumerate(layers):
         assert naming is not None
         left -= {name.format(n=n) for name in naming.copies}
+        # The block comes last, as DeepSeek's other parts lie within its path.
         for part, path in sorted(naming.parts.items(), key=lambda entry: entry[0] == "block"):
             prefix = f"{path.format(n=n)}."
             own = {name.removeprefix(prefix): name for name in left if name.startswith(prefix)}
@@ -110,9 +111,8 @@ def published_layers(
             for name, entry in converted(moved, model).items():
                 found[home + name.removeprefix(template)] = entry
     given = {name: shape for name, shape in shapes.items() if layer_of(name) < len(layers)}
-    found = {
-        name: entry for name, entry in found.items() if layer_of(name) <= layer_of(max(shapes))
-    }
+    wanted = set(map(layer_of, shapes))
+    found = {name: entry for name, entry in found.items() if layer_of(name) in wanted}
     misfits = [n for n in given | found if n not in found or found[n][0] != given.get(n)]
     if left or misfits:
         raise UserError(
@@ -133,16 +133,15 @@ def split_name(name: str) -> tuple[str, str, str]:
     return _OWN_NAME.findall(name)[0]
 
 
-def export_notice(config: Any, trained: int, kept: int) -> str:
-    """A sentence on what the export does with the extra layers."""
-    if kept == trained:
-        return "The export has them."
-    kind = config.get_text_config().model_type
-    if kept:
-        return f"The export leaves out all but the first, since {kind} has a place for only one."
-    return (
-        f"They only help training: the export leaves them out, as flame has no names for {kind}'s."
-    )
+def export_notice(config: Any, names: Collection[str]) -> str:
+    """A sentence on what the export does with the extra layers that have these tensors."""
+    kept, kind = exported_layers(config, names), config.get_text_config().model_type
+    start = "The layers for multi-token prediction"
+    if not kept:
+        return f"{start} only help training: the export leaves them out, as a {kind} has none."
+    if kept <= max(map(layer_of, names)):
+        return f"{start} train, but the export has only the first, as {kind} has no place for more."
+    return f"{start} go into the export."
 
 
 def exported_layers(config: Any, names: Collection[str]) -> int:

@@ -110,12 +110,7 @@ class MultiTokenLM(CausalLM):
                 "moe.balance microbatch takes the model's own router loss, which would leave out "
                 "the routers of mtp.layers. Set it to global, bias or none."
             )
-        kept = mtp_names.exported_layers(self.config, self._tensors)
-        logger.info(
-            "Multi-token prediction: %d extra layers, with weight %g. %s",
-            *(mtp.layers, mtp.weight, mtp_names.export_notice(self.config, mtp.layers, kept)),
-            extra=ONCE_A_RUN,
-        )
+        logger.info("%s", mtp_names.export_notice(self.config, self._tensors), extra=ONCE_A_RUN)
         return replace(plan, mtp=mtp)
 
     def _reference_plan(self) -> ModelPlan:
@@ -128,7 +123,7 @@ class MultiTokenLM(CausalLM):
         self._published, layers = mtp_names.published_layers(
             source, stored, self._meta_model, mtp.block, shapes
         )
-        logger.info("%s has %d layers for multi-token prediction.", source, layers)
+        logger.info("Layers for multi-token prediction in %s: %d.", source, layers)
         if layers > mtp.layers:
             logger.warning("mtp.layers is %d, so the others are dropped.", mtp.layers)
         trained = mtp_names.prediction_tensors(stored.unused)

@@ -1,6 +1,5 @@
 """Whole runs with [mtp]: metrics, resumes, branches, base models and exports."""
 
-import json
 import math
 import re
 
@@ -14,6 +13,8 @@ from flame.engine.build import build_task
 from flame.engine.preflight import preflight
 from flame.errors import UserError
 from flame.tools.plan.planner import shape_of
+from tests.export.test_whole_model import config_of, publish, tuning
+from tests.models.shrink import tiny_fields
 from tests.support.chat import turns, write_records
 from tests.support.jobs import (
     assert_same_curve,
@@ -32,6 +33,10 @@ from tests.support.reference import assert_gradients_match
 ONE, TWO = {"mtp__layers": 1}, {"mtp__layers": 2}
 SHORT = {"training__steps": 2, "training__global_batch_size": 4, "training__batch_size": 2}
 EXACT = {"checkpoint__export_dtype": "float32"}
+ZERO_BUBBLE = {
+    "parallelism__pipeline_parallel_degree": 2,
+    "parallelism__pipeline_parallel_schedule": "InterleavedZeroBubble",
+}
 DECLARING = ("deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen3_next", "qwen3_5_text", "mellum")
 needs_mtp_model = pytest.mark.skipif(
     not hasattr(getattr(modeling_layers, "MtpModel", None), "forward_layer"),
@@ -56,7 +61,7 @@ def test_transformers_drafts_with_the_export_and_training_goes_on_from_it(tmp_pa
     argv = tiny_job(tmp_path, TYPES[name], mtp__layers=layers, **SHORT | EXACT)
     assert run_tiny(argv) == 0
     model, ids = loaded(run := tmp_path / "run"), torch.randint(256, (2, 20))
-    assert json.loads((run / "config.json").read_text())["num_nextn_predict_layers"] == layers
+    assert config_of(run)["num_nextn_predict_layers"] == layers
 
     # A run from the export begins with the trained layers, so its trace shows their values.
     more = flags(model__pretrained=run, model__config=run, job__dump_folder=tmp_path / "next")
@@ -95,6 +100,29 @@ def test_published_layers_are_trained_and_misfits_refused(tmp_path):
     save_file(tensors, base / "model.safetensors")
     error = run_tiny([*argv, f"--job.dump_folder={tmp_path / 'broken'}"])
     assert isinstance(error, UserError) and "join.hnorm.weight" in str(error)
+
+
+@pytest.mark.exhaustive
+def test_a_model_with_a_tower_gains_a_layer_and_goes_on_from_it(tmp_path):
+    published = publish(tmp_path / "base", tiny_fields("qwen3_5_moe"))
+    assert run_tiny(tuning(tmp_path, tmp_path / "base", **ONE | EXACT)) == 0
+    tuned = exported_weights(run := tmp_path / "run")
+    assert {name.partition(".")[0] for name in tuned.keys() ^ published.keys()} == {"mtp"}
+    assert config_of(run)["text_config"]["mtp_num_hidden_layers"] == 1
+    weights = trace_job(tuning(tmp_path / "next", run, **ONE)).weights
+    assert torch.equal(weights["mtp_layers.0.join.eh_proj.weight"], tuned["mtp.fc.weight"])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["gpt2", "opt", "bloom", "mamba2", "deepseek_v32", "gemma4_text"])
+def test_other_makes_of_block_train_or_are_refused(tmp_path, name):
+    result = run_tiny(tiny_job(tmp_path, tiny_fields(name), **ONE | SHORT))
+    if name == "gemma4_text":
+        assert isinstance(result, UserError) and "more than the hidden state" in str(result)
+        return
+    assert result == 0
+    first = read_metrics(tmp_path / "run")[0]
+    assert first["mtp_loss"] == pytest.approx(first["loss"], rel=0.2)
 
 
 def test_the_term_is_logged_and_a_llama_is_exported_without_the_layers(tmp_path):
@@ -224,6 +252,7 @@ def test_the_plan_and_the_flops_count_the_layers(tmp_path):
     ("settings", "recipe", "message"),
     [
         (ONE | {"lora__rank": 4}, "", "mtp.layers trains whole layers"),
+        (ONE | ZERO_BUBBLE, "", "mtp.layers cannot be used with the InterleavedZeroBubble"),
         ({"mtp__weight": 0.1}, "", "without mtp.layers"),
         (ONE | {"job__task": "vision_language"}, "", "cannot use mtp.layers"),
         ({"training__steps": None}, "mtp.layers = 1", "mtp.layers cannot change during a run"),
@@ -233,7 +262,7 @@ def test_refusals_before_launch(tmp_path, settings, recipe, message):
     (tmp_path / "job.toml").write_text(recipe and f'[[stages]]\nname = "a"\nsteps = 2\n{recipe}')
     argv = tiny_job(tmp_path, job__config_file=tmp_path / "job.toml", **settings)
     with pytest.raises(UserError, match=message):
-        preflight(load_config(argv), 1)
+        preflight(load_config(argv), 2)
 
 
 @pytest.mark.exhaustive
