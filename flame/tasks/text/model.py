@@ -283,7 +283,9 @@ class CausalLM(TaskModel):
         return ParameterRoles(hidden_matrices(model), growable, scales=self._scaling.scales)
 
     def shape(self) -> dict[str, Any]:
-        text = self.config.get_text_config()
+        text = copy.copy(self.config.get_text_config())
+        # Otherwise a size that some layers override, as Gemma 4's do head_dim, cannot be read.
+        text.allow_global_per_layer_attribute_access = True
         added = {SPECIAL_TOKENS: list(self.tokenizer.added)} if self.tokenizer.added else {}
         return {field: getattr(text, field, None) for field in SHAPE_FIELDS} | added
 
