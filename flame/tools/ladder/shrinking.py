@@ -49,7 +49,9 @@ class SmallModel:
 
 def width_and_depth(fields: Fields) -> tuple[int, int]:
     """A decoder's hidden size and its number of layers."""
-    width, depth = (_first(fields.get("text_config") or fields, of) for of in (_WIDTH, _DEPTH))
+    text = fields.get("text_config") or fields
+    width = _first(text, _WIDTH)
+    depth = _first(text, _DEPTH) or len(text.get("layers_block_type") or ())
     if not width or not depth:
         raise UserError(
             f"This {fields['model_type']} model cannot be shrunk: its config has no "

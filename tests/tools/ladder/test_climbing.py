@@ -97,7 +97,7 @@ def test_a_ladder_resumes_forecasts_and_its_recipe_trains(tmp_path, monkeypatch,
     monkeypatch.setattr(running, "setup_logging", lambda **options: None)
     folder.mkdir()
     (folder / "recipe.toml").write_text("# Mine")
-    argv = [*job(tmp_path, optimizer__lr=1e-2), "--flops=1.2e10"]
+    argv = [*job(tmp_path, optimizer__lr=3e-2), "--flops=1.2e10"]
     assert ladder.main(argv) == EXIT_STOPPED and not (folder / "forecast.json").exists()
     assert ladder.main(argv) == 0 and len(started) == len(set(started)) + 1
     forecast = json.loads(capsys.readouterr().out.splitlines()[-1])
@@ -108,7 +108,8 @@ def test_a_ladder_resumes_forecasts_and_its_recipe_trains(tmp_path, monkeypatch,
     # Each step is trained once, and a branch has the schedule of a run of its length.
     steps = [[m for m in read_metrics(run) if "lr" in m] for run in (folder / "rungs").iterdir()]
     spent = sum(len(own) * own[-1]["flops"] / own[-1]["step"] for own in steps)
-    assert spent == pytest.approx(forecast["ladder_flops"]) == pytest.approx(1.2e10, rel=0.2)
+    assert spent == pytest.approx(forecast["ladder_flops"], rel=1e-4)  # Metrics have six digits.
+    assert spent == pytest.approx(1.2e10, rel=0.2)
     with open(folder / "ladder.csv") as file:
         last = list(csv.DictReader(file))[-1]
     *trained, scored = read_metrics(folder / "rungs" / last["run"])

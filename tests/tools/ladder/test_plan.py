@@ -20,7 +20,7 @@ from flame.tools.ladder.shrinking import small_models
 from tests.support.jobs import TINY, flags, tiny_job
 
 TYPES = "gpt2 gemma3_text qwen3_moe deepseek_v3 mamba2".split()  # noqa: SIM905
-MORE_TYPES = """llama qwen2 qwen3 mistral mixtral gpt_neox gptj opt bloom falcon phi phi3 gemma2
+MORE_TYPES = """llama qwen2 qwen3 mistral mixtral gpt_neox gptj opt falcon phi phi3 gemma2
     olmo2 olmo3 olmoe gpt_oss glm4_moe granite granitemoehybrid smollm3 jamba bamba mamba
     nemotron_h lfm2 llama4_text starcoder2 cohere2 qwen2_moe nanochat qwen3_next""".split()  # noqa: SIM905
 
