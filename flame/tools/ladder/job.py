@@ -151,4 +151,4 @@ def _cost(job: JobConfig, model: TaskModel) -> Cost:
     with quietly():
         if not (parameters := model.matrix_parameters()):
             raise UserError(f"flame cannot count this model's FLOPs, as a ladder must. {BY_HAND}")
-    return Cost(parameters, token_flops(job.with_section(ParallelismConfig())))
+    return Cost(parameters, token_flops(job))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from flame.config.scaling import ScalingConfig
+from flame.engine.passes import describe_count
 from flame.errors import UserError
 from flame.optim.schedule import lr_factor, phase_lengths
 from flame.tools.ladder.forecast import FEWEST_SIZES, SIZE_STEP
@@ -22,8 +23,7 @@ RATIOS = (4, 80)
 USUAL_TRIALS = 4
 # A batch of more than this times the root of a run's tokens wastes them: 8M of 1T, 80k of 100M.
 BATCH_PER_ROOT = 8
-# The best rate grows with the root of the batch, and falls with this power of the tokens
-# (Bjorck et al., arXiv 2409.19913).
+# As in Marin's Delphi, the best rate goes with the root of the batch and this power of the tokens.
 RATE_BY_TOKENS = -0.3
 
 
@@ -87,9 +87,9 @@ class Ladder:
         for name, passes in self.passes.items():
             if max(passes, passes * share) > 1.05:
                 notices.append(
-                    f"The data repeats: the job makes about {passes:.2g} passes over {name}, and "
-                    f"the longest rung {passes * share:.2g}. Repeats teach less than the new text "
-                    "that the law assumes. Add data, or lower that source's share."
+                    f"The data repeats: the job makes about {describe_count(passes)} passes over "
+                    f"{name}, and the longest rung {describe_count(passes * share)}. Repeats teach "
+                    "less than the new text that the law assumes. Add data, or lower its share."
                 )
         if self.rows != target.rows:
             notices.append(

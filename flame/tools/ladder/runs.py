@@ -31,7 +31,6 @@ RATE_STEP, MOST_TRIALS = 3, 7
 _HIGHEST_GUESS = 1e-2
 # What the job may set, and a rung has to do without.
 _RESET = {
-    "job.forecast": {},
     "training.stop_at_step": None,
     "training.skip_batches": None,
     "training.gradient_accumulation_steps": 1,

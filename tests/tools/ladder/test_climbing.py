@@ -10,10 +10,12 @@ from matplotlib.image import imread
 
 from flame.cli import ladder, report
 from flame.config.loading import load_config
+from flame.engine.plan import count_epoch
 from flame.errors import EXIT_STOPPED, FlameError, UserError
+from flame.launch import slurm
 from flame.optim.schedule import lr_factor
 from flame.tools import submit
-from flame.tools.ladder import runs
+from flame.tools.ladder import climbing, runs
 from flame.tools.results.figure import draw
 from flame.tools.results.run_log import read_run_log
 from flame.tools.sweep import running
@@ -35,45 +37,53 @@ def job(folder, **settings):
 
 
 @pytest.fixture
-def pretended(monkeypatch):
-    """Runs that end at once, with a planted law's loss at the rate 0.1. A list of their configs."""
-    ended = {}
+def queue(monkeypatch):
+    """SLURM's queue, as configs. A run that leaves it has a loss that is best at the rate 0.1."""
+    submitted, queue = set(), []
 
-    def pretend(config, *args, **options):
-        ended[config.job.dump_folder] = config
-        Path(config.job.dump_folder).mkdir(parents=True, exist_ok=True)
-        return 0
-
-    def loss(run):
-        rate, width = run.config.optimizer.lr, run.config.model.overrides["hidden_size"]
-        return 1 + 9 / width + 9 / run.config.training.steps**0.5 + math.log10(rate / 0.1) ** 2
+    def add(config):
+        submitted.add(config.job.dump_folder)
+        queue.append(config)
+        return ""
 
     def status(run):
-        return "done" if run.config.job.dump_folder in ended else "unfinished"
+        has_ended = run.config.job.dump_folder in submitted and run.config not in queue
+        return "done" if has_ended else "unfinished"
 
-    monkeypatch.setattr(submit, "submit", lambda config: str(pretend(config)))
-    monkeypatch.setattr(running.slurm, "logs_of_queued_jobs", set)
-    monkeypatch.setattr(running, "preflight", lambda config, ranks: None)
-    monkeypatch.setattr(running, "check_no_overlap", lambda plan, with_remote: None)
-    monkeypatch.setattr(running, "log_notices", lambda plan, with_stages: None)
+    def logs():
+        return {slurm.log_path(Path(config.job.dump_folder)) for config in queue}
+
+    monkeypatch.setattr(submit, "submit", add)
+    monkeypatch.setattr(slurm, "logs_of_queued_jobs", logs)
+    monkeypatch.setattr(
+        climbing, "check_runs", lambda runs, *_: [r for r in runs if status(r) != "done"]
+    )
+    monkeypatch.setattr(climbing, "report", lambda plan, outcome: f"rate {outcome.rate}")
     monkeypatch.setattr(SweepRun, "status", status)
-    monkeypatch.setattr(runs, "final_loss", loss)
-    monkeypatch.setattr("flame.tools.ladder.climbing.report", lambda plan, outcome: outcome.rate)
-    return ended
+    monkeypatch.setattr(
+        runs, "final_loss", lambda run: math.log(run.config.optimizer.lr / 0.1) ** 2
+    )
+    return queue
 
 
-def test_rates_are_added_at_the_edge_and_rungs_drop_the_jobs_layout(tmp_path, pretended, capsys):
+def test_slurm_gets_one_phase_at_a_time_without_the_jobs_layout(tmp_path, queue, capsys):
     layout = {"slurm__nodes": 8, "slurm__gpus_per_node": 2, "training__batch_size": 2}
     layout |= {"parallelism__tensor_parallel_degree": 2, "parallelism__pipeline_parallel_degree": 2}
-    argv = [*job(tmp_path, **layout, checkpoint__folder=tmp_path / "store"), "--flops=3e11"]
-    assert ladder.main([*argv, "--slurm"]) == 0
-    configs = list(pretended.values())
-    rates = [each.optimizer.lr for each in configs if "rate" in Path(each.job.dump_folder).name]
-    assert rates == [0.00133, 0.004, 0.012, 0.036, 0.108, 0.324]
-    assert capsys.readouterr().out.endswith("0.1\n")
+    own = job(tmp_path, **layout, optimizer__lr=0.012, checkpoint__folder=tmp_path / "store")
+    argv, phases = [*own, "--flops=3e11", "--slurm"], []
+    assert ladder.main(argv) == 0  # So the next start finds these runs waiting.
+    while ladder.main(argv) == 0 and queue:
+        phases.append(queue[:])
+        queue.clear()
+    first, fourth, fifth, trunks, cooldowns = phases
+    rates = [config.optimizer.lr for config in first + fourth + fifth]
+    assert rates == [0.004, 0.012, 0.036, 0.108, 0.324] and len(cooldowns) == 3 * len(trunks)
+    assert capsys.readouterr().out.endswith("rate 0.1\n")
+    configs = [config for phase in phases for config in phase]
     assert {(c.parallelism.tensor_parallel_degree, c.slurm.nodes) for c in configs} == {(1, 3)}
     assert len({each.checkpoint.folder for each in configs}) == len(configs)
-    assert configs[-1].checkpoint.initial_load_path.startswith(f"{tmp_path}/store/size-")
+    last = f"{trunks[-1].checkpoint.folder}/step-{trunks[-1].training.steps}"
+    assert cooldowns[-1].checkpoint.initial_load_path == last
 
 
 def test_a_dry_run_shows_the_rungs_and_writes_nothing(tmp_path, capsys, caplog):
@@ -136,8 +146,11 @@ def test_a_ladder_resumes_forecasts_and_its_recipe_trains(tmp_path, monkeypatch,
     assert f"The run's {result['val_loss']:.4f} is" in text
     legend = draw([read_run_log(folder / "run")]).axes[1].get_legend()
     assert legend.texts[0].get_text().startswith("forecast")
+    rows_in_an_epoch = count_epoch(load_config([*argv, "--training.prepack"])) // 48
     early = ["--training.stop_at_step=1", "--validation.interval=1"]
     assert "at the last step" in report_of("seed", *early, "--training.seed=1")
+    epochs = f"--training.epochs={(60 * 12 - 6) / rows_in_an_epoch}"
+    assert "at the last step" in report_of("epochs", *early, epochs)
     assert "95%" not in report_of("rate", *early, "--optimizer.lr=1e-4")
     (tmp_path / "held-out.jsonl").write_text('{"text": "another fox"}\n')
     assert "95%" not in report_of("scored", *early)

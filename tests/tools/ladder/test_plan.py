@@ -1,5 +1,6 @@
 """The sizes, lengths and schedules that a ladder chooses, and the jobs that it refuses."""
 
+import json
 import re
 from itertools import pairwise
 
@@ -17,7 +18,7 @@ from flame.optim.schedule import lr_factor
 from flame.tools.ladder.job import Target
 from flame.tools.ladder.plan import plan_ladder
 from flame.tools.ladder.shrinking import small_models
-from tests.support.jobs import TINY, flags, tiny_job
+from tests.support.jobs import TINY, flags, read_metrics, run_tiny, tiny_job
 
 TYPES = "gpt2 gemma3_text qwen3_moe deepseek_v3 mamba2".split()  # noqa: SIM905
 MORE_TYPES = """llama qwen2 qwen3 mistral mixtral gpt_neox gptj opt falcon phi phi3 gemma2
@@ -107,6 +108,20 @@ def test_a_cooldown_takes_the_share_of_its_run_that_the_jobs_does(tmp_path, sche
         for start, end in rung.cooldowns:
             assert 0 < rung.warmup <= start < end and start % rung.cooldowns[0][0] == 0
             assert start / end == pytest.approx(plateau, abs=0.02 if 0.1 < plateau < 1 else 0.16)
+
+
+@pytest.mark.slow
+def test_a_mixture_counts_its_active_experts_and_its_rungs_train(tmp_path):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    argv = job(tmp_path, TINY | experts | {"model_type": "qwen3_moe"}, mtp__layers=1)
+    plan = plan_ladder(Target.of(load_config(argv), 1), 3e10, 1)
+    size = plan.rungs[-1].size
+    width, columns = size.model.width, size.model.overrides["moe_intermediate_size"]
+    assert columns == width // 2
+    assert size.parameters == size.model.depth * width * (3 * width + 6 * columns + 4) + 257 * width
+    rung = flags(model__overrides=json.dumps(size.model.overrides), training__steps=1)
+    assert run_tiny([*argv, *rung, "--scaling.base_width=16", "--validation.tokens=48"]) == 0
+    assert read_metrics(tmp_path / "run")[0]["flops"] == pytest.approx(size.flops * 576, rel=1e-4)
 
 
 def test_a_budget_that_is_too_small_names_one_that_works(tmp_path):
