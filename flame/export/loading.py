@@ -46,7 +46,8 @@ def load_exported(folder: Path, trust_remote_code: bool = False, **options: Any)
         raise UserError(
             f"The model in {source} has code of its own. Add --trust_remote_code to run it."
         ) from None
-    load, path = auto_class(config.model_type).from_pretrained, source
+    path: str | None = source
+    load = auto_class(config.model_type).from_pretrained
     if quantization(source, stored):
         # On a GPU transformers would leave it quantized, and no adapter could be merged in.
         blank = build_on_meta(config, trust_remote_code)
