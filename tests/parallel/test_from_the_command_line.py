@@ -18,7 +18,7 @@ def train_on_four_ranks(argv, log_rank):
     return done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_saved_under_tensor_and_pipeline_goes_on_under_shards_and_context(tmp_path):
     alone, moved = (tiny_job(tmp_path / n, "qwen3-tied", training__varlen=True) for n in "ab")
     assert run_tiny(alone) == 0

@@ -40,7 +40,7 @@ RECIPES = {
     "configs/vision_8B_s3.toml": (32, 64, vision),
     "configs/wan_lora.toml": (1, None, video),
 }
-COSTLY = ("configs/llama_70B_3d.toml", "configs/vision_8B_s3.toml")
+COSTLY = ("configs/llama_70B_3d.toml", "configs/vision_8B_s3.toml", "configs/llama_8B_128k.toml")
 SMALL = {f"configs/quickstart_{name}.toml" for name in ("video", "vision", "moe", "chat")}
 MIXTURE = "configs/moe_30B.toml"
 
@@ -50,6 +50,7 @@ def test_no_recipe_is_left_out():
         *RECIPES,
         *SMALL,
         MIXTURE,
+        "configs/efficient.toml",  # Only a part of a recipe.
     }
 
 

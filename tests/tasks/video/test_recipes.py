@@ -71,7 +71,7 @@ def test_every_rank_makes_the_same_builtin_pipeline(tmp_path):
     assert first == second
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_quickstart_learns_offline_and_its_lora_works_in_plain_diffusers(tmp_path):
     command = [sys.executable, "-m", "flame", "train", "--job.config_file"]
     command += [str(CONFIGS / "quickstart_video.toml"), "--job.dump_folder", str(tmp_path / "run")]

@@ -17,7 +17,7 @@ from tests.support.published import vision_8b_settings
 ROOT = Path(__file__).parents[3]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_quickstart_names_nine_in_ten_new_pictures(tmp_path):
     """It trains the model of configs/quickstart_vision.json."""
     argv = flags(job__config_file="configs/quickstart_vision.toml", job__dump_folder=tmp_path)
