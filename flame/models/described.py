@@ -163,7 +163,8 @@ class DescribedPart(nn.Module):
         document_starts: np.ndarray | None = None,
     ) -> Tensor:
         """Run on `hidden` from the part before. The keywords hold whole rows on every rank."""
-        with self.lookahead.watching() if self.lookahead else nullcontext([]) as calls:
+        watching: Any = self.lookahead.watching() if self.lookahead else nullcontext([])
+        with watching as calls:
             hidden = self.hidden_states(hidden, input_ids, position_ids, inserted, document_starts)
         if self.head_loss is None:
             hidden = self.tensor_split.leave(hidden)

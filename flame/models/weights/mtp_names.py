@@ -12,6 +12,7 @@ from typing import Any
 from flame.checkpoint.matching import MTP_LAYERS, some
 from flame.errors import UserError
 from flame.models.weights.pretrained import PretrainedWeights, Readers, converted
+from flame.models.weights.quantized import Found
 
 _OWN_NAME = re.compile(rf"({MTP_LAYERS}\.\d+\.(?:join\.)?(\w+))\.(.*)")
 # DeepSeek's layers are numbered on from the last block, and only this tensor tells them from one.
@@ -95,8 +96,9 @@ def published_layers(
     `shapes` are the extra layers' by flame's names, and `template` is the path of their like block.
     """
     naming, left = naming_of(model.config), prediction_tensors(weights.unused)
-    numbers = sorted(int(found[2]) for name in left if (found := _NUMBERED_ON.fullmatch(name)))
-    found, layers = {}, (numbers or [0]) if naming and left else []
+    numbers = sorted(int(match[2]) for name in left if (match := _NUMBERED_ON.fullmatch(name)))
+    layers = (numbers or [0]) if naming and left else []
+    found: Found = {}
     for k, n in enumerate(layers):
         assert naming is not None
         left -= {name.format(n=n) for name in naming.copies}

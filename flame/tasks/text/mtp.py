@@ -48,12 +48,13 @@ class MultiTokenLM(CausalLM):
 
     @cached_property
     def _derived(self) -> DerivedModel | None:
-        derived = CausalLM._derived.func(self)
+        derived = super()._derived
         return derived and replace(derived, mtp_layers=self._section.layers)
 
     @cached_property
     def _mtp(self) -> MtpPlan:
-        model, derived = self._meta_model, self._derived
+        model: Any = self._meta_model
+        derived = self._derived
         blocks, head = block_names(model), model.get_output_embeddings()
         if derived and not derived.family.kinds:
             raise self._refusal(derived.family.faults["pipeline"])
@@ -184,7 +185,7 @@ class MultiTokenLM(CausalLM):
 
     @cached_property
     def _cost(self) -> Shape | LinearCost | None:
-        cost = CausalLM._cost.func(self)
+        cost = super()._cost
         if not isinstance(cost, LinearCost):
             return cost
         heads = self._section.layers * self._meta_model.get_output_embeddings().weight.numel()
