@@ -35,7 +35,7 @@ def test_the_memory_is_as_planned(tmp_path, rehearse, ranks):
     rows = {"training__batch_size": 2, "training__global_batch_size": 2 * ranks}
     argv = job(tmp_path, distill__teacher=tmp_path / "t", **rows)
     peaks = []
-    for flags in ([*argv, "--distill.teacher="], argv):
+    for flags in ([*argv, "--distill.teacher=", f"--job.dump_folder={tmp_path / 'alone'}"], argv):
         shape, _, teacher = Models.of(config := load_config(flags), 1)
         planned = estimate(PlacedJob.of(config, shape, ranks, teacher), Hardware(ranks, 80))
         found = rehearse(flags, stop_at_step=2, pretend=(ranks, 0))

@@ -31,7 +31,7 @@ class _Listener(FusedLoss):
 
     targets: Targets | None = None
 
-    def __call__(self, hidden: Tensor, weight: Tensor | None, *_: Any) -> Tensor:  # type: ignore[override]
+    def __call__(self, hidden: Tensor, weight: Tensor | None, *_: Any) -> Tensor:
         self.targets = Targets(
             hidden * self.scale if self.scale != 1 else hidden, weight, self.softcap
         )
