@@ -242,8 +242,8 @@ def check_capacity(task: Task, config: JobConfig, layout: Layout, device: torch.
     copies = 1 if is_frozen else COPIES.get(config.optimizer.name, 2)
     teacher = task.model.teacher_parameter_count()
     frozen_bytes = teacher and teacher * Precision.of(config.training, device).compute.itemsize
-    needed = (parameters * WEIGHT_BYTES * copies + frozen_bytes) * layout.replicate
-    needed /= layout.world_size
+    whole = parameters * WEIGHT_BYTES * copies + frozen_bytes
+    needed = whole * layout.replicate / layout.world_size
     if device.type == "cuda" and not config.training.enable_cpu_offload:
         room, place = torch.cuda.get_device_properties(device).total_memory, "each GPU"
     else:
