@@ -20,7 +20,7 @@ from flame.export.task_hooks import hooks_of
 from flame.families.model_config import read_model_fields
 from flame.models.assets import Saveable, write_assets
 from flame.models.build import build_on_meta, hf_config, stored_tensors
-from flame.models.weights.pretrained import PretrainedWeights, find_file, open_pretrained
+from flame.models.weights.pretrained import PretrainedWeights, Readers, find_file, open_pretrained
 from flame.models.weights.untrained import untrained_tensors
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def import_model(source: str, checkpoint: Path, trust_remote_code: bool = False)
     weights = open_pretrained(source, model, trust_remote_code)
     try:
         tokenizer = tokenizer_of(source, config, trust_remote_code)
-        readers = {
+        readers: dict[str, Readers] = {
             MODEL: {name: partial(weights.__getitem__, name) for name in stored_tensors(model)},
             UNTRAINED: untrained_tensors(section, config, model, weights.unused),
         }

@@ -72,7 +72,7 @@ class Probe:
             if _kind(block := self._blocks[path]) not in found:
                 run = partial(_block_output, block, hidden, others)
                 found[_kind(block)] = _multipliers(block, run, hidden)
-        outputs = {}
+        outputs: Multipliers = {}
         for path in decoder_blocks(model):
             if not (own := found.get(_kind(model.get_submodule(path)))):
                 raise NoRole(f"{path} is not its input plus branches that each end in weights")
@@ -204,7 +204,7 @@ def _multipliers(
 
     zeroed: list[tuple[list[str], float]] = []
     tried: set[str] = set()
-    name_of = {parameter: name for name, parameter in parameters.items()}
+    name_of: dict[Tensor, str] = {parameter: name for name, parameter in parameters.items()}
     try:
         live = _live(witnesses, run)
         while name := next((n for p in live if (n := name_of.get(p)) and n not in tried), None):

@@ -86,11 +86,11 @@ class Fitter:
 
     def fit(self) -> np.ndarray:
         """The unknowns with the least Huber loss, from several starts."""
-        starts = (
+        guesses = (
             np.append(self._losses.mean() + np.log([floor, *[(1 - floor) / 2] * 2]), exponents)
             for floor, *exponents in product((0.2, 0.8), *[logit([0.08, 0.4])] * 2)
         )
-        starts = [start[: self._spread.shape[1]] for start in starts]
+        starts = [guess[: self._spread.shape[1]] for guess in guesses]
         # Least squares get near quickly, but a wild run can lead them astray.
         near = sorted((self._solve(at, self._losses) for at in starts), key=lambda fit: fit.cost)
         robust: Any = {"loss": "huber", "f_scale": HUBER_DELTA, "method": "trf", "gtol": 1e-12}

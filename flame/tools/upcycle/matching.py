@@ -141,7 +141,7 @@ def _mixture(
         "norm_topk_prob": True,
         "routed_scaling_factor": 1.0,
     }
-    config_class = CONFIG_MAPPING[kind]
+    config_class: Any = CONFIG_MAPPING[kind]
     taken = inspect.signature(config_class).parameters
     settings = {n: v for n, v in (implied | fields | routing).items() if n in taken}
     settings |= {"head_dim": head, "router_aux_loss_coef": AUX_LOSS_COEF}
