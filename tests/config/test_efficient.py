@@ -51,7 +51,7 @@ def test_flame_init_copies_it(tmp_path, name):
     ("own", "factors"),
     [
         ("warmup_steps = 40", {20: 0.5, 40: 1}),
-        ("decay_steps = 10", {91: 1, 96: 0.5}),
+        ("decay_steps = 10\nlr_min = 0", {91: 1, 96: 0.5}),
         ('decay_type = "constant"', {100: 1}),
     ],
 )
