@@ -113,7 +113,7 @@ class _Rules:
             reason = error if isinstance(error, NoRole) else f"a probe fails: {describe(error)}"
             raise UserError(
                 f"This {self._model.config.model_type} model cannot take {' or '.join(asked)}: "
-                f"{reason}. Otherwise unset {'them' if asked[1:] else 'it'}."
+                f"{reason}. Unset {'them' if asked[1:] else 'it'}, also in job.extends' files."
             ) from error
 
     @cached_property

@@ -90,8 +90,8 @@ class Probe:
 
         if not (gains := _multipliers(self._model, run, None, names)):
             raise NoRole(
-                "its head is tied to the embedding, and no norm with a gain comes before it. "
-                "Set tie_word_embeddings to false"
+                "its head is tied to the embedding (tie_word_embeddings), and no norm with a gain "
+                "comes before it"
             )
         return gains
 
