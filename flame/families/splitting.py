@@ -1,6 +1,7 @@
 """How a job's parallelism splits a model: along which axes, and which blocks go where."""
 
 import re
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
@@ -120,3 +121,13 @@ def own_blocks(shape: Sizes, parallelism: ParallelismConfig, rank: int) -> dict[
     """The blocks of each model part that this pipeline rank holds, by the part's index."""
     parts = list(enumerate(pipeline_blocks(shape, parallelism)))
     return dict(parts[rank :: parallelism.pipeline_parallel_degree])
+
+
+def teachers_layout(parallelism: ParallelismConfig, has_experts: bool) -> ParallelismConfig:
+    """How a teacher is split: as the student is, but for experts that it does not have."""
+    if parallelism.pipeline_parallel_degree > 1:
+        raise UserError(
+            "A teacher cannot be used with pipeline parallelism. Set "
+            "parallelism.pipeline_parallel_degree to 1: FSDP shards both models over those ranks."
+        )
+    return parallelism if has_experts else replace(parallelism, expert_parallel_degree=1)

@@ -8,12 +8,13 @@ from typing import Any
 
 from flame.config.distill import TEACHER
 from flame.config.model import ModelConfig, MoeConfig
-from flame.config.schema import JobConfig, ParallelismConfig
+from flame.config.schema import JobConfig
 from flame.config.task_schema import owner_of
 from flame.data.stream.packer import longest_segment
 from flame.data.tokenizers.tokenizer import PROBE_TEXT, Tokenizer, load_tokenizer
 from flame.errors import FlameError, UserError
 from flame.families.model_config import HUB_ID, read_model_fields
+from flame.families.splitting import teachers_layout
 from flame.models.check.before_launch import EXPERT_COUNTS, check_model
 
 _LENGTH_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len")
@@ -27,16 +28,6 @@ def naming_teacher(job: JobConfig) -> Iterator[None]:
     except FlameError as error:
         text = str(error).removeprefix("model.pretrained: ")
         raise type(error)(f"{TEACHER} {job.distill.teacher}: {text}") from error
-
-
-def teachers_layout(parallelism: ParallelismConfig, has_experts: bool) -> ParallelismConfig:
-    """How a teacher is split: as the student is, but for experts that it does not have."""
-    if parallelism.pipeline_parallel_degree > 1:
-        raise UserError(
-            "A teacher cannot be used with pipeline parallelism. Set "
-            "parallelism.pipeline_parallel_degree to 1: FSDP shards both models over those ranks."
-        )
-    return parallelism if has_experts else replace(parallelism, expert_parallel_degree=1)
 
 
 def teacher_job(job: JobConfig) -> JobConfig:

@@ -72,7 +72,7 @@ class Probe:
             if _kind(block := self._blocks[path]) not in found:
                 run = partial(_block_output, block, hidden, others)
                 found[_kind(block)] = _multipliers(block, run, hidden)
-        outputs: Multipliers = {}
+        outputs: dict[str, float] = {}
         for path in decoder_blocks(model):
             if not (own := found.get(_kind(model.get_submodule(path)))):
                 raise NoRole(f"{path} is not its input plus branches that each end in weights")

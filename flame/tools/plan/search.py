@@ -8,9 +8,8 @@ from flame.config.layout import DEGREE_KEYS, Layout, divisors
 from flame.config.schema import JobConfig, ParallelismConfig, PipelineSchedule, RecomputeConfig
 from flame.errors import UserError
 from flame.families.shape import Shape
-from flame.families.splitting import split_axes
+from flame.families.splitting import split_axes, teachers_layout
 from flame.models.check.before_launch import check_split
-from flame.models.check.teacher import teachers_layout
 from flame.tools.plan.job import GIB, PlacedJob
 from flame.tools.plan.memory import Memory, estimate_memory
 from flame.tools.plan.speed import Hardware, Traffic, estimate_traffic, step_seconds
