@@ -51,8 +51,7 @@ class Forecast:
         """The first fit's miss on the largest size's longest run. Above 0: it was too high."""
         if self.first_law is None:
             return None
-        largest = self.runs.only(is_largest(self.runs))
-        return math.expm1(self.first_law.errors(largest)[largest.tokens.argmax()])
+        return math.expm1(self.first_law.errors(_longest_of_largest(self.runs))[0])
 
     @property
     def best(self) -> tuple[float, float]:
@@ -65,7 +64,7 @@ class Forecast:
         lines = [
             f"Forecast: a held-out loss of {self.loss:.4f} (95% interval: {self.low:.4f} to "
             f"{self.high:.4f}) for {describe(self.parameters, self.tokens)}.",
-            f"The law is L = {law.E:.4g} + {law.A:.4g} / N^{law.alpha:.3f} + {law.B:.4g} / "
+            f"The law is L = {law.E:.3f} + {law.A:.4g} / N^{law.alpha:.3f} + {law.B:.4g} / "
             f"D^{law.beta:.3f}. It misses its {len(self.runs)} runs by {self.fit_error:.2%}.",
         ]
         if held_out is not None:
@@ -100,8 +99,8 @@ class Forecast:
         ratios, best = runs.tokens / runs.parameters, self.best[1] / self.best[0]
         if not ratios.min() / 2 <= best <= ratios.max() * 2:
             doubts.append(
-                f"The best size has {best:.3g} tokens a parameter, far outside the "
-                f"{ratios.min():.3g} to {ratios.max():.3g} that were measured. Take it as a "
+                f"The best size has {count(best)} tokens a parameter, far outside the "
+                f"{count(ratios.min())} to {count(ratios.max())} that were measured. Take it as a "
                 "direction only."
             )
         return doubts
@@ -152,19 +151,12 @@ def make_forecast(runs: Runs, parameters: float, tokens: float) -> Forecast:
     can_fit = len(smaller) >= FEWEST_RUNS and smaller.sizes.any()
     first_law = fit_law(smaller) if can_fit else None
 
-    # In logarithms. The bootstrap knows only noise. That the law itself bends beyond the runs shows
-    # in the miss on the largest size, which is taken to grow in step with the distance.
+    # In logarithms. The bootstrap knows only noise, and not that the law may bend beyond the runs.
+    drift = _drift(kept, law, first_law, parameters, tokens) if first_law else 0
     below, above = _bootstrap(kept, fitter, unknowns, parameters, tokens)
-    drift = 0.0
-    if first_law:
-        largest = kept.only(is_largest(kept))
-        step = _beyond(smaller, largest.parameters, largest.tokens).sum(0).mean()
-        distance = _beyond(kept, parameters, tokens).sum() / max(step, math.log(2))
-        drift = abs(first_law.errors(largest).mean()) * distance
     loss = law.loss(parameters, tokens)
     low, high = (
-        loss * math.exp(sign * min(math.hypot(noise, drift), 10))
-        for sign, noise in ((-1, below), (1, above))
+        loss * math.exp(min(max(x, drift), 10) * sign) for x, sign in ((below, -1), (above, 1))
     )
     return Forecast(law, parameters, tokens, low, high, kept, left_out, first_law)
 
@@ -227,6 +219,27 @@ def _bootstrap(
     doubt = student.ppf(tail, len(counts)) / student.ppf(tail, math.inf)
     below, above = abs(np.quantile(misses, [tail, 1 - tail])) * doubt
     return below, above
+
+
+def _drift(runs: Runs, law: Law, first_law: Law, parameters: float, tokens: float) -> float:
+    """How far the log loss may stray from the law, judged by the first fit's miss.
+
+    That miss, less the runs' own scatter, is taken for one standard deviation, and to grow in step
+    with the distance from the runs.
+    """
+    last, smaller = _longest_of_largest(runs), runs.only(~is_largest(runs))
+    miss = math.sqrt(max(first_law.errors(last)[0] ** 2 - np.mean(law.errors(runs) ** 2), 0))
+    step = max(_beyond(smaller, last.parameters, last.tokens).sum(), math.log(2))
+    return (
+        student.ppf((1 + LEVEL) / 2, math.inf)
+        * miss
+        * _beyond(runs, parameters, tokens).sum()
+        / step
+    )
+
+
+def _longest_of_largest(runs: Runs) -> Runs:
+    return runs.only(np.argmax(runs.tokens * is_largest(runs), keepdims=True))
 
 
 def _beyond(runs: Runs, parameters: Any, tokens: Any) -> np.ndarray:

@@ -52,8 +52,8 @@ def _law(axes: Axes, forecast: Forecast, colours: np.ndarray) -> None:
     low, high = min(forecast.loss, runs.losses.min()), max(forecast.loss, runs.losses.max())
     room = (high - low) or 1
     axes.set_ylim(max(axes.get_ylim()[0], low - room / 2), min(axes.get_ylim()[1], high + room / 2))
-    e, a, b = (np.format_float_positional(n, 3, False, False, "-") for n in (law.E, law.A, law.B))
-    formula = f"L = {e} + {a} / N^{{{law.alpha:.3f}}} + {b} / D^{{{law.beta:.3f}}}"
+    a, b = (np.format_float_positional(n, 3, False, False, "-") for n in (law.A, law.B))
+    formula = f"L = {law.E:.2f} + {a} / N^{{{law.alpha:.3f}}} + {b} / D^{{{law.beta:.3f}}}"
     axes.text(0.02, 0.02, f"${formula}$", transform=axes.transAxes, parse_math=True, fontsize=11)
     axes.set(title="Scaling law, and the forecast with its 95% interval", ylabel="held-out loss")
     axes.legend(title="parameters (N)", alignment="left", loc="upper right")
