@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from flame.config.task_schema import TaskSchema, owner_of, schema_of
 from flame.errors import UserError, nearest
 from flame.families.family import FAMILIES
 from flame.families.fla import FLA_TYPES, library_of
+from flame.families.model_config import read_model_fields
 from flame.models.libraries import (
     CUSTOM_PATH,
     cure,
@@ -68,13 +70,24 @@ def hf_config(fields: dict[str, Any], model: ModelConfig) -> PretrainedConfig:
         config_class = fla_config_classes(model_type).get(model_type)
     if config_class is None:
         raise _unknown_type(model_type, model, bool(own_code))
-    check_overrides(model.overrides, config_class)
+    check_overrides(_new_fields(model), config_class)
     if package_of(config_class) == "fla":
         fields = _with_tuples(fields, config_class)
     try:
         return config_class(**{name: v for name, v in fields.items() if name != "model_type"})
     except Exception as error:  # Config classes validate with many exception types.
         raise UserError(f"{model.config} is not a valid {model_type} config: {error}") from error
+
+
+def _new_fields(model: ModelConfig) -> dict[str, Any]:
+    """The overrides of fields that the model's file lacks.
+
+    A file may have fields that its class does not declare but the model reads, such as head_dim.
+    """
+    stored: dict[str, Any] = {}
+    with suppress(UserError):
+        stored = read_model_fields(replace(model, overrides={})) if model.overrides else {}
+    return {name: value for name, value in model.overrides.items() if name not in stored}
 
 
 def _unquantized(fields: dict[str, Any]) -> dict[str, Any]:

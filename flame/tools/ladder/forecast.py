@@ -13,6 +13,8 @@ from flame.tools.ladder.law import LARGEST_EXPONENT, Fitter, Law, Runs, fit_law,
 
 FORMAT_VERSION = 1
 LEVEL, DRAWS = 0.95, 200
+# The bootstrap refits by least squares. A Huber fit is nearly a median, which scatters more.
+_HUBER_SPREAD = math.sqrt(math.pi / 2)
 FEWEST_RUNS, FEWEST_SIZES = 6, 3
 # A run is left out if the law misses it by this share and by this many times the median miss.
 WILD_ERROR, WILD_MEDIANS, MOST_WILD = 0.05, 10, 0.1
@@ -214,7 +216,7 @@ def _bootstrap(
         own = own_noise * random.standard_normal(len(runs) + 1)
         other = fitter.law(fitter.refit(unknowns, shared[sizes] + own[1:]))
         ratio = law.loss(parameters, tokens) / other.loss(parameters, tokens)
-        misses.append(math.log(ratio) + shared[-1] + own[0])
+        misses.append(_HUBER_SPREAD * math.log(ratio) + shared[-1] + own[0])
     tail = (1 - LEVEL) / 2
     doubt = student.ppf(tail, len(counts)) / student.ppf(tail, math.inf)
     below, above = abs(np.quantile(misses, [tail, 1 - tail])) * doubt
@@ -224,18 +226,14 @@ def _bootstrap(
 def _drift(runs: Runs, law: Law, first_law: Law, parameters: float, tokens: float) -> float:
     """How far the log loss may stray from the law, judged by the first fit's miss.
 
-    That miss, less the runs' own scatter, is taken for one standard deviation, and to grow in step
-    with the distance from the runs.
+    That miss, less twice the runs' own scatter, is taken for one standard deviation, and to grow in
+    step with the distance from the runs.
     """
     last, smaller = _longest_of_largest(runs), runs.only(~is_largest(runs))
-    miss = math.sqrt(max(first_law.errors(last)[0] ** 2 - np.mean(law.errors(runs) ** 2), 0))
+    miss = math.sqrt(max(first_law.errors(last)[0] ** 2 - 4 * np.mean(law.errors(runs) ** 2), 0))
     step = max(_beyond(smaller, last.parameters, last.tokens).sum(), math.log(2))
-    return (
-        student.ppf((1 + LEVEL) / 2, math.inf)
-        * miss
-        * _beyond(runs, parameters, tokens).sum()
-        / step
-    )
+    further = _beyond(runs, parameters, tokens).sum() / step
+    return student.ppf((1 + LEVEL) / 2, math.inf) * miss * further
 
 
 def _longest_of_largest(runs: Runs) -> Runs:

@@ -94,7 +94,7 @@ class Target:
             ) from error
         if path := config.experimental.custom_model_path:
             import_custom(path)
-        model = _model(config)
+        model = _model(_without_mtp(config))
         cost, stage = _cost(config, model), plan_run(config, ranks, from_scratch).jobs[0].stage
         training = replace(config.training, global_batch_size=stage.global_rows)
         return cls(config.with_section(training), stage.end, model.model_fields(), cost)
@@ -115,7 +115,7 @@ class Target:
         """The cost of a smaller model. Raises `UserError` if that cannot be built or run."""
         overrides = merge_tables(self.config.model.overrides, model.overrides)
         job = self.config.with_section(replace(self.config.model, overrides=overrides))
-        return _cost(job, _model(job))
+        return _cost(job, _model(_without_mtp(job)))
 
     def scaling_from(self, base: SmallModel) -> ScalingConfig:
         """The job's [scaling], or else one from `base` that its model can take."""
@@ -138,6 +138,11 @@ class Target:
                 job.with_section(CheckpointConfig(enable_checkpoint=False)), 1, Effort()
             )
         return {source.name: source.passes for source in stats}
+
+
+def _without_mtp(job: JobConfig) -> JobConfig:
+    """The job without multi-token prediction, whose modules cost FLOPs but are not scored."""
+    return job.with_section(type(job.mtp)())
 
 
 def _model(job: JobConfig) -> TaskModel:

@@ -123,7 +123,7 @@ def test_a_ladder_resumes_forecasts_and_its_recipe_trains(tmp_path, monkeypatch,
     with open(folder / "ladder.csv") as file:
         last = list(csv.DictReader(file))[-1]
     *trained, scored = read_metrics(folder / "rungs" / last["run"])
-    own, end = load_config(argv).lr_scheduler, scored["step"]
+    own, end = load_config(argv[:-1]).lr_scheduler, scored["step"]
     assert (scored["tokens"], scored["val_loss"]) == (int(last["tokens"]), float(last["val_loss"]))
     assert [line["lr"] / float(last["lr"]) for line in trained] == pytest.approx(
         [lr_factor(own, step, end) for step in range(end - len(trained) + 1, end + 1)], abs=0.1
@@ -146,7 +146,7 @@ def test_a_ladder_resumes_forecasts_and_its_recipe_trains(tmp_path, monkeypatch,
     assert f"The run's {result['val_loss']:.4f} is" in text
     legend = draw([read_run_log(folder / "run")]).axes[1].get_legend()
     assert legend.texts[0].get_text().startswith("forecast")
-    rows_in_an_epoch = count_epoch(load_config([*argv, "--training.prepack"])) // 48
+    rows_in_an_epoch = count_epoch(load_config([*argv[:-1], "--training.prepack"])) // 48
     early = ["--training.stop_at_step=1", "--validation.interval=1"]
     assert "at the last step" in report_of("seed", *early, "--training.seed=1")
     epochs = f"--training.epochs={(60 * 12 - 6) / rows_in_an_epoch}"

@@ -80,7 +80,7 @@ def test_a_law_that_breaks_at_the_largest_size_shows_in_the_held_out_error_and_t
 def test_what_lies_far_outside_the_runs_is_said():
     n, d = ladder_of(4)
     doubts = " ".join(make_forecast(Runs(n, 100 * d, planted(n, 100 * d)), 1e10, 1e12).doubts())
-    assert "63 times beyond" in doubts and "far outside the 500 to" in doubts
+    assert "63 times beyond" in doubts and "far outside the 500 to 5.66k" in doubts
 
 
 def test_runs_that_follow_no_law_give_numbers_and_a_warning():
