@@ -5,6 +5,7 @@ from typing import Any
 
 from flame.config.consistency import check_required
 from flame.config.layout import resolve_layout
+from flame.config.model import MtpConfig
 from flame.config.outputs import CheckpointConfig
 from flame.config.scaling import ScalingConfig
 from flame.config.schema import JobConfig, ParallelismConfig
@@ -142,7 +143,7 @@ class Target:
 
 def _without_mtp(job: JobConfig) -> JobConfig:
     """The job without multi-token prediction, whose modules cost FLOPs but are not scored."""
-    return job.with_section(type(job.mtp)())
+    return job.with_section(MtpConfig())
 
 
 def _model(job: JobConfig) -> TaskModel:

@@ -33,7 +33,7 @@ def ladder_of(sizes):
 
 def grid(noise=0.0):
     n, d = (a.ravel() for a in np.meshgrid(np.geomspace(1e7, 1e10, 7), np.geomspace(1e9, 1e12, 7)))
-    return n, d, planted(n, d) * np.exp(np.random.default_rng(0).normal(0, noise, len(n)))
+    return n, d, planted(n, d) * np.exp(np.random.default_rng(1).normal(0, noise, len(n)))
 
 
 def write(path, *columns):
