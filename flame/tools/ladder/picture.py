@@ -68,7 +68,7 @@ def _misses(axes: Axes, forecast: Forecast, colours: np.ndarray) -> None:
         largest = runs.only(is_largest(runs))
         misses = np.expm1(forecast.first_law.errors(largest))
         label = "largest size, when held out"
-        axes.scatter(largest.tokens, misses, 40, "none", "s", edgecolors=colours[-1], label=label)
+        axes.plot(largest.tokens, misses, "s", color=colours[-1], fillstyle="none", label=label)
         axes.margins(y=0.25)
         axes.legend(fontsize=8, borderaxespad=0, handletextpad=0.2)
     axes.set(title="The law's misses", ylabel="law / run \u2212 1")
