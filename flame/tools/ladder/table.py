@@ -72,7 +72,15 @@ def _runs(path: Path, header: list[str], rows: list[tuple[int, list[str]]]) -> R
             )
         cells = dict(zip(names, row, strict=False))
         for name in COLUMNS:
-            values.append(as_number(cell := cells.get(name, ""), is_count=name != "val_loss"))
+            cell, is_count = cells.get(name, ""), name != "val_loss"
+            if is_count and re.fullmatch(r"\s*\d{1,3}\.\d{3}\s*", cell):
+                if "," not in cells.get("val_loss", ""):  # A decimal comma would settle it.
+                    raise UserError(
+                        f"{path}, line {line}: {name} is {cell}, whose point may mark thousands. "
+                        "Write the whole number, or add a unit as in 1.250M."
+                    )
+                cell = cell.replace(".", "")
+            values.append(as_number(cell, is_count))
             if math.isnan(values[-1]):
                 raise UserError(
                     f"{path}, line {line}: {name} is {cell[:40]!r}, and must be a number above 0. "

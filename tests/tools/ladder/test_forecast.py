@@ -151,6 +151,7 @@ def test_a_table_reads_alike_however_it_is_saved(tmp_path, text):
         (["1e6,1e8,3", "1e6,1e9,nan"], "line 3: val_loss is 'nan', and must be a number above 0"),
         (["small,1e8,3"], "line 2: parameters is 'small'"),
         (["1e6,-1,3"], "line 2: tokens is '-1'"),
+        (["14.080,1e8,3.1"], "parameters is 14.080, whose point may mark thousands"),
         (["1e6,1e8"], "line 2: val_loss is ''"),
         (["1,000,1e8,3"], "line 2 has more cells than the header"),
         (None, "no header with the columns parameters, tokens, val_loss. It begins with 'n,d"),
