@@ -26,7 +26,7 @@ class Lion(torch.optim.Optimizer):
         if not state:
             state["momentum"] = torch.zeros_like(parameter)
         direction = state["momentum"].lerp(parameter.grad, 1 - beta1).sign()
-        if group["cautious"]:  # Liang et al. (2024): no step against the latest gradient.
+        if group["cautious"]:  # No step against the latest gradient.
             direction *= direction * parameter.grad > 0
         parameter.mul_(1 - group["lr"] * group["weight_decay"])
         parameter.add_(direction, alpha=-group["lr"])

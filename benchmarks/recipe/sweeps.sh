@@ -33,12 +33,7 @@ ingredients() {
 }
 
 adamw() {
-    local steps
-    for steps in 200 500; do
-        sweep "adamw-64-$steps" with_adamw --training.steps $steps --vary optimizer.lr=4e-3,8e-3,1.6e-2
-        sweep "adamw-96-$steps" with_adamw --training.steps $steps --vary optimizer.lr=2e-3,4e-3,8e-3 \
-            --model.config "$models/llama_96.json"
-    done
+    sweep adamw with_adamw --vary "$sizes" training.steps=200,500 optimizer.lr=2e-3,4e-3,8e-3,1.6e-2
 }
 
 shorter() {

@@ -17,9 +17,9 @@ from flame.plugins import OPTIMIZERS
 class TrialMuon(Muon):
     def __init__(self, groups: list[Group], config: OptimizerConfig) -> None:
         super().__init__(groups, config)
-        # NorMuon (Li et al., 2025): even out the rows of each update.
+        # NorMuon: even out the rows of each update.
         self._evens_rows = config.options.get("normuon", False)
-        # Decay only where the update also shrinks the weight (Chen et al., 2025).
+        # Decay only where the update also shrinks the weight.
         self._is_cautious = config.options.get("cautious", False)
         # The steps over which the matrices' decay falls to 0, and the momentum rises by 0.1.
         self._decay_steps = config.options.get("decay_steps", 0)
