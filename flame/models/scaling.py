@@ -8,7 +8,7 @@ and take steps that are that much smaller.
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -31,6 +31,12 @@ from flame.seeds import derive_seed
 WIDTH, DEPTH = "scaling.base_width", "scaling.base_depth"
 # What transformers' own rule falls back on.
 DEFAULT_STD = 0.02
+# The keys that would do nothing in a model without some role, and how to say that it has none.
+_KEYS_OF_ONE_ROLE: dict[str, tuple[Role, str]] = {
+    "optimizer.router_lr_scale": ("router", "it has no router"),
+    "optimizer.vector_lr_scale": ("vector", "it has no gains or biases"),
+    "optimizer.head_weight_decay": ("head", "a tied head takes optimizer.embedding_weight_decay"),
+}
 
 
 @dataclass(frozen=True)
@@ -168,6 +174,10 @@ class _Rules:
             if part.role == "hidden" and not part.fan_in:
                 raise NoRole(f"nothing tells which side of {name} is its input")
 
+    def _require_role(self, role: Role, lack: str) -> None:
+        if all(part.role != role for part in self._parts.values()):
+            raise NoRole(lack)
+
     def scaling(self) -> Scaling:
         w, d, init, find = self._w, self._d, self._init, self._find
         of_outputs = DEPTH, "init.output_scale", "optimizer.output_lr_scale"
@@ -175,6 +185,8 @@ class _Rules:
         outputs, gains = find(of_outputs, self._outputs, {}), find(of_head, self._final_gains, {})
         multiplier, power = find(of_head[:2], self._embedding_multiplier, (1.0, 0.0))
         find(["init.hidden_gain"], self._require_fan_ins, None)
+        for key, (role, lack) in _KEYS_OF_ONE_ROLE.items():
+            find([key], partial(self._require_role, role, lack), None)
         drawn = [n for n, part in self._parts.items() if part.role != "vector" or n in outputs]
         by_width = find([WIDTH], lambda: self._width_powers(drawn), {})
         by_depth = find([DEPTH], lambda: self._depth_powers(drawn), {})

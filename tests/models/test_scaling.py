@@ -226,6 +226,19 @@ def test_a_key_that_cannot_take_effect_is_refused_before_launch(tmp_path, settin
         preflight(load_config(tiny_job(tmp_path, **settings)), 1)
 
 
+@pytest.mark.parametrize(
+    ("fields", "key", "reason"),
+    [
+        (TINY, "router_lr_scale", "it has no router"),
+        (TIED, "head_weight_decay", "a tied head takes optimizer.embedding_weight_decay"),
+        (TINY | {"model_type": "olmo"}, "vector_lr_scale", "it has no gains or biases"),
+    ],
+)
+def test_a_key_of_a_role_that_the_model_lacks_is_refused(tmp_path, fields, key, reason):
+    with pytest.raises(UserError, match=f"cannot take optimizer.{key}: {reason}"):
+        first_weights(tmp_path, fields, **{f"optimizer__{key}": 0.5})
+
+
 def test_a_plug_in_optimizer_takes_no_scaling(tmp_path):
     (plugin := tmp_path / "unscaled.py").write_text(
         "import torch\nfrom flame.api import OPTIMIZERS\n"
