@@ -192,7 +192,8 @@ def speed_notices(runs: list[SweepRun]) -> list[str]:
             rows.setdefault(others, {})[run.values.get(key)] = tuple(run.global_rows)
         field = re.sub(r"^stages\.[^.]+\.", "", key)
         is_idle = field in (*_BATCH_KEYS, *_IMPLEMENTATION_KEYS) or _NOT_OF_THE_RESULT.match(field)
-        is_varied = any(len(sizes) > 1 for sizes in rows.values())
+        # A recipe's name is no part of the result, but all that it holds is.
+        is_varied = key != "job.config_file" and any(len(sizes) > 1 for sizes in rows.values())
         if is_idle and is_varied and all(len({*sizes.values()}) == 1 for sizes in rows.values()):
             cure = " To vary the batch, vary training.global_batch_size." * (field in _BATCH_KEYS)
             notices.append(

@@ -182,9 +182,13 @@ def test_a_mistake_in_any_run_is_refused_before_the_first(tmp_path, started, fla
         (["training.batch_size=2,4"], None, []),
         (["training.global_batch_size=2,4"], None, []),
         (["activation_checkpoint.mode=none,full"], 4, ["activation_checkpoint.mode"]),
+        (["job.config_file={0}/Muon.toml,{0}/Adam.toml"], 4, []),
     ],
 )
 def test_a_key_that_changes_only_the_speed_gets_a_notice(tmp_path, caplog, varied, rows, named):
+    for name in ("Muon", "Adam"):
+        (tmp_path / f"{name}.toml").write_text(f"optimizer.name = '{name}'")
+    varied = [word.format(tmp_path) for word in varied]
     argv = job(tmp_path, training__global_batch_size=rows, validation__steps=None)
     assert sweep.main([*argv, "--job.dry_run", "--vary", *varied]) == 0
     assert [line.split()[0] for line in caplog.messages if "speed and rounding" in line] == named
