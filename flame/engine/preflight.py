@@ -85,6 +85,8 @@ def log_notices(plan: RunPlan, with_stages: bool = True) -> None:
     said = set[str]()
     for line in _describe_stages(plan) if with_stages and plan.config.stages else ():
         logger.info("%s", line)
+    if with_stages and plan.config.training.flops:  # No one can work this length out by hand.
+        logger.info("%s", _describe_stages(plan)[-1], extra=ONCE_A_RUN)
     for job in plan.left:
         layout, batch = _batch(plan, job)
         notices = config_notices(job, layout) + batch_notices(job, layout, batch)

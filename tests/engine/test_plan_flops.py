@@ -5,7 +5,7 @@ import math
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from flame.cli import plan
+from flame.cli import plan, train
 from flame.config.loading import load_config
 from flame.engine.plan import plan_run
 from flame.engine.preflight import preflight
@@ -62,6 +62,12 @@ def test_stages_layouts_and_documents(tmp_path):
     assert steps_of(argv) == steps_of([*argv, "--parallelism.tensor_parallel_degree=2"], 4) == ends
     argv = job(tmp_path, 100 * STEP, training__varlen=True, training__context_len=8)
     assert steps_of(argv) == [math.ceil(100 * per_token(48) / per_token(8))]
+
+
+def test_a_dry_run_tells_the_steps_and_the_tokens(tmp_path, caplog):
+    caplog.set_level("INFO")
+    assert train.main([*job(tmp_path, 100 * STEP), "--job.dry_run"]) == 0
+    assert "In all: 100 steps, 57,600 tokens." in caplog.messages
 
 
 def test_flame_plan_needs_only_the_model(tmp_path, capsys):
