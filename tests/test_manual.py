@@ -96,9 +96,9 @@ def parse(name, argv, monkeypatch):
         monkeypatch.setattr(loading, "_build", stop_after(loading._build, check_consistency))
     for word in argv:
         assert not word.startswith(tuple(f"{s}/" for s in SHIPPED)) or (ROOT / word).exists(), word
-    # A reader's own recipe is stood in for.
+    # A reader's own recipe is stood in for, by one that suits LoRA too.
     own = {word for word in argv if word.endswith(".toml") and not (ROOT / word).exists()}
-    argv = [str(loading.QUICKSTART_RECIPE) if word in own else word for word in argv]
+    argv = ["configs/quickstart_moe.toml" if word in own else word for word in argv]
     with pytest.raises((Parsed, SystemExit)) as ending:
         if name == "import":
             importlib.import_module("flame.utils.convert_hf_to_dcp").main(argv)
