@@ -27,6 +27,12 @@ def climb(config: JobConfig, argv: list[str], flops: float, submits: bool) -> in
     print(*plan_lines(phases.ladder), sep="\n", flush=True)
     for notice in phases.ladder.notices():
         logger.warning("%s", notice)
+    if flops > (own := phases.ladder.target.flops) / 2:
+        logger.warning(
+            "The ladder costs %.0f%% of the job. --flops is what the small runs may take, and a "
+            "few percent of the job is usual. The job's own length is training.flops.",
+            100 * flops / own,
+        )
     with tempfile.TemporaryDirectory() as shown, warm_process() as warm:
 
         def finish(title: str, runs: list[SweepRun]) -> bool:

@@ -92,6 +92,7 @@ def test_a_dry_run_shows_the_rungs_and_writes_nothing(tmp_path, capsys, caplog):
     assert rows["size 1"][2:4] == ["16", "2"] and rows["the job"][2:5] == ["64", "4", "139k"]
     assert float(rows["in all"][-1]) == pytest.approx(1e11, rel=0.05)
     assert "The data repeats" in caplog.text and not (tmp_path / "run").exists()
+    assert "The ladder costs 318% of the job" in caplog.text
 
 
 @pytest.mark.slow
