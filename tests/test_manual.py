@@ -40,7 +40,7 @@ def commands_in(script):
         lexer.whitespace_split = True
         words = []
         for word in [*lexer, ";"]:
-            if word.strip("|&;>"):
+            if not word or word.strip("|&;>"):
                 words.append(word)
                 continue
             yield from _command(words)
