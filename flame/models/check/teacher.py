@@ -1,6 +1,7 @@
 """The job as a teacher runs it, and the checks of a teacher that need no torch."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,11 +12,13 @@ from flame.config.model import ModelConfig, MoeConfig
 from flame.config.schema import JobConfig
 from flame.config.task_schema import owner_of
 from flame.data.stream.packer import longest_segment
+from flame.data.tokenizers.files import is_on_hub
 from flame.data.tokenizers.tokenizer import PROBE_TEXT, Tokenizer, load_tokenizer
 from flame.errors import FlameError, UserError
 from flame.families.model_config import HUB_ID, read_model_fields
 from flame.families.splitting import teachers_layout
 from flame.models.check.before_launch import EXPERT_COUNTS, check_model
+from flame.run_folder import CONFIG
 
 _LENGTH_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len")
 
@@ -47,7 +50,10 @@ def teacher_job(job: JobConfig) -> JobConfig:
 
 
 def check_teacher(job: JobConfig) -> None:
-    """Refuse a teacher whose config does not suit the job's rows or its layout."""
+    """Refuse a teacher whose config does not suit the job's rows or its layout.
+
+    A dry run also compares the two tokenizers, which a launch leaves to its ranks.
+    """
     if not (name := job.distill.teacher):
         return
     with naming_teacher(job):
@@ -55,12 +61,32 @@ def check_teacher(job: JobConfig) -> None:
             raise UserError("That is no folder. Give a Hugging Face model's folder or hub id.")
         if os.path.realpath(name) == os.path.realpath(job.job.dump_folder):
             raise UserError("The export would replace it. Choose another job.dump_folder.")
+        if os.path.isdir(name) and not os.path.exists(os.path.join(name, CONFIG)):
+            raise UserError(
+                f"It has no {CONFIG}. For a run or a checkpoint, give the folder that flame export "
+                "writes, with --lora merged if it has adapters."
+            )
         own = teacher_job(job)
         fields = read_model_fields(own.model)
         if owner_of(fields["model_type"]):
             raise UserError("It takes more than text. Choose a causal language model.")
         check_model(fields, own)
-        _check_context(fields.get("text_config", fields), longest_segment(job.training))
+        text = fields.get("text_config", fields)
+        _check_context(text, longest_segment(job.training))
+    if job.job.dry_run and (student := _reachable_tokenizer(job.model)):
+        with naming_teacher(job):
+            check_ids(own.model, student, text.get("vocab_size") or sys.maxsize)
+
+
+def _reachable_tokenizer(model: ModelConfig) -> Tokenizer | None:
+    """A model's tokenizer, or None if the hub withholds it: the ranks may yet reach it."""
+    path = model.tokenizer_path or ""
+    try:
+        return load_tokenizer(path, model.trust_remote_code, model.special_tokens)
+    except FlameError:
+        if is_on_hub(path):
+            return None
+        raise
 
 
 def _check_context(fields: dict[str, Any], length: int) -> None:

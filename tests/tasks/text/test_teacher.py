@@ -49,6 +49,7 @@ def job(folder, model=SMALLEST, **settings):
         ({"max_position_embeddings": 32}, {}, "takes 32 tokens of context .* would get 48"),
         ({"num_key_value_heads": 1}, {"parallelism__tensor_parallel_degree": 2}, "1 key-value"),
         ({}, {"distill__teacher": "./gone"}, "no folder"),
+        ({}, {"distill__teacher": Path(__file__).parent}, "flame export .* --lora merged"),
     ],
 )
 def test_a_teacher_that_does_not_suit_the_job_is_refused_before_launch(
@@ -108,6 +109,17 @@ def test_a_bad_teacher_is_refused_before_step_1(tmp_path, spoil, settings, messa
         isinstance(error, UserError) and message in str(error) and "distill.teacher" in str(error)
     )
     assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_a_dry_run_compares_the_ids(tmp_path):
+    save_teacher(tmp_path / "t")
+    argv = job(tmp_path, job__dry_run=True)
+    preflight(load_config(argv), 1)
+    with pytest.raises(UserError, match=r"^distill\.teacher .*has not learnt"):
+        preflight(load_config([*argv, "--training.chat_template=chatml"]), 1)
+    swap_two_ids(tmp_path / "t")
+    with pytest.raises(UserError, match=r"^distill\.teacher .*other ids"):
+        preflight(load_config(argv), 1)
 
 
 @pytest.mark.exhaustive
