@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 # Keys of the run that say where and how it was launched.
 _LEFT_BEHIND = (
     *("job.config_file", "job.time_limit", "job.debug_rank", "job.max_restarts"),
-    *("job.notify_url", "distill."),
+    *("job.notify_url", "distill.", "mtp."),
     *("scaling.", "init."),
     *("checkpoint.", "parallelism.", "training.stop_at_step", "training.global_batch_size"),
     # Each has a rival, and no part in validation.

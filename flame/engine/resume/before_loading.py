@@ -1,5 +1,6 @@
 """The rules for resumes that need the task's model or data. They run before weights are loaded."""
 
+import logging
 from dataclasses import replace
 from functools import partial
 
@@ -20,6 +21,8 @@ from flame.engine.resume.changes import changed_model, differences
 from flame.engine.task import Task, changed_sizes
 from flame.engine.world import World
 from flame.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 HOW_TO_GO_ON = "To go on, raise training.stop_at_step, or unset it with --training.stop_at_step="
 
@@ -67,6 +70,9 @@ def _require_same_mtp(start: Start, job: JobConfig) -> None:
             "Change it back, or branch: use a new job.dump_folder, with "
             f"checkpoint.initial_load_path {start.path}."
         )
+    if before and before > job.mtp.layers:
+        message = "%s was trained with mtp.layers %d. This run has %d, and drops the others."
+        logger.warning(message, start.path, before, job.mtp.layers)
 
 
 def require_optimizer_state(start: Start, config: JobConfig) -> None:

@@ -1,5 +1,6 @@
 """Whole runs with [mtp]: metrics, resumes, branches, base models and exports."""
 
+import json
 import math
 import re
 
@@ -13,6 +14,7 @@ from flame.engine.build import build_task
 from flame.engine.preflight import preflight
 from flame.errors import UserError
 from flame.tools.plan.planner import shape_of
+from flame.tools.validate import job_to_score
 from tests.export.test_whole_model import config_of, publish, tuning
 from tests.models.shrink import tiny_fields
 from tests.support.chat import turns, write_records
@@ -195,7 +197,8 @@ def test_a_branch_may_add_layers_or_drop_them(tmp_path, name):
             training__steps=3,
             mtp__layers=layers,
         )
-        assert run_tiny([*argv, *branch]) == 0
+        status, log = run_logged([*argv, *branch])
+        assert status == 0 and ("drops the others" in log) == (layers == 0)
     without, more = (read_metrics(tmp_path / layers)[-1] for layers in "02")
     assert without["loss"] == pytest.approx(more["loss"]) and "mtp_loss" not in without
     assert more["mtp_loss"] < math.log(257) + 0.5
@@ -235,6 +238,13 @@ def test_under_scaling_the_layers_start_and_learn_as_the_models_own(tmp_path):
     for name, (rate, size) in expected.items():
         assert (found[name][0], found[name][1].item()) == pytest.approx((rate, size), rel=0.05)
     assert {n for n in names if values[n].ndim == 2} == set(names) & set(roles.hidden_matrices)
+
+
+def test_a_recipes_layers_are_not_added_to_a_model_that_is_only_scored(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(TYPES["llama"]))
+    (recipe := tmp_path / "job.toml").write_text("[mtp]\nlayers = 1\nweight = 0.1")
+    with job_to_score(str(tmp_path), None, [f"--job.config_file={recipe}"], False) as argv:
+        assert load_config(argv).mtp.layers == 0
 
 
 def test_the_plan_and_the_flops_count_the_layers(tmp_path):
