@@ -205,6 +205,7 @@ def _exit_at_once(statuses: list[int]) -> None:
     """End a rank without taking the libraries apart, which takes longer than a small run."""
     if statuses and not imported_paths:  # A user's code may count on Python to close its files.
         os._exit(statuses[0])
+    gc.unfreeze()  # Otherwise Triton reports its frozen objects as leaks, in 30 lines.
 
 
 def main() -> None:

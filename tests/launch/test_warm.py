@@ -1,5 +1,6 @@
 """Ranks that are forked from a warm process behave as new ones do, and leave nothing behind."""
 
+import gc
 import os
 import signal
 import sys
@@ -103,3 +104,10 @@ def test_a_run_of_a_sweep_is_the_run_alone_whatever_came_before(
         len({(run / "model.safetensors").read_bytes() for run in (third, tmp_path / "alone")}) == 1
     )
     assert "step 5/5" in (third / "logs/rank-0.log").read_text()
+
+
+def test_a_rank_with_a_plug_in_ends_with_nothing_frozen(monkeypatch):
+    monkeypatch.setattr(warm, "imported_paths", ["plugin.py"])
+    gc.freeze()
+    warm._exit_at_once([0])
+    assert gc.get_freeze_count() == 0
