@@ -1,6 +1,7 @@
 """Drawing ladder.png: the runs with their law and the forecast, the law's misses, and the rates."""
 
 import math
+import re
 
 import matplotlib
 import numpy as np
@@ -45,17 +46,17 @@ def _law(axes: Axes, forecast: Forecast, colours: np.ndarray) -> None:
         fmt="D",
         color=_JOB,
         capsize=4,
-        label=f"{count(forecast.parameters)}, the job: {forecast.loss:.3f} "
-        f"({forecast.low:.3f} to {forecast.high:.3f})",
+        label=f"{count(forecast.parameters)}, the job",
     )
     # A wide interval must not flatten the runs.
     low, high = min(forecast.loss, runs.losses.min()), max(forecast.loss, runs.losses.max())
     room = (high - low) or 1
     axes.set_ylim(max(axes.get_ylim()[0], low - room / 2), min(axes.get_ylim()[1], high + room / 2))
-    a, b = (np.format_float_positional(n, 3, False, False, "-") for n in (law.A, law.B))
+    a, b = (re.sub(r"e\+?(-?)0*(\d+)", r"\\cdot 10^{\1\2}", f"{n:.3g}") for n in (law.A, law.B))
     formula = f"L = {law.E:.2f} + {a} / N^{{{law.alpha:.3f}}} + {b} / D^{{{law.beta:.3f}}}"
     axes.text(0.02, 0.02, f"${formula}$", transform=axes.transAxes, parse_math=True, fontsize=11)
-    axes.set(title="Scaling law, and the forecast with its 95% interval", ylabel="held-out loss")
+    interval = f"95% interval: {forecast.low:.3f} to {forecast.high:.3f}"
+    axes.set(title=f"Forecast: {forecast.loss:.3f} ({interval})", ylabel="held-out loss")
     axes.legend(title="parameters (N)", alignment="left", loc="upper right")
     _log_axis(axes, "tokens (D)")
 
