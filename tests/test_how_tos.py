@@ -22,10 +22,11 @@ SMALL_MODEL = " ".join(f"--model.overrides.{field}={size}" for field, size in NA
 SCALED = {"NGPU=8": "NGPU=2", "stop_at_step 100": "stop_at_step 1", "at_step 200": "at_step 2"}
 SCALED |= {"tokens=1e5,2e5": "tokens=128,256", "tokens 1e5": "tokens 128"}
 # Only what computes is shrunk: a plan and a SLURM script are of the real job.
-FLAME = """flame() {
+FLAME = """python() { "$PYTHON" "$@"; }
+flame() {
   in_place=$( ((BASH_SUBSHELL > 1)) && echo exec || true)  # So that a kill of $! reaches it.
   case $1 in
-    ladder) "$PYTHON" -m flame "$@" $SMALL --flops=2e10 ;;
+    ladder) "$PYTHON" -m flame "$@" $SMALL --flops=5e10 ;;
     train | verify | data | sweep) $in_place "$PYTHON" -m flame "$@" $SMALL ;;
     *) "$PYTHON" -m flame "$@" ;;
   esac
@@ -162,7 +163,7 @@ def test_distillation(follow, tmp_path):
 
 @pytest.mark.exhaustive
 def test_a_ladder(follow, tmp_path):
-    said = follow("how-to/ladder.md", sizes="--training.flops=1e10 --training.seq_len=32")
+    said = follow("how-to/ladder.md", sizes="--training.flops=1e11 --training.seq_len=32")
     forecast = json.loads((tmp_path / "exp/big/forecast.json").read_text())["val_loss"]
     assert re.search(rf"forecast +{forecast:.4f} .* The run's", said)
 
