@@ -54,8 +54,7 @@ def check_teacher(job: JobConfig) -> None:
 
     A dry run also compares the two tokenizers, which a launch leaves to its ranks.
     """
-    if not (name := job.distill.teacher):
-        return
+    name = job.distill.teacher or ""
     with naming_teacher(job):
         if not (os.path.isdir(name) or (HUB_ID.fullmatch(name) and not os.path.exists(name))):
             raise UserError("That is no folder. Give a Hugging Face model's folder or hub id.")

@@ -24,7 +24,6 @@ class Text(TaskDefinition):
         from flame.engine.harness.library import check_tasks
         from flame.families.model_config import read_model_fields
         from flame.models.check.before_launch import check_model
-        from flame.models.check.teacher import check_teacher
 
         model = job.model
         check_required(job)
@@ -35,7 +34,10 @@ class Text(TaskDefinition):
         check_model(read_model_fields(model), job)
         if model.pretrained and model.pretrained != model.config:
             read_model_fields(ModelConfig(pretrained=model.pretrained, library=model.library))
-        check_teacher(job)
+        if job.distill.teacher:  # Its imports would slow every other job's checks.
+            from flame.models.check.teacher import check_teacher
+
+            check_teacher(job)
 
     def check_records(self, job: JobConfig) -> None:
         from flame.data.plan.first_records import check_first_records
