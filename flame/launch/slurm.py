@@ -68,7 +68,8 @@ export NNODE={nodes} NGPU={ranks}
 address=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p')
 free_port='import socket; print(socket.create_server(("", 0)).getsockname()[1])'
 export MASTER_ADDR=${{MASTER_ADDR:-${{address:-$(hostname)}}}}
-export MASTER_PORT=${{MASTER_PORT:-$("$python" -c "$free_port")}}
+# A lone node picks its port as it opens it, so no other process can take it first.
+((NNODE == 1)) || export MASTER_PORT=${{MASTER_PORT:-$("$python" -c "$free_port")}}
 
 # When one task ends, --wait ends the rest. --kill-on-bad-exit=1 would take status {stopped} for a
 # failure, and replace it with the status of the tasks that it killed.
