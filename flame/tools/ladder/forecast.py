@@ -46,7 +46,7 @@ class Forecast:
 
     @property
     def fit_error(self) -> float:
-        return math.sqrt(np.mean(self.law.errors(self.runs) ** 2))
+        return _scatter(self.law, self.runs)
 
     @property
     def held_out_error(self) -> float | None:
@@ -163,6 +163,15 @@ def make_forecast(runs: Runs, parameters: float, tokens: float) -> Forecast:
     return Forecast(law, parameters, tokens, low, high, kept, left_out, first_law)
 
 
+def weight_of(parameters: float, tokens: float) -> int:
+    """How much a ladder's run counts in the fit: the root of its cost.
+
+    The law holds only roughly, so the runs that are nearest to the job should decide it. A higher
+    power would leave too few runs to average their noise.
+    """
+    return round(math.sqrt(parameters * tokens))
+
+
 def is_largest(runs: Runs) -> np.ndarray:
     """Which runs are held out of the first fit."""
     return runs.parameters * SIZE_STEP > runs.parameters.max()
@@ -208,8 +217,11 @@ def _bootstrap(
     means = np.bincount(sizes, errors) / counts
     # The fit has used up three of the sizes' means, and two of the differences within a size.
     between, within = max(len(counts) - 3, 1), max(len(runs) - len(counts) - 2, 1)
-    shared_noise = math.sqrt((means**2).sum() / between)
     own_noise = math.sqrt(((errors - means[sizes]) ** 2).sum() / within)
+    # A size's mean has its runs' own noise in it too. Only half of that is taken off, since a law
+    # that bends also passes for such noise.
+    from_own = np.mean(own_noise**2 / counts) / 2
+    shared_noise = math.sqrt(max((means**2).sum() / between - from_own, 0))
     misses = []
     for _ in range(DRAWS):
         shared = shared_noise * random.standard_normal(len(counts) + 1)
@@ -230,10 +242,15 @@ def _drift(runs: Runs, law: Law, first_law: Law, parameters: float, tokens: floa
     step with the distance from the runs.
     """
     last, smaller = _longest_of_largest(runs), runs.only(~is_largest(runs))
-    miss = math.sqrt(max(first_law.errors(last)[0] ** 2 - 4 * np.mean(law.errors(runs) ** 2), 0))
+    miss = math.sqrt(max(first_law.errors(last)[0] ** 2 - 4 * _scatter(law, runs) ** 2, 0))
     step = max(_beyond(smaller, last.parameters, last.tokens).sum(), math.log(2))
     further = _beyond(runs, parameters, tokens).sum() / step
     return student.ppf((1 + LEVEL) / 2, math.inf) * miss * further
+
+
+def _scatter(law: Law, runs: Runs) -> float:
+    """The root mean square of the law's misses, with the runs' weights."""
+    return math.sqrt(np.mean(runs.relative_weights * law.errors(runs) ** 2))
 
 
 def _longest_of_largest(runs: Runs) -> Runs:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -17,17 +18,25 @@ _SAME = 1.02
 
 @dataclass(frozen=True)
 class Runs:
-    """The parameters, tokens and final held-out loss of some runs, as three arrays."""
+    """The parameters, tokens and final held-out loss of some runs, as arrays."""
 
     parameters: np.ndarray
     tokens: np.ndarray
     losses: np.ndarray
+    # How much each run counts in a fit. Unset, all count alike.
+    weights: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.losses)
 
     def only(self, chosen: np.ndarray) -> "Runs":
-        return Runs(self.parameters[chosen], self.tokens[chosen], self.losses[chosen])
+        weights = None if self.weights is None else self.weights[chosen]
+        return Runs(self.parameters[chosen], self.tokens[chosen], self.losses[chosen], weights)
+
+    @property
+    def relative_weights(self) -> np.ndarray:
+        """The weights, scaled to a mean of 1."""
+        return np.ones(len(self)) if self.weights is None else self.weights / self.weights.mean()
 
     @property
     def sizes(self) -> np.ndarray:
@@ -80,6 +89,7 @@ class Fitter:
         logs = np.log([runs.parameters, runs.tokens])
         self._centre = logs.mean(1)
         self._offsets, self._losses = logs - self._centre[:, None], np.log(runs.losses)
+        self._weights = runs.relative_weights
         # Two sizes cannot tell an exponent, so one then serves both terms.
         is_tied = min(runs.sizes.max(), ranks_of(runs.tokens).max()) < 2
         self._spread = np.eye(5)[[0, 1, 2, 3, 3], :4] if is_tied else np.eye(5)
@@ -92,23 +102,33 @@ class Fitter:
         )
         starts = [guess[: self._spread.shape[1]] for guess in guesses]
         # Least squares get near quickly, but a wild run can lead them astray.
-        near = sorted((self._solve(at, self._losses) for at in starts), key=lambda fit: fit.cost)
+        solve = partial(self._solve, losses=self._losses, scales=self._weights)
+        near = min(map(solve, starts), key=lambda fit: fit.cost)
         robust: Any = {"loss": "huber", "f_scale": HUBER_DELTA, "method": "trf", "gtol": 1e-12}
-        fits = (self._solve(at, self._losses, **robust) for at in (near[0].x, *starts[::3]))
+        fits = (solve(at, **robust) for at in (near.x, *starts[::3]))
         return min(fits, key=lambda fit: fit.cost).x
 
     def refit(self, start: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """The unknowns that fit the law `start` plus `noise`, by least squares, which are quick."""
-        return self._solve(start, self._residuals(start, -noise), ftol=1e-4, max_nfev=25).x
+        # The Huber loss is nearly linear in a residual, so squares need the weights' roots.
+        losses, scales = self._log_losses(start) + noise, np.sqrt(self._weights)
+        return self._solve(start, losses, scales, ftol=1e-4, max_nfev=25).x
 
     def law(self, unknowns: np.ndarray) -> Law:
         logs, exponents = self._split(unknowns)
         terms = np.exp(logs + np.append(0, exponents * self._centre))
         return Law(*map(float, (*terms, *exponents)))
 
-    def _solve(self, start: np.ndarray, losses: np.ndarray, **options: Any) -> Any:
+    def _solve(
+        self, start: np.ndarray, losses: np.ndarray, scales: np.ndarray, **options: Any
+    ) -> Any:
         options = {"method": "lm", "x_scale": 1.0, "max_nfev": 200} | options
-        return least_squares(self._residuals, start, self._slopes, args=(losses,), **options)
+        return least_squares(
+            lambda unknowns: (self._log_losses(unknowns) - losses) * scales,
+            start,
+            lambda unknowns: self._slopes(unknowns) * scales[:, None],
+            **options,
+        )
 
     def _split(self, unknowns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # Flat data would otherwise drive a term or an exponent to exactly 0.
@@ -121,10 +141,10 @@ class Fitter:
         terms[1:] = -exponents[:, None] * self._offsets
         return np.exp(terms + logs[:, None]), exponents
 
-    def _residuals(self, unknowns: np.ndarray, losses: np.ndarray) -> np.ndarray:
-        return np.log(self._terms(unknowns)[0].sum(0)) - losses
+    def _log_losses(self, unknowns: np.ndarray) -> np.ndarray:
+        return np.log(self._terms(unknowns)[0].sum(0))
 
-    def _slopes(self, unknowns: np.ndarray, losses: np.ndarray) -> np.ndarray:
+    def _slopes(self, unknowns: np.ndarray) -> np.ndarray:
         terms, exponents = self._terms(unknowns)
         shares = terms / terms.sum(0)
         steepness = exponents * (1 - exponents / LARGEST_EXPONENT)

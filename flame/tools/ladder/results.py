@@ -14,7 +14,7 @@ from flame.engine.forecast import digest_of_job
 from flame.errors import UserError
 from flame.files import write_text_atomically
 from flame.run_folder import PICTURE_MARK, move_aside
-from flame.tools.ladder.forecast import Forecast, count, make_forecast
+from flame.tools.ladder.forecast import Forecast, count, make_forecast, weight_of
 from flame.tools.ladder.law import Runs
 from flame.tools.ladder.plan import USUAL_TRIALS, Ladder
 from flame.tools.ladder.runs import Outcome, final_loss
@@ -68,6 +68,7 @@ def report(ladder: Ladder, outcome: Outcome) -> str:
     rows = [
         (
             *(point.rung.size.parameters, point.steps * ladder.step_tokens, final_loss(point.run)),
+            weight_of(point.rung.size.parameters, point.steps * ladder.step_tokens),
             f"{ladder.flops(point.rung, point.steps):.4g}",
             *(point.rung.size.model.width, point.rung.size.model.depth),
             *(point.run.config.optimizer.lr, point.run.folder.name),
@@ -75,7 +76,7 @@ def report(ladder: Ladder, outcome: Outcome) -> str:
         for point in outcome.points
     ]
     _write(folder / TABLE, table_text(_OTHER_COLUMNS, rows))
-    runs = Runs(*np.array([row[:3] for row in rows], float).reshape(-1, 3).T)
+    runs = Runs(*np.array([row[:4] for row in rows], float).reshape(-1, 4).T)
     forecast = make_forecast(runs, target.cost.parameters, target.tokens)
     doubts = [*forecast.doubts(), *_doubts(ladder, outcome), *ladder.notices()]
     recipe = _recipe(ladder, outcome, forecast)

@@ -15,6 +15,7 @@ from flame.errors import UserError
 from flame.tools.ladder.law import Runs
 
 COLUMNS = ("parameters", "tokens", "val_loss")
+WEIGHT = "weight"
 MOST_RUNS = 10_000
 _UNITS = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 # A count's digits in threes. A single point, as in 1.500, may be a decimal one.
@@ -35,7 +36,7 @@ def as_number(text: str, is_count: bool = True) -> float:
 
 
 def read_runs(path: Path) -> Runs:
-    """Read the runs of a CSV or TSV file. Other columns, and any title, are ignored."""
+    """Read the runs of a CSV or TSV file. Any title, and columns without a use, are ignored."""
     text = read_text(path, "--fit")
     for delimiter in DELIMITERS:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
@@ -60,7 +61,8 @@ def _runs(path: Path, header: list[str], rows: list[tuple[int, list[str]]]) -> R
     if len(rows) > MOST_RUNS:
         raise UserError(f"{path} has {len(rows):,} runs, and the limit is {MOST_RUNS:,}.")
     names, values = _names(header), []
-    for name in (name for name in COLUMNS if names.count(name) > 1):
+    columns = (*COLUMNS, WEIGHT) if WEIGHT in names else COLUMNS
+    for name in (name for name in columns if names.count(name) > 1):
         raise UserError(f"{path} has two columns named {name}. Keep one.")
     for line, row in rows:
         if row == header or row[0].startswith("#"):
@@ -71,8 +73,8 @@ def _runs(path: Path, header: list[str], rows: list[tuple[int, list[str]]]) -> R
                 "commas, or put them in quotes."
             )
         cells = dict(zip(names, row, strict=False))
-        for name in COLUMNS:
-            cell, is_count = cells.get(name, ""), name != "val_loss"
+        for name in columns:
+            cell, is_count = cells.get(name, ""), name in COLUMNS[:2]
             if is_count and re.fullmatch(r"\s*\d{1,3}\.\d{3}\s*", cell):
                 if "," not in cells.get("val_loss", ""):  # A decimal comma would settle it.
                     raise UserError(
@@ -86,10 +88,11 @@ def _runs(path: Path, header: list[str], rows: list[tuple[int, list[str]]]) -> R
                     f"{path}, line {line}: {name} is {cell[:40]!r}, and must be a number above 0. "
                     "Correct it, or remove the line."
                 )
-    return Runs(*np.reshape(values, (-1, len(COLUMNS))).T)
+    return Runs(*np.reshape(values, (-1, len(columns))).T)
 
 
 def table_text(others: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A CSV file with the columns that `read_runs` needs, and then the `others`."""
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([[*COLUMNS, *others], *rows])
+    """A CSV file with the columns that `read_runs` reads, and then the `others`."""
+    header = [*COLUMNS, WEIGHT, *others]
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([header, *rows])
     return text.getvalue()

@@ -10,9 +10,9 @@ import pytest
 
 from flame.cli import ladder
 from flame.errors import UserError
-from flame.tools.ladder.forecast import make_forecast
-from flame.tools.ladder.law import Runs
-from flame.tools.ladder.table import read_runs
+from flame.tools.ladder.forecast import make_forecast, weight_of
+from flame.tools.ladder.law import Runs, fit_law
+from flame.tools.ladder.table import read_runs, table_text
 
 PLANTED = {"E": 1.7, "A": 400, "B": 410, "alpha": 0.34, "beta": 0.28}
 FIT_WITHOUT_TORCH = """
@@ -91,7 +91,19 @@ def test_runs_that_follow_no_law_give_numbers_and_a_warning():
         json.dumps(forecast.fields(), allow_nan=False)
 
 
-def coverage(draws, sizes, shared, own, bend):
+def test_the_runs_with_the_most_weight_decide_the_law(tmp_path):
+    n, d, losses = grid()
+    is_small, misses = n < 5e8, []
+    losses *= np.where(is_small, 1.02, 1)
+    for weights in (np.ones(len(n)), map(weight_of, n, d)):
+        rows = zip(n, d, losses, weights, strict=True)
+        (tmp_path / "runs.csv").write_text(table_text((), rows))
+        law = fit_law(read_runs(tmp_path / "runs.csv"))
+        misses.append(abs(law.errors(Runs(n, d, losses))[~is_small]).mean())
+    assert misses[1] < misses[0] / 2
+
+
+def coverage(draws, sizes, shared, own, bend, is_weighted=False):
     """How often the interval covers a new run, and its median width over what 95% would take."""
     (n, d), covered, widths, misses = ladder_of(sizes), [], [], []
     n, d = np.append(n, 4 * n.max()), np.append(d, 80 * n.max())
@@ -100,7 +112,8 @@ def coverage(draws, sizes, shared, own, bend):
         noise = np.repeat(random.normal(0, shared, sizes + 1), 3)[: len(n)]
         noise += random.normal(0, own, len(n)) + bend * np.log(n / n[0]) ** 2
         losses = planted(n, d) * np.exp(noise)
-        forecast = make_forecast(Runs(n[:-1], d[:-1], losses[:-1]), n[-1], d[-1])
+        weights = np.array([*map(weight_of, n, d)])[:-1] if is_weighted else None
+        forecast = make_forecast(Runs(n[:-1], d[:-1], losses[:-1], weights), n[-1], d[-1])
         covered.append(forecast.low < losses[-1] < forecast.high)
         widths.append((forecast.high - forecast.low) / 2)
         misses.append(abs(forecast.loss - losses[-1]))
@@ -116,8 +129,14 @@ def test_the_interval_covers_a_sample_of_ladders():
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "case",
-    [(5, 0.003, 0.002, 0), (3, 0.003, 0.002, 0), (4, 0, 0.003, 0), (5, 0.001, 0.001, 0.003)],
-    ids=["five sizes", "three sizes", "no shared noise", "a law that bends"],
+    [
+        (5, 0.003, 0.002, 0),
+        (3, 0.003, 0.002, 0),
+        (4, 0, 0.003, 0),
+        (5, 0.001, 0.001, 0.003),
+        (5, 0.003, 0.002, 0, True),
+    ],
+    ids=["five sizes", "three sizes", "no shared noise", "a law that bends", "weighted"],
 )
 def test_the_interval_covers_about_as_often_as_it_claims(case):
     covered, width = coverage(50, *case)
