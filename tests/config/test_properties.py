@@ -46,6 +46,8 @@ def values_of(key, kind):
         return st.sampled_from([c for c in get_args(kind) if not refusal_of_value(key.name, c)])
     if key.name in ("job.time_limit", "slurm.time"):
         return st.sampled_from(["900", "01:30:00"])
+    if key.name == "job.notify_url":
+        return st.just("https://example.com/hook")
     if key.name == "slurm.gpus_per_node":
         return st.sampled_from([8, "h100:8"])
     if key.name == "training.chat_template":
