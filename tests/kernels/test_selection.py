@@ -65,7 +65,7 @@ def test_a_wrong_compiler_is_dropped_from_the_loss(dtype, caplog):
 
 
 def test_a_wrong_loss_ends_the_run(monkeypatch):
-    monkeypatch.setattr("flame.kernels.loss._across_shards", lambda own, shard: own + 0.1)
+    monkeypatch.setattr("flame.kernels.loss.across_shards", lambda own, shard: own + 0.1)
     with pytest.raises(FlameError, match="computes wrongly"):
         select_loss(None, torch.float32, CPU)
 
