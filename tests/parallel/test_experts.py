@@ -201,7 +201,7 @@ def _as_released(argv):
     from flame.optim import muon
 
     CausalLM.state = lambda task: {}
-    muon._is_expert = lambda *_: False
+    muon.is_expert = lambda *_: False
     return _run_rank(argv, 10**9)
 
 
