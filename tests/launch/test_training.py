@@ -134,7 +134,8 @@ def test_the_chosen_rank_waits_for_a_debugger_on_loopback(launch, run):
     command = launch("done", "done", flags=["--job.debug_rank", 1, "--job.debug_port", port])
 
     def listeners():
-        sockets = psutil.net_connections("tcp")
+        # A socket that opens while psutil is looking comes with no pid.
+        sockets = [s for s in psutil.net_connections("tcp") if s.pid]
         return [s for s in sockets if s.status == psutil.CONN_LISTEN and s.laddr.port == port]
 
     (listener,) = command.wait_until(listeners)
