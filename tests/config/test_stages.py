@@ -9,7 +9,8 @@ from flame.checkpoint.start import Start
 from flame.config.loading import load_config
 from flame.config.stages import stage_configs
 from flame.config.writing import public_toml, split_secrets, to_toml
-from flame.engine.plan import in_steps, plan_stages
+from flame.engine.lengths import plan_stages
+from flame.engine.plan import in_steps
 from flame.engine.preflight import log_notices, preflight
 from flame.engine.rates import Rates
 from flame.errors import UserError

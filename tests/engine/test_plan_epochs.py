@@ -8,7 +8,8 @@ import pytest
 
 from flame.cli import data
 from flame.config.loading import load_config
-from flame.engine.plan import plan_run, plan_stages
+from flame.engine.lengths import plan_stages
+from flame.engine.plan import plan_run
 from flame.errors import UserError
 from tests.data.stream.test_prepacked import chats
 from tests.support.chat import PLAIN
@@ -68,7 +69,7 @@ def test_a_resume_may_change_the_batch_and_epochs_but_not_the_rows(tmp_path, cap
 
 @pytest.mark.slow
 def test_a_run_that_began_in_lanes_goes_on_in_them(tmp_path):
-    with mock.patch("flame.engine.plan._with_whole_epochs", lambda job, *_: job):
+    with mock.patch("flame.engine.lengths._with_whole_epochs", lambda job, *_: job):
         (job,) = plan_run(load_config(chat_job(tmp_path, training__epochs=1)), 1).jobs
     assert run_tiny(chat_job(tmp_path / "whole", training__steps=job.training.steps)) == 0
     stopped = {"training__steps": job.training.steps, "training__stop_at_step": 2}

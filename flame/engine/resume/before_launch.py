@@ -29,7 +29,8 @@ from flame.config.schema import JobConfig
 from flame.config.skips import Skips
 from flame.config.stages import SHARED, has_own_schedule, naming
 from flame.config.writing import by_dotted_key, shareable_recipe
-from flame.engine.plan import RunPlan, how_to_redo, saved_stages, settings_of
+from flame.engine.lengths import how_to_redo, saved_stages
+from flame.engine.plan import RunPlan, settings_of
 from flame.engine.rates import LARGEST_SMOOTH_CHANGE, Rates
 from flame.engine.resume.first_weights import require_same_first_weights
 from flame.errors import UserError
