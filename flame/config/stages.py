@@ -18,6 +18,12 @@ from flame.errors import FlameError, UserError
 STAGES = "stages"
 MOST_STAGES = 256
 SHARED, OPTIONS = "lr_scheduler.shared", "optimizer.options"
+# The keys that turn a section on, each with the outcome and the cure if it is forgotten.
+SWITCHES = {
+    "lora.rank": "all the weights would be trained. Set lora.rank, or 0 for no adapters.",
+    TEACHER: 'nothing would be distilled. Set that, or "" for no teacher.',
+    "mtp.layers": "there would be no extra layers. Set that, or 0 for none.",
+}
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 # What a resumed run cannot change, or the launcher has acted on.
 _FIXED = re.compile(
@@ -195,28 +201,16 @@ def judge_flags(
 def idle_keys(settings: Settings, stages: list[WrittenStage], given: Settings) -> list[str]:
     """Return a fault for each key that another setting cancels, as lora.alpha without a rank."""
     faults: list[str] = []
-    for name in ("lora.alpha", "lora.target_modules") if "lora.rank" not in settings else ():
-        if name in settings and settings[name].value is not None:
-            faults.append(
-                f"{settings[name].source}: {name} is set, but without lora.rank all the weights "
-                "would be trained. Set lora.rank, or 0 for no adapters."
-            )
     layers = [settings, *(stage.settings for stage in stages)]
-    if not any(TEACHER in each for each in layers):
-        faults += [
-            f"{setting.source}: {name} is set, but without {TEACHER} nothing would be distilled. "
-            'Set that, or "" for no teacher.'
-            for each in layers
-            for name, setting in each.items()
-            if name in KEYS and name.startswith("distill.") and setting.value != KEYS[name].default
-        ][:1]
-    for own in (settings, *(stage.settings for stage in stages)):
-        if "mtp.weight" in own and "mtp.layers" not in settings:
-            faults.append(
-                f"{own['mtp.weight'].source}: mtp.weight is set, but there are no extra layers "
-                "without mtp.layers. Set that, or 0 for none."
-            )
-            break
+    for switch, outcome in SWITCHES.items():
+        if not any(switch in each for each in layers):
+            faults += [
+                f"{setting.source}: {name} is set, but without {switch} {outcome}"
+                for each in layers
+                for name, setting in each.items()
+                if name in KEYS and KEYS[name].section == KEYS[switch].section
+                if setting.value is not None
+            ][:1]
     if SHARED in settings and settings[SHARED].value:
         faults.append(f"{settings[SHARED].source}: {SHARED} belongs in a stage after the first.")
     # An optimizer's function judges its options, and is called only when its stage begins.

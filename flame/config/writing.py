@@ -8,10 +8,9 @@ from typing import Any, Literal, get_origin
 import tomli_w
 
 from flame.config.aliases import LENGTH_KEYS, RIVALS
-from flame.config.distill import TEACHER, DistillConfig
 from flame.config.keys import CHAT_TEMPLATE, KEYS, SECTIONS, SPECIAL_TOKENS, sections_of_other_tasks
 from flame.config.schema import JobConfig, Stage
-from flame.config.stages import STAGES
+from flame.config.stages import STAGES, SWITCHES
 from flame.redaction import HIDDEN, redact_values
 
 
@@ -41,8 +40,6 @@ def to_toml(config: JobConfig, only_changes: bool = False, hidden: Collection[st
     values = {name: key.value_in(config) for name, key in KEYS.items() if name not in left_out}
     values["float8.enable_float8_linear"] = config.uses_float8
     values["model.converters"] = ("float8",) if config.uses_float8 else ()
-    if config.distill != DistillConfig():  # Its other keys are refused where none is named.
-        values[TEACHER] = config.distill.teacher or ""
 
     sections: dict[str, Any] = {}
     for name, value in values.items():
@@ -50,6 +47,9 @@ def to_toml(config: JobConfig, only_changes: bool = False, hidden: Collection[st
         if value == key.default and (only_changes or value is None or key.section in hidden):
             continue
         sections.setdefault(key.section, {})[key.field] = or_empty(value)
+    for key in (KEYS[name] for name in SWITCHES):  # Its section is refused without it.
+        if key.section in sections:
+            sections[key.section].setdefault(key.field, or_empty(key.value_in(config)))
     if config.stages:
         sections[STAGES] = list(map(_stage_table, config.stages))
     return tomli_w.dumps(sections)

@@ -6,6 +6,7 @@ import pytest
 
 from flame.config.loading import load_config
 from flame.config.stages import stage_configs
+from flame.config.writing import to_toml
 from flame.engine.plan import plan_run
 from flame.errors import UserError
 from flame.tools.sweep.grid import make_runs
@@ -116,6 +117,23 @@ def test_a_decay_that_a_constant_shape_would_undo_is_refused():
             plan_run(load_config(argv), 1)
     decaying = recipe("r", lr_scheduler="decay_steps = 5")
     assert plan_run(load_config([decaying, "--lr_scheduler.decay_type=constant"]), 1).jobs
+
+
+@pytest.mark.parametrize(
+    ("section", "line", "switch", "off"),
+    [
+        ("lora", 'export = "merged"', "lora.rank", 0),
+        ("distill", "weight = 0.5", "distill.teacher", ""),
+        ("mtp", "weight = 0.1", "mtp.layers", 0),
+    ],
+)
+def test_a_section_needs_its_switch_and_is_written_with_it(section, line, switch, off):
+    job = recipe("r", **{section: line})
+    assert f"without {switch}" in load_config([job]).idle[0]
+    config = load_config([job, f"--{switch}={off}"])
+    for only_changes in (False, True):
+        Path("written.toml").write_text(to_toml(config, only_changes))
+        assert not load_config(["--job.config_file=written.toml"]).idle
 
 
 def test_keys_of_lora_need_its_rank():
