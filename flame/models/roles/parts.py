@@ -41,7 +41,9 @@ def parts_of(model: Any) -> dict[str, Part]:
     parts = {}
     for name, parameter in model.named_parameters():
         owner = model.get_submodule(name.rpartition(".")[0])
-        fan_in = _fan_in(owner, parameter, owner in routers or owner in stacks)
+        # One that also scores shared experts has more rows than `expert_layers` looks for.
+        is_router = owner in routers or type(owner).__name__.endswith("Router")
+        fan_in = _fan_in(owner, parameter, is_router or owner in stacks)
         # A bare tensor is a matrix only if one of its sides is as long as the hidden state.
         sides = parameter.shape[-2:]
         is_bare_matrix = width in sides and 1 not in sides and not isinstance(owner, nn.Conv1d)
@@ -52,7 +54,7 @@ def parts_of(model: Any) -> dict[str, Part]:
             role = "vector"
         elif owner is head:
             role = "head"
-        elif owner in routers or ".router." in name or parameter.numel() == fan_in:
+        elif is_router or ".router." in name or parameter.numel() == fan_in:
             role = "router"  # Also a shared expert's gate: its outputs do not grow with the width.
         parts[name] = Part(role, name.startswith(blocks), fan_in)
     return parts

@@ -85,6 +85,12 @@ def test_weights_that_only_act_on_a_branchs_result_are_no_outputs(tmp_path):
     assert {name.rpartition("_")[2] for name in outputs} <= {"proj", "proj.weight"}
 
 
+def test_a_router_that_also_scores_shared_experts_is_a_router(tmp_path):
+    _, scaling = planned(tmp_path, tiny_fields("inkling_text"), optimizer__router_lr_scale=2)
+    roles = {scale.roles for name, scale in scaling.scales.items() if name.endswith(".gate.weight")}
+    assert roles == {("router",)}
+
+
 @pytest.mark.parametrize(
     ("fields", "key", "reason"),
     [
