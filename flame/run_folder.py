@@ -77,12 +77,16 @@ def _is_metrics(path: Path) -> bool:
     return not path.stat().st_size or not {"data_hash", "val_tokens"}.isdisjoint(json.loads(first))
 
 
+def is_own_picture(path: Path) -> bool:
+    return path.is_file() and PICTURE_MARK.encode() in _head(path)
+
+
 # What every run writes, and how flame's own is recognised.
 WRITTEN: dict[str, Callable[[Path], bool]] = {
     JOB_FILE: _is_job_file,
     ASSETS: _is_assets,
     METRICS_FILE: _is_metrics,
-    REPORT_FILE: lambda path: PICTURE_MARK.encode() in _head(path),
+    REPORT_FILE: is_own_picture,
 }
 
 

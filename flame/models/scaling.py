@@ -39,6 +39,14 @@ _KEYS_OF_ONE_ROLE: dict[str, tuple[Role, str]] = {
 }
 
 
+class RoleRefusal(UserError):
+    """A model cannot take a key that goes by its parameters' roles."""
+
+    def __init__(self, fault: str, cure: str = "") -> None:
+        super().__init__(f"{fault} {cure}".rstrip())
+        self.fault = fault
+
+
 @dataclass(frozen=True)
 class Initial:
     """How one parameter's initial value differs from that of the model's own rule."""
@@ -117,9 +125,10 @@ class _Rules:
             return find()
         except Exception as error:  # Any model may refuse, in a way of its own.
             reason = error if isinstance(error, NoRole) else f"a probe fails: {describe(error)}"
-            raise UserError(
+            raise RoleRefusal(
                 f"This {self._model.config.model_type} model cannot take {' or '.join(asked)}: "
-                f"{reason}. Unset {'them' if asked[1:] else 'it'}, also in job.extends' files."
+                f"{reason}.",
+                f"Unset {'them' if asked[1:] else 'it'}, also in job.extends' files.",
             ) from error
 
     @cached_property

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from flame.config.layout import divisors
 from flame.config.schema import JobConfig
-from flame.errors import UserError
 from flame.launch import slurm
 from flame.launch.launcher import world_size
 from flame.launch.warm import warm_process
@@ -19,6 +18,11 @@ from flame.tools.sweep.grid import SweepRun
 from flame.tools.sweep.running import check_runs, submit_each, train_in_turn
 
 logger = logging.getLogger(__name__)
+
+_RESTORE = (
+    "A ladder's runs follow from the job, --flops and the number of ranks. Restore those, or give "
+    "it another job.dump_folder."
+)
 
 
 def climb(config: JobConfig, argv: list[str], flops: float, submits: bool) -> int:
@@ -37,7 +41,8 @@ def climb(config: JobConfig, argv: list[str], flops: float, submits: bool) -> in
 
         def finish(title: str, runs: list[SweepRun]) -> bool:
             nonlocal status
-            _require_same_ladder(runs)
+            for run in runs:
+                run.require_same_settings(with_batch=True, cure=_RESTORE)
             if all(run.status() != "unfinished" for run in runs):
                 return True
             logger.info("Next: %s.", title)
@@ -52,17 +57,6 @@ def climb(config: JobConfig, argv: list[str], flops: float, submits: bool) -> in
     if outcome and not config.job.dry_run:
         print(report(phases.ladder, outcome))
     return status
-
-
-def _require_same_ladder(runs: list[SweepRun]) -> None:
-    try:
-        for run in runs:
-            run.require_same_settings(with_batch=True)
-    except UserError as error:
-        raise UserError(
-            f"{str(error).partition(' Restore')[0]} A ladder's runs follow from the job, --flops "
-            "and the number of ranks. Restore those, or give it another job.dump_folder."
-        ) from error
 
 
 def _plan(config: JobConfig, argv: list[str], flops: float, submits: bool) -> Phases:

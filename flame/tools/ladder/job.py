@@ -18,6 +18,7 @@ from flame.engine.task_definition import definition_of
 from flame.errors import UserError
 from flame.log import quietly
 from flame.models.libraries import import_custom
+from flame.models.scaling import RoleRefusal
 from flame.plugins import OPTIMIZERS
 from flame.tools.data_stats.counting import job_stats
 from flame.tools.ladder.shrinking import SmallModel
@@ -126,8 +127,8 @@ class Target:
             try:
                 _model(self.config.with_section(scaling)).parameter_roles()
                 return scaling
-            except UserError as error:
-                refusal = str(error).partition(" Otherwise unset")[0]
+            except RoleRefusal as error:
+                refusal = error.fault
         raise UserError(f"A ladder carries its rate by [scaling]. {refusal} {BY_HAND}")
 
     def passes(self) -> dict[str, float]:

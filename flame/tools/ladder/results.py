@@ -13,7 +13,7 @@ from flame.config.writing import split_secrets, to_toml
 from flame.engine.forecast import digest_of_job
 from flame.errors import UserError
 from flame.files import write_text_atomically
-from flame.run_folder import PICTURE_MARK, move_aside
+from flame.run_folder import is_own_picture, move_aside
 from flame.tools.ladder.forecast import Forecast, count, make_forecast, weight_of
 from flame.tools.ladder.law import Runs
 from flame.tools.ladder.plan import USUAL_TRIALS, Ladder
@@ -75,7 +75,8 @@ def report(ladder: Ladder, outcome: Outcome) -> str:
         )
         for point in outcome.points
     ]
-    _write(folder / TABLE, table_text(_OTHER_COLUMNS, rows))
+    # Before the fit, so that runs that cannot be fitted are still listed.
+    _write(folder, {TABLE: table_text(_OTHER_COLUMNS, rows)})
     runs = Runs(*np.array([row[:4] for row in rows], float).reshape(-1, 4).T)
     forecast = make_forecast(runs, target.cost.parameters, target.tokens)
     doubts = [*forecast.doubts(), *_doubts(ladder, outcome), *ladder.notices()]
@@ -85,9 +86,9 @@ def report(ladder: Ladder, outcome: Outcome) -> str:
     spent += ladder.flops(ladder.rungs[0], len(outcome.trials) * ladder.rungs[0].middle[1])
     fields = forecast.fields() | {"flops": target.flops, "ladder_flops": spent}
     fields |= {"lr": recipe.optimizer.lr, "warnings": doubts}
-    _write(folder / FORECAST, json.dumps(fields, indent=1) + "\n")
-    _write(folder / RECIPE, to_toml(public, only_changes=True))
-    if (picture := folder / PICTURE).exists() and PICTURE_MARK.encode() not in picture.read_bytes():
+    summary = json.dumps(fields, indent=1) + "\n"
+    _write(folder, {FORECAST: summary, RECIPE: to_toml(public, only_changes=True)})
+    if (picture := folder / PICTURE).exists() and not is_own_picture(picture):
         move_aside(folder, [picture], "Files that flame did not write were")
     write_figure(draw(forecast, outcome.trials, outcome.rate), picture)
     lines = [
@@ -128,8 +129,10 @@ def _recipe(ladder: Ladder, outcome: Outcome, forecast: Forecast) -> JobConfig:
     return job.with_section(replace(job.job, dump_folder=folder, forecast=told))
 
 
-def _write(path: Path, text: str) -> None:
-    """Write a file. One that says something else may have been edited, and is moved aside."""
-    if path.exists() and not (path.is_file() and path.read_bytes() == text.encode()):
-        move_aside(path.parent, [path], "Files that say something else were")
-    write_text_atomically(path, text)
+def _write(folder: Path, texts: dict[str, str]) -> None:
+    """Write files by name. One that differs may have been edited, and is first moved aside."""
+    files = {folder / name: text for name, text in texts.items()}
+    other = (p for p, new in files.items() if not (p.is_file() and p.read_bytes() == new.encode()))
+    move_aside(folder, filter(Path.exists, other), "Files that say something else were")
+    for path, text in files.items():
+        write_text_atomically(path, text)

@@ -75,7 +75,11 @@ class SweepRun:
     def status(self) -> Status:
         return status_of(self.folder)
 
-    def require_same_settings(self, with_batch: bool) -> None:
+    def require_same_settings(
+        self,
+        with_batch: bool,
+        cure: str = "Restore that, or give the sweep another job.dump_folder.",
+    ) -> None:
         """Refuse a run that began with other settings or files, and would be ranked falsely.
 
         `with_batch` is off when no run is left to train. The number of ranks then does not matter.
@@ -99,10 +103,7 @@ class SweepRun:
                 "a training.global_batch_size of {}, where it would now be {}".format(*sizes)
             )
         if changes:
-            raise UserError(
-                f"{self.folder} was run with {' and '.join(changes)}. Restore that, or give the "
-                "sweep another job.dump_folder."
-            )
+            raise UserError(f"{self.folder} was run with {' and '.join(changes)}. {cure}")
 
     def claim_folder(self) -> None:
         """Make the run's folder, and record there what the run is started with."""

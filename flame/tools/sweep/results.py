@@ -10,7 +10,7 @@ from typing import Any
 from flame.errors import FlameError
 from flame.files import write_text_atomically
 from flame.redaction import redact
-from flame.run_folder import PICTURE_MARK, move_aside
+from flame.run_folder import is_own_picture, move_aside
 from flame.tools.results.ranking import Setting, describe_ranking, rank, require_same_documents
 from flame.tools.results.report import write_figure
 from flame.tools.results.run_log import read_run_log
@@ -58,12 +58,14 @@ def _setting(values: Values, runs: list[Path]) -> Setting:
     return Setting(name, logs, diverged, statuses.count("unfinished"), values=values)
 
 
+def _is_own_table(path: Path) -> bool:
+    return _COLUMNS.encode() in path.read_bytes()
+
+
 def _write_table(folder: Path, text: str) -> None:
-    marks = {folder / TABLE: _COLUMNS, folder / PICTURE: PICTURE_MARK}
+    tests = {folder / TABLE: _is_own_table, folder / PICTURE: is_own_picture}
     try:
-        foreign = [
-            p for p, own in marks.items() if p.exists() and own.encode() not in p.read_bytes()
-        ]
+        foreign = [path for path, is_own in tests.items() if path.exists() and not is_own(path)]
         move_aside(folder, foreign, "Files that flame did not write were")
         write_text_atomically(folder / TABLE, text)
     except OSError as error:

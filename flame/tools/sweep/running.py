@@ -44,7 +44,7 @@ def check_runs(
                 # Epochs are not counted here, and would be taken for one step.
                 if not any(job.training.epochs for job in stage_configs(run.config)):
                     log_notices(plan, with_stages=False)
-    logger.info("The sweep has %d runs, of which %d are left.", len(runs), len(left))
+    logger.info("There are %d runs, of which %d are left.", len(runs), len(left))
     return left
 
 
@@ -74,7 +74,7 @@ def train_in_turn(
                 )
             setup_logging(colour=not run.config.metrics.disable_color_printing)
             if status == EXIT_STOPPED or requests.cancelled:
-                logger.info("The sweep has stopped. Run the same command to go on.")
+                logger.info("Stopped with runs left. Run the same command to go on.")
                 return status or EXIT_STOPPED
             logger.info("%s %s", name, _outcome(run, status, duration(time.monotonic() - began)))
             failed += bool(status) and run.status() != "diverged"

@@ -157,6 +157,12 @@ def test_a_job_that_a_ladder_cannot_foretell_is_refused(tmp_path, settings, mess
     assert not (tmp_path / "run").exists()
 
 
+def test_a_model_that_cannot_be_scaled_is_not_told_to_unset_what_it_never_set(tmp_path):
+    tied_without_gains = TINY | {"model_type": "olmo", "tie_word_embeddings": True}
+    with pytest.raises(UserError, match=r"no norm with a gain comes before it\. Train some sizes"):
+        ladder.main([*job(tmp_path, tied_without_gains), "--flops=1e11"])
+
+
 def test_stages_are_refused_and_so_is_a_recipe_that_would_be_written_over(tmp_path):
     (recipe := tmp_path / "recipe.toml").write_text('[[stages]]\nname = "main"\nsteps = 5\n')
     argv = [*job(tmp_path, training__steps=None, job__config_file=recipe), "--flops=1e11"]

@@ -203,7 +203,7 @@ def test_a_run_gets_two_lines_on_the_terminal_and_its_whole_log_in_its_folder(tm
     command = [sys.executable, "-c", SWEEP_WITHOUT_TORCH, *argv, "--seeds=2"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    expected = ["The sweep has 2 runs, of which 2 are left."]
+    expected = ["There are 2 runs, of which 2 are left."]
     for number, seed in enumerate((42, 43), 1):
         run = tmp_path / f"run/seed={seed}"
         loss = read_metrics(run)[-1]["val_loss"]
