@@ -19,7 +19,7 @@ WEIGHT = "weight"
 MOST_RUNS = 10_000
 _UNITS = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 # A count's digits in threes. A single point, as in 1.500, may be a decimal one.
-_GROUPED = re.compile(r"\d{1,3}(?:([,\s'_\u2019])\d{3}(?:\1\d{3})*(?:[.,]0*)?|(?:\.\d{3}){2,})")
+_GROUPED = re.compile(r"[1-9]\d?\d?(?:([,\s'_\u2019])\d{3}(?:\1\d{3})*(?:[.,]0*)?|(?:\.\d{3}){2,})")
 
 
 def as_number(text: str, is_count: bool = True) -> float:
@@ -73,10 +73,12 @@ def _runs(path: Path, header: list[str], rows: list[tuple[int, list[str]]]) -> R
                 "commas, or put them in quotes."
             )
         cells = dict(zip(names, row, strict=False))
+        decimal_mark = "," if "," in cells.get("val_loss", "") else "."
         for name in columns:
-            cell, is_count = cells.get(name, ""), name in COLUMNS[:2]
-            if is_count and re.fullmatch(r"\s*\d{1,3}\.\d{3}\s*", cell):
-                if "," not in cells.get("val_loss", ""):  # A decimal comma would settle it.
+            cell = cells.get(name, "")
+            is_count = name in COLUMNS[:2] or (name == WEIGHT and decimal_mark not in cell)
+            if is_count and re.fullmatch(r"\s*[1-9]\d?\d?\.\d{3}\s*", cell):
+                if decimal_mark == ".":
                     raise UserError(
                         f"{path}, line {line}: {name} is {cell}, whose point may mark thousands. "
                         "Write the whole number, or add a unit as in 1.250M."

@@ -160,6 +160,19 @@ def test_a_table_reads_alike_however_it_is_saved(tmp_path, text):
 
 
 @pytest.mark.parametrize(
+    ("loss", "cell", "weight"),
+    [
+        *[("3.1", cell, 53748) for cell in ("53748", "53,748", "53 748")],
+        *[("3,1", "53.748", 53748), ("3,1", "1,500", 1.5), ("3.1", "1.500", 1.5)],
+        *[("3.1", "0,125", 0.125), ("3,1", "0.125", 0.125)],
+    ],
+)
+def test_a_weight_has_the_decimal_mark_of_the_loss(tmp_path, loss, cell, weight):
+    (tmp_path / "runs.csv").write_text(f"parameters;tokens;val_loss;weight\n1e6;1e9;{loss};{cell}")
+    assert read_runs(tmp_path / "runs.csv").weights == [weight]
+
+
+@pytest.mark.parametrize(
     ("rows", "message"),
     [
         ([], "there are 0. .* at least 6 runs, of 3 sizes"),
