@@ -33,7 +33,13 @@ KNOWN_SECTIONS = list(
 # How alike, from 0 to 1, a known name must be to an unknown one to be suggested.
 NEAR = 0.65
 # Usual names that are spelt too unlike their keys to be near them.
-SYNONYMS = {"optimizer.learning_rate": "optimizer.lr"}
+SYNONYMS = {
+    "optimizer.learning_rate": "optimizer.lr",
+    "distill.alpha": "distill.weight",
+    "distill.kd_ratio": "distill.weight",
+}
+# What a key gains in likeness by being in the section that the user wrote.
+OWN_SECTION = 0.15
 SEE_HELP = "`flame train --help` lists the keys."
 
 # What is wrong with a setting. A message with a hint is a function of the job's task, which is
@@ -200,20 +206,23 @@ def explain(faults: list[Fault], task: str) -> str:
 def nearest_key(name: str, task: str) -> str | None:
     """The key of this task that `name` may have been meant as, or None if none is near.
 
-    Sections only break ties: a right key in the wrong section is likelier than a misspelling.
+    The written section is preferred, but a right key in the wrong section beats a loose likeness.
     """
     section, _, field = name[:100].lower().replace("-", "_").rpartition(".")
     usable = keys_of_task(task)
-    meanings = {key: key for key in usable} | SYNONYMS
+    meanings = {key: key for key in usable}
+    meanings |= {word: key for word, key in SYNONYMS.items() if key in usable}
     meanings |= {
         spelling: spelling if alias.meanings else alias.target
         for spelling, alias in ALIASES.items()
         if alias.target in usable
     }
 
-    def likeness(known: str) -> tuple[float, float]:
+    def likeness(known: str) -> tuple[float, ...]:
         home, _, own = known.rpartition(".")
-        return SequenceMatcher(a=own, b=field).ratio(), SequenceMatcher(a=home, b=section).ratio()
+        spelling = SequenceMatcher(a=own, b=field).ratio()
+        gain = OWN_SECTION * (home == section and spelling >= NEAR)
+        return spelling + gain, known not in SYNONYMS, SequenceMatcher(a=home, b=section).ratio()
 
     best = max(meanings, key=likeness)
     return meanings[best] if likeness(best)[0] >= NEAR else None
