@@ -28,7 +28,7 @@ from flame.data.sources.spec import SourceSpec, source_specs
 from flame.data.sources.splits import some_names
 from flame.data.sources.storage import Storage
 from flame.engine.plan import RunPlan
-from flame.engine.resume.before_launch import fingerprint
+from flame.engine.resume.fingerprints import fingerprint
 from flame.engine.task_definition import definition_of
 from flame.errors import FlameError, UserError
 

@@ -38,7 +38,6 @@ from flame.engine.plan import RunPlan, count_epoch, last_step, plan_run
 from flame.engine.preflight import check_plan, log_notices
 from flame.engine.resume.before_launch import (
     check_before_launch,
-    checked_teacher,
     continued_history,
 )
 from flame.engine.resume.before_loading import (
@@ -48,6 +47,7 @@ from flame.engine.resume.before_loading import (
     with_parents_data,
 )
 from flame.engine.resume.changes import announce, changed_settings
+from flame.engine.resume.teacher import checked_teacher
 from flame.engine.rollback import roll_back
 from flame.engine.saving import Saver
 from flame.engine.state import HistoryWriter

@@ -25,8 +25,8 @@ from flame.data.sources.storage import DataFile, Storage
 from flame.data.stream.batch import Batch, RowOrigins
 from flame.data.task_data import RowStream
 from flame.engine.plan import RunPlan, settings_of
-from flame.engine.resume.before_launch import fingerprint
 from flame.engine.resume.branching import Position, shares_a_source
+from flame.engine.resume.fingerprints import fingerprint
 from flame.engine.task_definition import definition_of
 from flame.errors import FlameError, UserError
 from flame.run_folder import METRICS_FILE

@@ -10,7 +10,7 @@ all have passed.
 import no torch, and run in dry runs, before the ranks are launched, and again on rank 0:
 
 1. The base model and the starting checkpoint are those that the run began with. So are [init] and
-   [scaling] (`first_weights.py`). A stage that has begun keeps its teacher.
+   [scaling] (`first_weights.py`). A stage that has begun keeps its teacher (`teacher.py`).
 2. The stages that have begun keep their names and their order, and finished ones their settings.
 3. The seed is the one that has ordered the data so far, and no trained batch is to be skipped.
 4. A new stage does not stretch an earlier stage's decay by accident.

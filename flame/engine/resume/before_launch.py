@@ -2,12 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
-
-import xxhash
 
 from flame.checkpoint.folder import SUPERSEDED, own_entries
 from flame.checkpoint.history import (
@@ -16,15 +13,11 @@ from flame.checkpoint.history import (
     History,
     Origin,
     Settings,
-    Stretch,
     changed_keys,
     edited_keys,
 )
-from flame.checkpoint.manifest import DamagedCheckpoint, has_manifest, read_manifest
 from flame.checkpoint.start import Start, key_for_new_run
 from flame.checkpoint.store import locate
-from flame.config.distill import TEACHER
-from flame.config.files import read_json
 from flame.config.schema import JobConfig
 from flame.config.skips import Skips
 from flame.config.stages import SHARED, has_own_schedule, naming
@@ -32,13 +25,10 @@ from flame.config.writing import by_dotted_key, shareable_recipe
 from flame.engine.lengths import how_to_redo, saved_stages
 from flame.engine.plan import RunPlan, settings_of
 from flame.engine.rates import LARGEST_SMOOTH_CHANGE, Rates
+from flame.engine.resume.fingerprints import fingerprint
 from flame.engine.resume.first_weights import require_same_first_weights
+from flame.engine.resume.teacher import require_same_teachers
 from flame.errors import UserError
-from flame.families.model_config import find_config_file
-from flame.run_folder import CONFIG
-
-_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.distcp")
-_SAMPLES, _SAMPLE_BYTES = 64, 1024
 
 
 def check_before_launch(plan: RunPlan) -> None:
@@ -46,7 +36,7 @@ def check_before_launch(plan: RunPlan) -> None:
     start = plan.start
     if start and start.is_resume:
         _require_same_origin(plan, start)
-        _require_same_teachers(plan)
+        require_same_teachers(plan)
     if start:
         require_same_first_weights(plan.config, start)
     if start and plan.done:
@@ -265,79 +255,3 @@ def _is_same_weights(
         return first == found
     is_moved = (first or found) and PurePosixPath(then).name == PurePosixPath(now).name
     return bool(is_moved and not there) or Path(then).resolve() == Path(now).resolve()
-
-
-def _require_same_teachers(plan: RunPlan) -> None:
-    """Refuse a stage that has begun with one teacher, or with none, and now has another.
-
-    A teacher may move, and once its stages are over it may be gone. One from the hub is known
-    only when it has been downloaded, by `checked_teacher`.
-    """
-    history = plan.history
-    for job in (job for job in plan.jobs if job.stage.start < plan.done):
-        then = history.at(min(job.stage.end, plan.done))
-        was, now = then.settings.get(TEACHER), job.distill.teacher
-        is_over = job.stage.end <= plan.done
-        if then.end <= history.origin.step or (was == now and (is_over or not now)):
-            continue
-        if was and now and Path(now, CONFIG).is_file():
-            is_same = _teacher_fingerprint(now) == then.teacher
-        else:
-            is_same = bool(was and now) and not is_over
-        if not is_same:
-            with naming(plan.stage_of(job)):
-                raise _other_teacher_error(then, now)
-
-
-def checked_teacher(job: JobConfig, history: History) -> str:
-    """The fingerprint of a stage's teacher, which has been loaded. Empty if it has none.
-
-    It must be that of the run's last step, unless a new stage gives another name.
-    """
-    name = job.distill.teacher
-    found = _teacher_fingerprint(name) if name else ""
-    if name and history.step > history.origin.step:
-        last = history.stretches[-1]
-        is_meant = job.stage.start >= last.end and last.settings.get(TEACHER) != name
-        if found != last.teacher and not is_meant:
-            raise _other_teacher_error(last, name)
-    return found
-
-
-def _teacher_fingerprint(name: str) -> str:
-    config = find_config_file(name, TEACHER)
-    fields = read_json(config, TEACHER) | {"transformers_version": None, "_name_or_path": None}
-    described = json.dumps([fields, fingerprint(TEACHER, str(config.parent))], sort_keys=True)
-    return xxhash.xxh3_128_hexdigest(described.encode())
-
-
-def _other_teacher_error(then: Stretch, now: str | None) -> UserError:
-    was = then.settings.get(TEACHER)
-    change = "that holds another model now" if was == now else f"it is now {now or 'unset'}"
-    return UserError(
-        f"Steps {then.start + 1} to {then.end} were trained with "
-        f"{f'{TEACHER} {was}' if was else f'no {TEACHER}'}, and {change}. Restore that; the same "
-        "model in another folder will do. To change the teacher for the steps to come, name it in "
-        "a new stage, or in a branch with a job.dump_folder of its own."
-    )
-
-
-def fingerprint(key: str, name: str) -> str | None:
-    """A hash that identifies the weights at `name` even after a move. None if none are there."""
-    path = locate(name)
-    if key == INITIAL_PATH and has_manifest(path):
-        with suppress(DamagedCheckpoint):
-            return read_manifest(path).checksum
-    if not isinstance(path, Path):
-        return None
-    # A diffusers pipeline has its weights in subfolders.
-    patterns = (*_WEIGHT_FILES, "*/*.safetensors")
-    files = next(filter(None, (sorted(path.glob(pattern)) for pattern in patterns)), [])
-    digest = xxhash.xxh3_128()
-    for file in filter(Path.is_file, files):
-        with file.open("rb") as opened:
-            size = file.stat().st_size
-            for sample in range(_SAMPLES):
-                opened.seek(size * sample // _SAMPLES)
-                digest.update(opened.read(_SAMPLE_BYTES))
-    return digest.hexdigest() if files else None
