@@ -2,22 +2,25 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import xxhash
 
+from flame.config.distill import TEACHER
 from flame.config.keys import KEYS
 from flame.config.schema import JobConfig
 from flame.config.stages import stage_configs
 from flame.data.sources.held_out import held_out_sources, is_remote, source_locations
 from flame.data.sources.spec import SourceSpec, source_specs
 from flame.data.tokenizers.files import tiktoken_name
+from flame.engine.resume.fingerprints import teacher_fingerprint
 from flame.errors import UserError
 from flame.launch.snapshot import needed_files
 from flame.plugins import plugin_path
+from flame.run_folder import CONFIG
 
 # Of a model's or a checkpoint's folder, which may also be a run's that is still written to.
 _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".py", ".jinja")
@@ -30,19 +33,15 @@ class InputDigests:
 
     def __init__(self) -> None:
         self._known: dict[str | SourceSpec, str] = {}
+        self._of_teacher = cache(teacher_fingerprint)
 
     def of(self, config: JobConfig) -> dict[str, list[str]]:
         """Return the digests of a job's local files, by the config key that names them."""
-        found: dict[str, list[str]] = {}
-        for name, key in KEYS.items():
-            is_code = name in ("job.plugins", "experimental.custom_model_path")
-            is_read = key.rules.local_path in ("model", "input") and key.section != "job"
-            if is_code or is_read:
-                values = filter(
-                    None, key.value_in(config) if key.is_list else [key.value_in(config)]
-                )
-                found[name] = [self._digest(at, partial(_files_at, at, is_code)) for at in values]
-        for job in stage_configs(config):
+        found, jobs = self._of_keys(config, KEYS), stage_configs(config)
+        for stage, job in zip(config.stages, jobs, strict=False):
+            own = self._of_keys(job, stage.changes)
+            found |= {f"stages.{stage.name}.{name}": digests for name, digests in own.items()}
+        for job in jobs:
             held_out = [each.spec for each in held_out_sources(job.training, job.validation)]
             for section, specs in (
                 ("training", source_specs(job.training)),
@@ -51,6 +50,22 @@ class InputDigests:
                 found.setdefault(f"{section}.dataset", []).extend(
                     self._digest(spec, partial(_files_of, spec, job)) for spec in specs
                 )
+        return found
+
+    def _of_keys(self, job: JobConfig, names: Container[str]) -> dict[str, list[str]]:
+        """Return the digests of the models, code and other files that these keys name."""
+        found = {}
+        for name, key in KEYS.items():
+            is_code = name in ("job.plugins", "experimental.custom_model_path")
+            is_read = key.rules.local_path in ("model", "input") and key.section != "job"
+            if name in names and (is_code or is_read):
+                values = filter(None, key.value_in(job) if key.is_list else [key.value_in(job)])
+                found[name] = [
+                    self._of_teacher(at)
+                    if name == TEACHER and Path(at, CONFIG).is_file()
+                    else self._digest(at, partial(_files_at, at, is_code))
+                    for at in values
+                ]
         return found
 
     def _digest(self, name: str | SourceSpec, files: Callable[[], Sequence[Path]]) -> str:
