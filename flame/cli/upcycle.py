@@ -24,6 +24,7 @@ def main(argv: list[str]) -> int:
     add("--active", type=count, required=True, metavar="K", help="for each token, from 2 to E")
     add("--output", type=local_path, required=True, metavar="DIR", help="a new folder")
     add("--seed", type=within(int, 0, 2**63), default=0, help="of the routers; default: 0")
+    add("--language_model_only", action="store_true", help="drop the rest, such as a vision tower")
     add_step(parser)
     add_trust(parser)
     args = parser.parse_args(argv)
@@ -35,11 +36,11 @@ def main(argv: list[str]) -> int:
             "so the loss could never train the router. Use --active 2 or more."
         )
     require_free(output := args.output.resolve(), (".export.partial", ".export.lock"))
-    source = _model(args.model, args.step, args.trust_remote_code)
+    source = _model(args.model, args.step, trusted := args.trust_remote_code)
     announce_loading()
     from flame.tools.upcycle.writing import upcycle
 
-    upcycle(source, args.experts, args.active, output, args.seed, args.trust_remote_code)
+    upcycle(source, args.experts, args.active, output, args.seed, trusted, args.language_model_only)
     print(f"Train it by --model.pretrained {shlex.quote(str(output))}")
     return 0
 

@@ -71,13 +71,12 @@ def announce_stakes(
             "Checkpoints are off, so a crash loses all the work, up to %s steps.", f"{left:,}"
         )
         return
-    disk = f"up to {_size(total)} of disk ({count:,} of {_size(each)})"
+    disk = f"up to {in_units(total)} of disk ({count:,} of {in_units(each)})"
     if kept_whole := [config.interval for config in timed if not config.keep_latest_k]:
-        disk = f"up to {_size(each * 86400 / min(kept_whole))} of disk a day ({_size(each)} each)"
+        daily = each * 86400 / min(kept_whole)
+        disk = f"up to {in_units(daily)} of disk a day ({in_units(each)} each)"
     if "://" not in job.checkpoint.folder:
-        folder = (run / job.checkpoint.folder).resolve()
-        there = next(path for path in (folder, *folder.parents) if path.exists())
-        disk += f", where {_size(shutil.disk_usage(there).free)} is free"
+        disk += f", where {in_units(free_bytes((run / job.checkpoint.folder).resolve()))} is free"
     work = _work_between_saves(job.checkpoint, left, job.stage.step_tokens)
     logger.info("Checkpoints will take %s. A crash can lose %s.", disk, work)
 
@@ -90,7 +89,12 @@ def _work_between_saves(config: CheckpointConfig, left: int, step_tokens: int) -
     return f"about {steps:,} step{'s' * (steps > 1)} of work{tokens}"
 
 
-def _size(size: float) -> str:
+def free_bytes(folder: Path) -> int:
+    """The room on the disk of an absolute path, which need not exist yet."""
+    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+
+
+def in_units(size: float) -> str:
     units = {"TiB": 2**40, "GiB": 2**30, "MiB": 2**20}
     unit = next((name for name in units if size >= units[name]), "MiB")
     return f"{size / units[unit]:,.1f} {unit}"

@@ -13,6 +13,7 @@ from flame.checkpoint.ranks import explain
 from flame.checkpoint.reading import StoredTensors
 from flame.config.model import ModelConfig
 from flame.data.tokenizers.saving import make_tokenizer_portable
+from flame.engine.disk import free_bytes, in_units
 from flame.errors import UserError
 from flame.export.config_files import save_portable_config
 from flame.export.from_hf import tokenizer_of
@@ -52,9 +53,12 @@ class _Upcycled(StoredTensors):
 
 
 def upcycle(
-    source: str, experts: int, active: int, output: Path, seed: int = 0, trusted: bool = False
+    source: str, experts: int, active: int, output: Path, seed: int, trusted: bool, drops: bool
 ) -> None:
-    """Write the model in a folder or on the hub to `output`, with `experts` copies of each MLP."""
+    """Write the model in a folder or on the hub to `output`, with `experts` copies of each MLP.
+
+    `drops` says whether tensors outside its language model may be left out.
+    """
     section = ModelConfig(config=source, pretrained=source, trust_remote_code=trusted)
     fields = read_model_fields(section)
     dense = build_on_meta(hf_config(fields, section), trusted)
@@ -63,12 +67,20 @@ def upcycle(
     mixture = matching_mixture(source, dense, experts, active, trusted)
     config, tokenizer = mixture.config, tokenizer_of(source, dense.config, trusted)
     weights = open_pretrained(source, dense, trusted)
+    if weights.unused and not drops:
+        raise UserError(
+            f"{source} has {len(weights.unused)} tensors outside its language model, which the "
+            f"mixture would lack: {some([*weights.unused])}. To do without them, add "
+            "--language_model_only."
+        )
     dtype = weights[vocabulary_names(dense)[0]].dtype
     stored = _Upcycled(mixture, mixture_weights(mixture, dense, weights, seed), dtype)
     parameters = sum(map(math.prod, stored.shapes.values()))
-    _require_room(output, parameters * dtype.itemsize)
-    if weights.unused:
-        logger.warning("Only the language model is upcycled, without %s.", some([*weights.unused]))
+    if (size := parameters * dtype.itemsize) > (free := free_bytes(output)):
+        raise UserError(
+            f"The mixture takes {in_units(size)}, and {in_units(free)} is free at {output}. "
+            "Make room, choose another --output, or lower --experts."
+        )
     if tokenizer is None:
         logger.warning("%s has no tokenizer. To train, give model.tokenizer_path.", source)
     config.architectures, config.dtype = [type(mixture).__name__], declared_dtype(fields) or dtype
@@ -86,12 +98,3 @@ def upcycle(
     except Exception as error:  # safetensors and tokenizers have their own for a full disk.
         raise explain(error, f"write {output}") from error
     logger.info("Wrote a %s model with %s parameters.", config.model_type, f"{parameters:,}")
-
-
-def _require_room(output: Path, size: int) -> None:
-    there = next(path for path in (output, *output.parents) if path.exists())
-    if size > (free := shutil.disk_usage(there).free):
-        raise UserError(
-            f"The mixture takes {size / 2**30:,.1f} GiB, and {there} has {free / 2**30:,.1f} GiB "
-            "free. Make room, choose another --output, or lower --experts."
-        )

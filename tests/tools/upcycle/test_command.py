@@ -12,6 +12,7 @@ from flame.cli.upcycle import main
 from flame.data.tokenizers.tokenizer import load_tokenizer
 from flame.errors import FlameError, UserError
 from flame.tools.upcycle import writing
+from tests.export import test_whole_model as whole
 from tests.export.support import tensors_on_disk
 from tests.models.shrink import tiny_fields
 from tests.support.jobs import (
@@ -157,6 +158,23 @@ def test_a_quantized_parent_gives_a_plain_mixture(tmp_path):
     expected = meant["model.layers.1.mlp.down_proj.weight"].bfloat16()
     assert found["model.layers.1.mlp.experts.2.down_proj.weight"].equal(expected)
     assert "quant" not in (tmp_path / "moe/config.json").read_text()
+
+
+def with_a_draft_head(folder):
+    whole.publish(folder, TINY, {"mtp.fc.weight": (16, 32)}, AutoModelForCausalLM)
+
+
+@pytest.mark.parametrize(
+    ("save", "name"), [(with_a_draft_head, "mtp.fc"), exhaustive(whole.publish_qwen, "visual")]
+)
+def test_what_is_outside_the_language_model_is_dropped_only_on_request(tmp_path, save, name):
+    save(tmp_path / "dense")
+    with pytest.raises(UserError, match=f"outside its language .*{name}.* --language_model_only"):
+        upcycle(tmp_path)
+    assert not (tmp_path / "moe").exists()
+    parent = AutoModelForCausalLM.from_pretrained(tmp_path / "dense")
+    assert_same_logits(upcycle(tmp_path, "--language_model_only"), parent)
+    assert not json.loads((tmp_path / "moe/config.json").read_text()).get("mtp_num_hidden_layers")
 
 
 def test_bad_numbers_a_full_disk_and_the_users_files_stop_it(tmp_path, monkeypatch):
