@@ -34,9 +34,9 @@ def naming_teacher(job: JobConfig) -> Iterator[None]:
 
 
 def teacher_job(job: JobConfig) -> JobConfig:
-    """The job with its teacher as the model, on the same rows and the same mesh."""
-    name, trusted = job.distill.teacher, job.model.trust_remote_code
-    model = ModelConfig(config=name, pretrained=name, trust_remote_code=trusted)
+    """The job with its teacher as the model, on the same rows, mesh and attention kernel."""
+    name, trusted, kernel = job.distill.teacher, job.model.trust_remote_code, job.model.attention
+    model = ModelConfig(config=name, pretrained=name, trust_remote_code=trusted, attention=kernel)
     fields = read_model_fields(model)
     has_experts = any(fields.get("text_config", fields).get(field) for field in EXPERT_COUNTS)
     return JobConfig(
@@ -128,9 +128,11 @@ def check_ids(own: ModelConfig, student: Tokenizer, rows: int) -> None:
             f'that sets {TEACHER} = "".'
         )
     is_larger = any(id_ not in added for token, id_ in theirs.items() if token not in ours)
-    probes = (list(each.encode([PROBE_TEXT])[0]) for each in (teacher, student))
+    # With the BOS, without which some models predict badly. A base model's EOS may be another.
+    probes = (list(each.encode_documents([PROBE_TEXT])[0][:-1]) for each in (teacher, student))
     if unknown or is_larger or next(probes) != next(probes):
-        example = f", as for {unknown[0]!r}" if unknown else ""
+        example = ", as only one of them adds a BOS" * (teacher.adds_bos != student.adds_bos)
+        example = f", as for {unknown[0]!r}" if unknown else example
         raise UserError(
             f"Its tokenizer gives other ids than the student's{example}. Set model.tokenizer_path "
             "to the teacher, or choose a teacher with the student's tokenizer."

@@ -64,6 +64,12 @@ EXHAUSTIVE = {
     "a head with a bias, tensor": (SMALL, padded(PHI, 300), mesh(tensor=2)),
     "derived, tensor x context": (DERIVED["cohere"], DERIVED["gemma2"], mesh(context=2, tensor=2)),
     "gpt2": (STOCK["gpt2"], STOCK["gpt2"] | {"attn_pdrop": 0.3}, mesh(shard=2)),
+    "eager, derived": (SMALL, DERIVED["gemma2"], mesh() | {"model__attention": "eager"}),
+    "experts x tensor, a derived teacher": (
+        MIXTURES["qwen3_moe"],
+        DERIVED["olmo2"],
+        mesh(shard=2, tensor=2) | EXPERTS,
+    ),
     "a hybrid teacher": (SMALL, STOCK["qwen3_next"], mesh()),
     "a recurrent teacher": (SMALL, STOCK["mamba2"], mesh(shard=2) | UNPACKED),
     "a mixture as the teacher": (SMALL, MIXTURES["deepseek_v3"], mesh(shard=2, tensor=2)),

@@ -9,15 +9,18 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from tokenizers.processors import TemplateProcessing
 from transformers import Olmo2ForCausalLM
 
 from flame.config.loading import load_config
+from flame.config.model import ModelConfig
 from flame.data.tokenizers.saving import save_byte_level
 from flame.data.tokenizers.tokenizer import load_tokenizer
 from flame.dtensors import local
 from flame.engine.build import build_task
 from flame.engine.preflight import preflight
 from flame.errors import UserError
+from flame.models.check.teacher import check_ids
 from flame.tools.validate import job_to_score, validate
 from tests.support.jobs import (
     assert_same_curve,
@@ -120,6 +123,37 @@ def test_a_dry_run_compares_the_ids(tmp_path):
     swap_two_ids(tmp_path / "t")
     with pytest.raises(UserError, match=r"^distill\.teacher .*other ids"):
         preflight(load_config(argv), 1)
+
+
+def test_the_tokenizers_may_differ_in_their_eos_but_not_in_adding_a_bos(tmp_path):
+    def save(name, eos, first):
+        library = load_tokenizer("bytes", special_tokens=["<s>"]).as_transformers()
+        library.bos_token, library.eos_token = "<s>", eos
+        template = TemplateProcessing([*first.split(), "$A"], special_tokens=[("<s>", 257)])
+        library.backend_tokenizer.post_processor = template
+        library.save_pretrained(tmp_path / name)
+        return str(tmp_path / name)
+
+    student = load_tokenizer(save("student", "<|endoftext|>", ""))
+    check_ids(ModelConfig(pretrained=save("tuned", "<s>", "")), student, 258)
+    with pytest.raises(UserError, match="only one of them adds a BOS"):
+        check_ids(ModelConfig(pretrained=save("begun", "<|endoftext|>", "<s>")), student, 258)
+
+
+def _teachers_kernels(argv):
+    trainer = make_trainer(argv)
+    trainer.dataloader.close()
+    return set(trainer.task.model._teacher.part.decoder.kernels_by_window.values())
+
+
+@pytest.mark.slow
+def test_the_teacher_gets_the_attention_kernel_or_refuses_it(tmp_path):
+    save_teacher(tmp_path / "t")
+    argv = job(tmp_path, model__attention="eager")
+    assert run_ranks(1, _teachers_kernels, argv, init_group=False) == [{"eager"}]
+    save_teacher(tmp_path / "t", TEACHER | {"model_type": "olmo2"})
+    error = str(run_tiny(job(tmp_path, model__attention="flash")))
+    assert error.startswith("distill.teacher") and "flash is not offered for a olmo2" in error
 
 
 @pytest.mark.exhaustive
