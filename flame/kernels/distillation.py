@@ -16,13 +16,14 @@ from torch import Tensor
 from flame.kernels.loss import (
     BlockedLogits,
     FusedLoss,
-    Pointwise,
     Slopes,
     VocabularyShard,
     WholeLogits,
     across_shards,
     aligned,
+    less_labels,
     soft_capped,
+    uncapped,
 )
 
 # Uncompiled pointwise work is done on so many logits at a time. On a CPU they then stay in the
@@ -82,14 +83,8 @@ def into_gradient(
         gradient = (logits - normaliser).exp_().mul_(by_probability - counted * weight)
         gradient.addcmul_(log_q.exp_(), pull)
     gradient[:, :ids].addcmul_(p, -pull)
-    if torch.compiler.is_compiling():  # This fuses, while eagerly it is a pass over memory.
-        columns = torch.arange(student.shape[1], device=student.device)
-        gradient = gradient - (columns == column) * by_label * (1 - weight)
-    else:
-        gradient.scatter_add_(1, column, by_label * (weight - 1))
-    if blend.student_softcap:
-        gradient.mul_(1 - (logits / blend.student_softcap).square())
-    student.copy_(gradient)
+    gradient = less_labels(gradient, column, by_label * (1 - weight), student.shape[1])
+    student.copy_(uncapped(gradient, logits, blend.student_softcap))
     return divergence * counted[:, 0]
 
 
@@ -99,20 +94,18 @@ class _TaughtLogits(WholeLogits):
     def __init__(
         self,
         weight: Tensor,
-        pointwise: Pointwise,
         loss: "DistilledLoss",
         targets: Targets,
         counted: Sequence[Tensor],
         shard: VocabularyShard | None,
     ) -> None:
-        super().__init__(weight, loss.softcap, pointwise)
+        super().__init__(weight, loss.softcap, loss.pointwise)
         self._loss, self._shard = loss, shard
         self._blend = Blend(loss.weight, loss.temperature, loss.softcap, targets.softcap)
         self._teacher_head = None if targets.head is None else aligned(targets.head)
         self._teacher_ids = max(loss.ids - (shard.first_id if shard else 0), 0)
-        self._chunks = zip(
-            targets.hidden.flatten(0, -2).split(len(counted[0])), counted, strict=True
-        )
+        chunks = targets.hidden.flatten(0, -2).split(len(counted[0]))
+        self._chunks = zip(chunks, counted, strict=True)
 
     def _into_gradient(self, logits: Tensor, slopes: Slopes) -> None:
         teacher, counted = next(self._chunks)
@@ -158,5 +151,4 @@ class DistilledLoss(FusedLoss):
         if targets is None:
             return super()._logits(hidden, weight, counted, shard)
         self.divergence = hidden.new_zeros((), dtype=torch.float32)
-        head = weight.to(hidden.dtype)
-        return _TaughtLogits(head, self._pointwise, self, targets, counted, shard)
+        return _TaughtLogits(weight.to(hidden.dtype), self, targets, counted, shard)

@@ -51,19 +51,24 @@ def log_sum_exp(logits: Tensor, softcap: float | None) -> Tensor:
 def into_gradient(logits: Tensor, ids: int, softcap: float | None, *slopes: Tensor) -> None:
     """Overwrites the logits with their gradient. Columns from `ids` on are padding."""
     normaliser, by_probability, column, by_label = (value[:, None] for value in slopes)
-    capped, columns = (
-        soft_capped(logits, softcap),
-        torch.arange(logits.shape[1], device=logits.device),
-    )
+    capped = soft_capped(logits, softcap)
     gradient = (capped - normaliser).exp_().mul_(by_probability)
+    logits.copy_(uncapped(less_labels(gradient, column, by_label, ids), capped, softcap))
+
+
+def less_labels(gradient: Tensor, column: Tensor, by_label: Tensor, ids: int) -> Tensor:
+    """The gradient less `by_label` in each row's `column`, and with zeros from column `ids` on."""
     # Where all real logits are far below 0, as GPT-2's are, the padding's gradient overflows.
     if torch.compiler.is_compiling():  # These fuse, while eagerly each is a pass over memory.
-        gradient = torch.where(columns < ids, gradient - (columns == column) * by_label, 0)
-    else:
-        gradient.scatter_add_(1, column, -by_label)[:, ids:] = 0
-    if softcap:
-        gradient.mul_(1 - (capped / softcap).square())
-    logits.copy_(gradient)
+        columns = torch.arange(gradient.shape[1], device=gradient.device)
+        return torch.where(columns < ids, gradient - (columns == column) * by_label, 0)
+    gradient.scatter_add_(1, column, -by_label)[:, ids:] = 0
+    return gradient
+
+
+def uncapped(gradient: Tensor, capped: Tensor, softcap: float | None) -> Tensor:
+    """The gradient of the logits before their soft cap, from that of the `capped` ones."""
+    return gradient.mul_(1 - (capped / softcap).square()) if softcap else gradient
 
 
 def add_to(total: Tensor, part: Tensor) -> None:
@@ -199,7 +204,7 @@ class FusedLoss:
     ) -> None:
         self.compiler, self._chunk_logits = compiler, chunk_logits
         self.z_loss, self.scale, self.softcap = z_loss, scale, softcap
-        self._pointwise = Pointwise(*map(compiler, Pointwise())) if compiler else Pointwise()
+        self.pointwise = Pointwise(*map(compiler, Pointwise())) if compiler else Pointwise()
 
     def __call__(
         self, hidden: Tensor, weight: Tensor, labels: Tensor, shard: VocabularyShard | None = None
@@ -243,7 +248,7 @@ class FusedLoss:
         """What makes each chunk's logits. `counted` says, by chunk, which tokens carry loss."""
         if hidden.device.type == "cpu" and hidden.dtype == torch.float32 and not self.softcap:
             return BlockedLogits(weight, len(counted[0]))
-        return WholeLogits(weight.to(hidden.dtype), self.softcap, self._pointwise)
+        return WholeLogits(weight.to(hidden.dtype), self.softcap, self.pointwise)
 
     def _run(
         self,

@@ -16,6 +16,7 @@ from tests.kernels.test_loss import (  # noqa: F401
     small_chunks,
     with_gradients,
 )
+from tests.support.marks import exhaustive
 
 KNOWN, TEACHER_CAP = IDS - 5, 6.0
 GENERATOR = torch.Generator().manual_seed(1)
@@ -63,11 +64,15 @@ def test_equals_kl_div(monkeypatch, weight, temperature, options):
 
 
 @pytest.mark.slow
-def test_the_form_for_gpus_compiles_whole_in_bfloat16():
-    compiler = partial(torch.compile, backend="aot_eager", fullgraph=True)
-    loss = distilled(0.5, 2.0, torch.bfloat16, compiler=compiler)
-    found = *with_gradients(loss, *inputs(dtype=torch.bfloat16)), loss.divergence
-    assert_near(found, expected(0.5, 2.0, torch.bfloat16), 3e-2)
+@pytest.mark.parametrize(
+    ("backend", "temperature", "dtype", "tolerance"),
+    [("aot_eager", 2.0, torch.bfloat16, 3e-2), exhaustive("inductor", 1.0, torch.float32, 1e-5)],
+)
+def test_the_form_for_gpus_compiles_whole(backend, temperature, dtype, tolerance):
+    compiler = partial(torch.compile, backend=backend, fullgraph=True)
+    loss = distilled(0.5, temperature, dtype, compiler=compiler)
+    found = *with_gradients(loss, *inputs(dtype=dtype)), loss.divergence
+    assert_near(found, expected(0.5, temperature, dtype), tolerance)
 
 
 def test_neither_models_whole_logits_are_made():

@@ -55,15 +55,12 @@ def dequantized(
 
     `kinds` has safetensors' names of the stored dtypes. Nothing is read until it is asked for.
     """
-    found, method = dict(stored), settings.get("quant_method")
-    unscaled = set()
+    found, method, unscaled = dict(stored), settings.get("quant_method"), set()
     for key, kind in kinds.items():
         if method == "mxfp4" and key.endswith("_blocks"):
             name = key.removesuffix("_blocks")
             if f"{name}_scales" in found:
-                found[name] = _mxfp4(
-                    source, key, found.pop(key), found.pop(f"{name}_scales"), dtype
-                )
+                found[name] = _mxfp4(key, found.pop(key), found.pop(f"{name}_scales"), dtype)
         elif kind.startswith(("F8_E4", "F8_E5")) or (kind == "I8" and key.endswith(".weight")):
             # The second name is DeepSeek-V4's.
             names = (f"{key}_scale_inv", re.sub(r"\.weight$|$", ".scale", key, count=1))
@@ -72,11 +69,9 @@ def dequantized(
                 unscaled.add(key)
                 continue
             block = _FP4_BLOCK if kind == "I8" else settings["weight_block_size"]
-            found[key] = _fp8(source, key, found[key], found.pop(scales), block, kind, dtype)
+            found[key] = _fp8(key, found[key], found.pop(scales), block, kind, dtype)
     if left := sorted({*unscaled, *filter(_SCALES.search, found)}):
-        cause = (
-            "cannot be paired as values and scales" if method else "config.json does not declare"
-        )
+        cause = "cannot be paired with scales" if method else "config.json does not declare"
         raise UserError(
             f"{source} has {len(left)} quantized tensors that {cause}: {some(left)}. {_CURE} "
             "If it is one of these, download it again, with its own quantization_config."
@@ -85,16 +80,14 @@ def dequantized(
     return {k: v for k, v in found.items() if not (method and k.endswith("activation_scale"))}
 
 
-def _misfit(source: str, key: str, values: Shape, scales: Shape, block: Shape) -> UserError:
-    return UserError(
-        f"{source}: {key} is {list(values)}, and its scales are {list(scales)}, which is not one "
+def _misfit(key: str, values: Shape, scales: Shape, block: Shape) -> ValueError:
+    return ValueError(
+        f"{key} is {list(values)}, and its scales are {list(scales)}, which is not one "
         f"for each block of {list(block)}. Check quantization_config, or download the model again."
     )
 
 
-def _fp8(
-    source: str, key: str, values: Entry, scales: Entry, block: Shape, kind: str, dtype: torch.dtype
-) -> Entry:
+def _fp8(key: str, values: Entry, scales: Entry, block: Shape, kind: str, dtype: Any) -> Entry:
     """The shape and the reader of a matrix, or a stack of them, that has a scale for each block."""
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
@@ -104,7 +97,7 @@ def _fp8(
         block = (rows, columns)
     grid = (*stack, math.ceil(rows / block[0]), math.ceil(columns / block[1]))
     if scales[0] != grid and not is_per_matrix:
-        raise _misfit(source, key, values[0], scales[0], block)
+        raise _misfit(key, values[0], scales[0], block)
 
     def read() -> torch.Tensor:
         weight, factors = values[1](), scales[1]().reshape(grid)
@@ -115,23 +108,20 @@ def _fp8(
             weight = F.pad(weight.view(torch.uint8), padding).view(weight.dtype)
         quantizer = SimpleNamespace(quantization_config=SimpleNamespace(weight_block_size=block))
         # Its releases differ in their name for the values.
-        parts: Any = {
-            "weight": [weight],
-            "weight$": [weight],
-            "weight_scale_inv": [factors.float()],
-        }
+        parts: Any = {"weight": [weight], "weight$": [weight]}
+        parts["weight_scale_inv"] = [factors.float()]
         whole: Any = Fp8Dequantize(quantizer).convert(parts, full_layer_name=key)[key]
         return whole[..., :rows, :columns].to(dtype).contiguous()
 
     return (*stack, rows, columns), read
 
 
-def _mxfp4(source: str, key: str, values: Entry, scales: Entry, dtype: torch.dtype) -> Entry:
+def _mxfp4(key: str, values: Entry, scales: Entry, dtype: torch.dtype) -> Entry:
     """The shape and the reader of a layer's experts, whose matrices are stored transposed."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     if len(scales[0]) != 3 or values[0] != (*scales[0], _FP4_BLOCK[1] // 2):
-        raise _misfit(source, key, values[0], scales[0], _FP4_BLOCK)
+        raise _misfit(key, values[0], scales[0], _FP4_BLOCK)
     experts, rows, blocks = scales[0]
 
     def read() -> torch.Tensor:

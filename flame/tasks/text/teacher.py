@@ -31,10 +31,8 @@ class _Listener(FusedLoss):
 
     targets: Targets | None = None
 
-    def __call__(self, hidden: Tensor, weight: Tensor | None, *_: Any) -> Tensor:
-        self.targets = Targets(
-            hidden * self.scale if self.scale != 1 else hidden, weight, self.softcap
-        )
+    def __call__(self, hidden: Tensor, weight: Tensor, *_: Any) -> Tensor:
+        self.targets = Targets(hidden * self.scale, weight, self.softcap)
         return hidden.new_zeros((), dtype=torch.float32)
 
 
@@ -65,16 +63,11 @@ class Teacher(CausalLM):
         world.on_first(lambda: check_ids(self._model, self.tokenizer, self._declared_ids))
         plan = super().plan(world, mesh, rows)
         self._stored = world.together(lambda: self._open_pretrained(self._source))
-        found = plan.behaviour
-        is_fused = plan.fused_loss is not None
-        logits = {"scale": found.scale, "softcap": found.softcap} if is_fused else {}
-        self._listener = _Listener(**logits)  # type: ignore[arg-type]
-        only_logits = replace(found, router_weight=None, l2warp=False, reports=())
-        return replace(
-            plan,
-            behaviour=only_logits if is_fused else replace(only_logits, loss="logits"),
-            fused_loss=self._listener if is_fused else None,
-        )
+        found = replace(plan.behaviour, router_weight=None, l2warp=False, reports=())
+        if plan.fused_loss is None:
+            return replace(plan, behaviour=replace(found, loss="logits"))
+        listener = _Listener(scale=found.scale, softcap=found.softcap)
+        return replace(plan, behaviour=found, fused_loss=listener)
 
     def load(self, plan: ModelPlan, mesh: Mesh, head_rows: int) -> None:
         """Build this rank's share, and read its weights. The student's head has `head_rows`."""
@@ -85,6 +78,7 @@ class Teacher(CausalLM):
         for name, weight in root.named_parameters():
             shape = (head_rows, *weight.shape[1:]) if name in resized else weight.shape
             weight.data = weight.new_empty(shape, dtype=dtype)
+        self._listener: Any = plan.fused_loss or _Listener()
         if plan.fused_loss is None:  # Only its own forward can make its logits.
             root.register_forward_hook(self._keep_logits)
         model = build_parts(plan, root, mesh.device)
@@ -99,7 +93,7 @@ class Teacher(CausalLM):
 
     def _keep_logits(self, root: nn.Module, args: Any, output: Any) -> None:
         # A model may ban an id by a logit of -inf, which would make the divergence NaN.
-        self._listener(output.logits.clamp(min=-1e9), None)
+        self._listener.targets = Targets(output.logits.clamp(min=-1e9), None, None)
 
     @torch.no_grad()
     def predict(self, batch: dict[str, Any]) -> Targets:
@@ -107,5 +101,4 @@ class Teacher(CausalLM):
         self.part.module(**map_tensors(torch.clone, batch))  # A model may change its inputs.
         forget_forward_passes(self.part.module)
         targets, self._listener.targets = self._listener.targets, None
-        assert targets is not None
         return targets
