@@ -241,15 +241,19 @@ def spanning_ranks(bounds: Any, split: ContextSplit) -> Tensor:
 def _wrap_fla() -> None:
     for path, name in FLA_KERNELS.items():
         module = sys.modules[path]
-        setattr(module, name, torch.compiler.disable(partial(_fla_kernel, getattr(module, name))))
+        chunked = getattr(module, name)
+        # Without gradients a layer may choose its recurrent kernel, which cannot span ranks.
+        for each in {name, name.replace("chunk", "fused_recurrent")}:
+            wrapped = partial(_fla_kernel, getattr(module, each), chunked)
+            setattr(module, each, torch.compiler.disable(wrapped))
 
 
-def _fla_kernel(original: Callable[..., Any], **kwargs: Any) -> Any:
+def _fla_kernel(original: Callable[..., Any], chunked: Callable[..., Any], **kwargs: Any) -> Any:
     documents = getattr(kwargs.get("cu_seqlens"), "documents", None)
     if documents is None:
         return original(**kwargs)
     taps = kwargs["weight"].shape[1] if "weight" in kwargs else None
-    return original(**kwargs | {"cu_seqlens": None, "cp_context": documents.context(0, taps)})
+    return chunked(**kwargs | {"cu_seqlens": None, "cp_context": documents.context(0, taps)})
 
 
 def scale_rope_by_document(model: nn.Module, longest: int) -> None:
