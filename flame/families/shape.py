@@ -97,7 +97,7 @@ class Shape:
     experts_per_token: int = 0
     # The share of block_parameters that is theirs.
     expert_parameters: int = 0
-    # Those of [mtp], which `layers` leaves out, and `parameters` and `windows` count.
+    # Those of [mtp], which `layers` leaves out, and `parameters`, `windows` and the means count.
     mtp_layers: int = 0
 
     @classmethod
@@ -142,8 +142,8 @@ class Shape:
         )
 
     def with_mtp(self, layers: int) -> "Shape":
-        """The sizes with so many extra layers: each a block, three norms and a projection."""
-        each = self.block_parameters + self.hidden * (2 * self.hidden + 3)
+        """The sizes of a model whose blocks are alike, with so many extra layers."""
+        each = self.block_parameters + join_parameters(self.hidden)
         return replace(
             self,
             mtp_layers=layers,
@@ -181,6 +181,11 @@ class Shape:
         pairs = sum(visible_pairs(seq_len, window) for window in self.windows)
         widths = self.heads * (self.head_dim + self.value_dim)
         return 6 * (self.matrix_parameters + widths * pairs / seq_len)
+
+
+def join_parameters(hidden: int) -> int:
+    """What a layer for multi-token prediction has beside its block: a projection and 3 norms."""
+    return hidden * (2 * hidden + 3)
 
 
 def visible_pairs(length: int, window: int | None) -> int:

@@ -74,7 +74,7 @@ class DerivedModel:
 
     @cached_property
     def shape(self) -> Shape:
-        return measure(self.meta_model, self.family).with_mtp(self.mtp_layers)
+        return measure(self.meta_model, self.family, self.mtp_layers)
 
     def faults(self, behaviour: Behaviour) -> dict[Axis, str]:
         """Why the model cannot be split along an axis, where that needs no proof."""
@@ -308,7 +308,7 @@ def measure_config(
     if package_of(type(config)) != "fla":
         model, family = build(config, None), derive_family(build, config, tensor_degree)
         if is_measurable(model, family):
-            return measure(model, family), family.faults
+            return measure(model, family, job.mtp.layers), family.faults
         fault = (
             "its experts are of a make of their own" if family.kinds else family.faults["tensor"]
         )

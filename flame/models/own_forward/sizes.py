@@ -9,8 +9,9 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from flame.families.family import Attention, BlockKind, DerivedFamily
-from flame.families.shape import Shape
+from flame.families.shape import Shape, join_parameters
 from flame.models.experts import fused_experts, has_experts
+from flame.models.weights.mtp_names import template_index
 
 LINEAR = nn.Linear | Conv1D
 
@@ -19,12 +20,14 @@ LINEAR = nn.Linear | Conv1D
 HEAD_COUNT = re.compile(r"(n|num)_(?!.*per_)\w*heads?")
 
 
-def measure(model: Any, family: DerivedFamily) -> Shape:
+def measure(model: Any, family: DerivedFamily, mtp_layers: int = 0) -> Shape:
     """Count a model's sizes. Its `family` must have found the kinds of its blocks."""
     blocks: Any = model.get_submodule(family.blocks)
     pairs = list(zip(blocks, family.kinds, strict=True))
+    pairs += [pairs[template_index(model.config, len(blocks))] for _ in range(mtp_layers)]
     layers, embedding = len(pairs), model.get_input_embeddings()
-    calls = family.attention or _assumed_attention(model, family) * layers
+    calls = [call for _, kind in pairs for call in kind.attention]
+    calls = calls or _assumed_attention(model, family) * layers
     call = max(calls, key=lambda call: call.heads * call.head_dim, default=None)
     call = call or Attention(heads=1, kv_heads=1, head_dim=family.width, value_dim=family.width)
     experts = [(part, kind) for block, kind in pairs for part in fused_experts(block).values()]
@@ -35,14 +38,16 @@ def measure(model: Any, family: DerivedFamily) -> Shape:
         for weight in part.parameters()
         if weight.ndim == 3
     )
-    dense = sum(_matrices(block) for block in blocks)
+    dense = sum(_matrices(block) for block, _ in pairs)
+    extra = sum(_count(block) for block, _ in pairs[len(blocks) :])
     # As a gated MLP of as many weights has it.
     mixing = 2 * family.width * call.head_dim * (call.heads + call.kv_heads)
     sizes = {"attention heads": call.heads, "key-value heads": call.kv_heads} if calls else {}
     for block, kind in {kind: (block, kind) for block, kind in pairs}.values():
         sizes |= _split_sizes(block, kind)
     return Shape(
-        layers=layers,
+        layers=len(blocks),
+        mtp_layers=mtp_layers,
         hidden=family.width,
         heads=call.heads,
         kv_heads=call.kv_heads,
@@ -52,8 +57,8 @@ def measure(model: Any, family: DerivedFamily) -> Shape:
         vocab=len(embedding.weight),
         tied=getattr(model.get_output_embeddings(), "weight", None) is embedding.weight,
         windows=tuple(call.window for call in calls),
-        parameters=_count(model),
-        block_parameters=_count(blocks) // layers,
+        parameters=_count(model) + extra + mtp_layers * join_parameters(family.width),
+        block_parameters=(_count(blocks) + extra) // layers,
         block_matrix_parameters=(dense + used) // layers,
         qk_norm=any("q_norm" in name for name, _ in blocks.named_modules()),
         split_sizes=tuple(sizes.items()),

@@ -48,6 +48,6 @@ def estimate_disk(jobs: Sequence[JobConfig], shape: Shape, step_seconds: Sequenc
     # A weight and Adam's two moments. Muon has one for the blocks' matrices.
     values = 3 * shape.parameters
     if last.optimizer.name == "Muon":
-        values -= shape.layers * shape.block_parameters
+        values -= (shape.layers + shape.mtp_layers) * shape.block_parameters
     kept, milestones, best = most_checkpoints(jobs, step_seconds)
     return Disk(values * FLOAT32, kept, milestones, best, export)

@@ -219,8 +219,7 @@ def shape_of(config: JobConfig, tensor_degree: int) -> tuple[Shape, Mapping[Axis
         return shape.with_mtp(config.mtp.layers), {}
     from flame.models.check.derive import measure_config
 
-    shape, faults = measure_config(model_fields, config, tensor_degree)
-    return shape.with_mtp(config.mtp.layers), faults
+    return measure_config(model_fields, config, tensor_degree)
 
 
 def _duration(
