@@ -66,7 +66,7 @@ def writer(request: Request) -> Callable[[Path], None]:
         config if whole is not model else model.config, model, kept, request.trusted
     )
     declared.architectures = [type(whole).__name__]
-    ahead = _prediction_layers(model, keys, extra, declared) if extra else {}
+    ahead = _prediction_layers(request.source, model, keys, extra, declared) if extra else {}
     cast = getattr(torch, request.dtype) if request.dtype else None
     main_dtype = cast or _main_dtype(stored, keys)
 
@@ -115,18 +115,27 @@ def writer(request: Request) -> Callable[[Path], None]:
 
 
 def _prediction_layers(
-    model: PreTrainedModel, keys: dict[str, str], extra: dict[str, str], declared: PretrainedConfig
+    source: ExportSource, model: Any, keys: dict[str, str], extra: dict[str, str], declared: Any
 ) -> dict[str, str]:
-    """The checkpoint's keys of the `extra` layers by their published names, if they have any.
+    """The checkpoint's keys of the trained `extra` layers by their published names, if any.
 
     The config `declared` is made to count them.
     """
-    config, names = model.config, stored_names(model)
-    logger.info("%s", mtp_names.export_notice(config, extra))
-    if layers := mtp_names.exported_layers(config, extra):
-        mtp_names.declare_layers(declared, config, layers)
+    index = {name: mtp_names.split_name(name)[0] for name in extra}
+    config, names, stored = model.config, stored_names(model), max(index.values()) + 1
+    logger.info("%s", mtp_names.export_notice(config, stored))
+    layers = mtp_names.exported_layers(config, stored)
+    if source.recipe.get("mtp", {}).get("weight") == 0:
+        before = (stretch.settings for stretch in source.history.stretches)
+        trained = max((s["mtp.layers"] for s in before if s.get("mtp.weight")), default=0)
+        if trained < layers:
+            logger.info("The export leaves out %d, as mtp.weight has been 0.", layers - trained)
+            layers = trained
+    if not layers:
+        return {}
+    mtp_names.declare_layers(declared, config, layers)
     ends = [keys[names[name]] for name in vocabulary_names(model)]
-    return mtp_names.published_keys(config, extra, ends)
+    return mtp_names.published_keys(config, {n: extra[n] for n in extra if index[n] < layers}, ends)
 
 
 def _write_template(file: Path, source: ExportSource) -> None:

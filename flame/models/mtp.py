@@ -15,12 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from flame.checkpoint.matching import MTP_LAYERS
-from flame.errors import UserError
 from flame.kernels.loss import IGNORED_LABEL, FusedLoss
 from flame.models.build import matrices_on_meta
 from flame.models.reports import with_term
 from flame.models.splits import ContextSplit, TensorSplit
-from flame.torch_compat import leaves
 
 MTP_LOSS = "mtp_loss"
 # The positional and the keyword arguments that a block was called with.
@@ -134,6 +132,7 @@ class Lookahead(nn.Module):
         """
         if not torch.is_grad_enabled():
             return loss
+        args, kwargs = call[0][1:], {n: v for n, v in call[1].items() if n != "hidden_states"}
         hidden, total = tensor.leave(hidden), torch.zeros_like(loss)
         for layer, whole in zip(self.layers, shifted_rows(*rows, self.plan.eos_id), strict=False):
             # fla's kernels take packed rows as a single one.
@@ -141,9 +140,13 @@ class Lookahead(nn.Module):
             embedded = self.embedding(ids)
             if embedded.shape != hidden.shape:  # A derived family embeds all tensor ranks' tokens.
                 embedded = tensor.own(embedded)
-            hidden = tensor.enter(layer.join(embedded, hidden.to(embedded.dtype)))
-            hidden = layer.norm(tensor.leave(_run(layer.block, hidden, call))).to(embedded.dtype)
+            joined = tensor.enter(layer.join(embedded, hidden.to(embedded.dtype)))
+            output = layer.block(joined, *args, **kwargs)
+            hidden = tensor.leave(output[0] if isinstance(output, tuple | list) else output)
+            hidden = layer.norm(hidden).to(embedded.dtype)
             total = total + tensor.loss(self._fused, tensor.enter(hidden), self.head, labels)
+        if not self.plan.weight:  # Ranks wait for each other's gradients, even if they are zero.
+            loss = loss + 0 * total
         return with_term(loss, self._scalars, MTP_LOSS, total / len(self.layers), self.plan.weight)
 
     @contextmanager
@@ -157,14 +160,3 @@ class Lookahead(nn.Module):
             self.head.register_forward_pre_hook(lambda _, args: seen.append(args[0])),
         ):
             yield seen
-
-
-def _run(block: nn.Module, hidden: Tensor, call: Call) -> Tensor:
-    args, kwargs = call[0][1:], {n: v for n, v in call[1].items() if n != "hidden_states"}
-    if any(each.requires_grad for each in leaves((args, kwargs), Tensor)):
-        raise UserError(
-            "mtp.layers cannot add a block to this model, since more than the hidden state passes "
-            "between its layers. Unset it."
-        )
-    output = block(hidden, *args, **kwargs)
-    return output[0] if isinstance(output, tuple | list) else output

@@ -39,6 +39,7 @@ LAYOUTS = tiers(
         "whole vocabulary": ("llama", mesh(tensor=2) | {"parallelism__disable_loss_parallel": 1}),
         "inductor": ("llama", mesh() | COMPILED),
         "interleaved": ("llama", mesh(shard=2, pipeline=2, schedule="Interleaved1F1B") | PACKED),
+        "no weight": ("llama", mesh(shard=2, pipeline=2) | {"mtp__weight": 0.0}),
         "own forward": ("glm4_moe", mesh() | TWO | PACKED),
         "own forward, tensor": ("glm4_moe", experts(2, tensor=2) | TWO | PACKED),
         "own forward, context": ("deepseek_v3", experts(2, context=2)),
@@ -60,7 +61,7 @@ def test_gradients_are_those_of_the_papers_loss(tmp_path, name, settings):
 
     model = with_extra_layers(TYPES[name], found.weights, settings["mtp__layers"])
     loss, extra = reference_losses(model, argv)
-    (loss + WEIGHT * extra).backward()
+    (loss + settings["mtp__weight"] * extra).backward()
     assert found.losses[0] == pytest.approx(loss.item(), abs=1e-5)
     gradients = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
     assert_gradients_match(found.gradients, gradients)

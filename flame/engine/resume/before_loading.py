@@ -1,10 +1,12 @@
 """The rules for resumes that need the task's model or data. They run before weights are loaded."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from flame.checkpoint.history import mix_fingerprints
+from flame.checkpoint.manifest import read_state
 from flame.checkpoint.start import Start, key_for_new_run
 from flame.config.schema import JobConfig
 from flame.config.stages import naming
@@ -20,7 +22,7 @@ from flame.engine.resume.branching import (
 from flame.engine.resume.changes import changed_model, differences
 from flame.engine.task import Task, changed_sizes
 from flame.engine.world import World
-from flame.errors import UserError
+from flame.errors import FlameError, UserError
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ def check_before_loading(plan: RunPlan, task: Task, world: World) -> None:
     if start is None:
         return
     require_same_shape(start, task)
-    _require_same_mtp(start, job)
+    world.on_first(partial(_require_same_mtp, start, job))
     _require_same_sources(plan, task, world)
     _require_room_for_seed(start, job)
     if plan.has_nothing_to_train:
@@ -63,7 +65,10 @@ def require_same_shape(start: Start, task: Task) -> None:
 
 def _require_same_mtp(start: Start, job: JobConfig) -> None:
     """Refuse to drop or add layers for multi-token prediction within a run. A branch may."""
-    before = start.state["config"].get("mtp", {}).get("layers", 0) if start.state else None
+    state = start.state
+    with suppress(FlameError):  # Weights alone can be taken even if their state is unreadable.
+        state = state or read_state(start.path)
+    before = state["config"].get("mtp", {}).get("layers", 0) if state else None
     if start.is_resume and before not in (None, job.mtp.layers):
         raise UserError(
             f"{start.path} was trained with mtp.layers {before}, and it is {job.mtp.layers} now. "

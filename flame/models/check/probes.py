@@ -16,8 +16,10 @@ from flame.models.build import block_names, build_on_meta
 from flame.models.documents import PackingInput, stock_packing
 from flame.models.libraries import package_of
 from flame.models.own_forward.attention import Kernels, eager_kernels
+from flame.models.own_forward.split import split_call
 from flame.models.own_forward.whole import call_model
 from flame.plugins import describe
+from flame.torch_compat import leaves
 
 LOSS_TOKENS = 16
 # fla runs other kernels on 64 tokens or fewer.
@@ -217,6 +219,16 @@ def check_shardable(model: PreTrainedModel, seq_len: int) -> None:
                 "passes its blocks by, so FSDP cannot shard or cast it. Train it on one rank, "
                 "with training.mixed_precision_param float32 and no CPU offload."
             )
+
+
+def passes_more_than_hidden(model: PreTrainedModel, blocks: str) -> bool:
+    """Whether a block of the list at `blocks` is given something learned beside its input."""
+    given: list[Any] = []
+    for block in model.get_submodule(blocks).children():
+        block.register_forward_pre_hook(lambda _, *call: given.append(call), with_kwargs=True)
+    with own_randomness(model.device):
+        call_model(model.requires_grad_(), "position_ids", sample_ids(model, LOSS_TOKENS))
+    return any(t.requires_grad for call in given for t in leaves(split_call(*call)[1], Tensor))
 
 
 def check_fla_backward(model: PreTrainedModel, seq_len: int) -> None:

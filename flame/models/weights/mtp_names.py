@@ -6,7 +6,6 @@ transformers' `MtpModel` and the serving tools read them.
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from flame.checkpoint.matching import MTP_LAYERS, some
@@ -14,42 +13,34 @@ from flame.errors import UserError
 from flame.models.weights.pretrained import PretrainedWeights, Readers, converted
 from flame.models.weights.quantized import Found
 
-_OWN_NAME = re.compile(rf"({MTP_LAYERS}\.\d+\.(?:join\.)?(\w+))\.(.*)")
+_OWN_NAME = re.compile(rf"{MTP_LAYERS}\.(\d+)\.((?:join\.)?\w+)\.(.*)")
 # DeepSeek's layers are numbered on from the last block, and only this tensor tells them from one.
 _NUMBERED_ON = re.compile(r"(.*layers\.(\d+)\.)eh_proj\.weight")
 _KIND_FIELDS = ("layer_types", "mlp_layer_types")
 
-
-@dataclass(frozen=True)
-class Naming:
-    """The published path of each part of layer k, which is layer n if the blocks are counted too.
-
-    Without a path for `norm`, the model's final norm ends the layer.
-    """
-
-    parts: dict[str, str]
-    most_layers: int | None = 1
-    # Where copies of the model's embedding and head are stored, which some servers load.
-    copies: tuple[str, ...] = ()
-    # The config's fields that count the layers, beside those that every type gets.
-    counts: tuple[str, ...] = ()
-
-
-DEEPSEEK = Naming(
-    {part: f"model.layers.{{n}}.{part}" for part in ("enorm", "hnorm", "eh_proj")}
-    | {"block": "model.layers.{n}", "norm": "model.layers.{n}.shared_head.norm"},
-    most_layers=None,
-    copies=("model.layers.{n}.embed_tokens.weight", "model.layers.{n}.shared_head.head.weight"),
-)
-QWEN = Naming(
-    {"enorm": "mtp.pre_fc_norm_embedding", "hnorm": "mtp.pre_fc_norm_hidden", "eh_proj": "mtp.fc"}
-    | {"block": "mtp.layers.0", "norm": "mtp.norm"},
-    counts=("mtp_num_hidden_layers",),
-)
-ERNIE = Naming(
-    {"enorm": "model.mtp_emb_norm.0", "hnorm": "model.mtp_hidden_norm.0"}
-    | {"eh_proj": "model.mtp_linear_proj.0", "block": "model.mtp_block.0"}
-)
+# The published path of each part of a layer, whose number is n if the blocks are counted too. The
+# block comes last, as other parts may lie within its path.
+DEEPSEEK = {
+    **{f"join.{part}": f"model.layers.{{n}}.{part}" for part in ("enorm", "hnorm", "eh_proj")},
+    "norm": "model.layers.{n}.shared_head.norm",
+    "block": "model.layers.{n}",
+}
+# DeepSeek's layers also store the model's embedding and head, and some servers load these copies.
+_COPIES = ("model.layers.{n}.embed_tokens.weight", "model.layers.{n}.shared_head.head.weight")
+QWEN = {
+    "join.enorm": "mtp.pre_fc_norm_embedding",
+    "join.hnorm": "mtp.pre_fc_norm_hidden",
+    "join.eh_proj": "mtp.fc",
+    "norm": "mtp.norm",
+    "block": "mtp.layers.0",
+}
+# The model's final norm ends this layer.
+ERNIE = {
+    "join.enorm": "model.mtp_emb_norm.0",
+    "join.hnorm": "model.mtp_hidden_norm.0",
+    "join.eh_proj": "model.mtp_linear_proj.0",
+    "block": "model.mtp_block.0",
+}
 NAMINGS = {
     **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite"), DEEPSEEK),
     **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "mellum"), QWEN),
@@ -57,17 +48,21 @@ NAMINGS = {
 }
 
 
-def naming_of(config: Any) -> Naming | None:
-    return NAMINGS.get(config.get_text_config().model_type)
+def naming_of(config: Any) -> dict[str, str]:
+    return NAMINGS.get(config.get_text_config().model_type, {})
+
+
+def split_name(name: str) -> tuple[int, str, str]:
+    """Cut the name of an extra layer's tensor into that layer's index, its part, and the rest."""
+    layer, part, leaf = _OWN_NAME.findall(name)[0]
+    return int(layer), part, leaf
 
 
 def template_index(config: Any, blocks: int) -> int:
     """Which of the model's blocks is of the kind that its type's extra layers have."""
     text, naming = config.get_text_config(), naming_of(config)
-    if naming is None:
-        return blocks - 1
-    if naming is ERNIE:
-        return 0
+    if not naming or naming is ERNIE:
+        return 0 if naming else blocks - 1
     found = list(range(getattr(text, "first_k_dense_replace", 0), blocks))
     for name in _KIND_FIELDS:
         if kinds := getattr(text, name, None):
@@ -95,61 +90,58 @@ def published_layers(
 
     `shapes` are the extra layers' by flame's names, and `template` is the path of their like block.
     """
-    naming, left = naming_of(model.config), prediction_tensors(weights.unused)
+    left = prediction_tensors(weights.unused)
     numbers = sorted(int(match[2]) for name in left if (match := _NUMBERED_ON.fullmatch(name)))
-    layers = (numbers or [0]) if naming and left else []
+    numbers = numbers or [0] * bool(left)
     found: Found = {}
-    for k, n in enumerate(layers):
-        assert naming is not None
-        left -= {name.format(n=n) for name in naming.copies}
-        # The block comes last, as DeepSeek's other parts lie within its path.
-        for part, path in sorted(naming.parts.items(), key=lambda entry: entry[0] == "block"):
+    for k, n in enumerate(numbers):
+        left -= {name.format(n=n) for name in _COPIES}
+        for part, path in naming_of(model.config).items():
             prefix = f"{path.format(n=n)}."
-            own = {name.removeprefix(prefix): name for name in left if name.startswith(prefix)}
-            left -= set(own.values())
+            own = {name for name in left if name.startswith(prefix)}
+            left -= own
             # In the template's place, they get its conversions, such as the fusing of experts.
-            moved = {f"{template}.{leaf}": weights.stored[name] for leaf, name in own.items()}
-            home = f"{MTP_LAYERS}.{k}.{'join.' * (part not in ('block', 'norm'))}{part}"
+            moved = {f"{template}.{name[len(prefix) :]}": weights.stored[name] for name in own}
             for name, entry in converted(moved, model).items():
-                found[home + name.removeprefix(template)] = entry
-    given = {name: shape for name, shape in shapes.items() if layer_of(name) < len(layers)}
-    wanted = set(map(layer_of, shapes))
-    found = {name: entry for name, entry in found.items() if layer_of(name) in wanted}
-    misfits = [n for n in given | found if n not in found or found[n][0] != given.get(n)]
-    if left or misfits:
+                found[f"{MTP_LAYERS}.{k}.{part}{name.removeprefix(template)}"] = entry
+    shared = {layer for layer, *_ in map(split_name, shapes) if layer < len(numbers)}
+    names = [name for name in {*shapes, *found} if split_name(name)[0] in shared]
+    if misfits := [*left, *(n for n in names if n not in found or found[n][0] != shapes.get(n))]:
         raise UserError(
             f"{source} has layers for multi-token prediction that flame cannot train: they differ "
-            f"from its own in {some(sorted([*left, *misfits]))}. Unset mtp.layers, and the export "
-            "keeps them as they are."
+            f"from its own in {some(sorted(misfits))}. Unset mtp.layers, and the export keeps them "
+            "as they are."
         )
-    return {name: read for name, (_, read) in found.items()}, len(layers)
+    return {name: found[name][1] for name in sorted(names)}, len(numbers)
 
 
-def layer_of(name: str) -> int:
-    """The index of the extra layer that has the tensor of this name."""
-    return int(name.split(".")[1])
+def exported_layers(config: Any, layers: int) -> int:
+    """How many of so many extra layers have a place in the type's export."""
+    naming = naming_of(config)
+    return layers if naming is DEEPSEEK else min(layers, 1 if naming else 0)
 
 
-def split_name(name: str) -> tuple[str, str, str]:
-    """Cut a tensor's name into the path of its part, that part's key in a Naming, and the rest."""
-    return _OWN_NAME.findall(name)[0]
-
-
-def export_notice(config: Any, names: Collection[str]) -> str:
-    """A sentence on what the export does with the extra layers that have these tensors."""
-    kept, kind = exported_layers(config, names), config.get_text_config().model_type
+def export_notice(config: Any, layers: int) -> str:
+    """A sentence on what the export does with so many extra layers."""
+    kept, kind = exported_layers(config, layers), config.get_text_config().model_type
     start = "The layers for multi-token prediction"
     if not kept:
         return f"{start} only help training: the export leaves them out, as a {kind} has none."
-    if kept <= max(map(layer_of, names)):
+    if kept < layers:
         return f"{start} train, but the export has only the first, as {kind} has no place for more."
-    return f"{start} go into the export."
+    return f"{start} go into the export, if a step has trained them."
 
 
-def exported_layers(config: Any, names: Collection[str]) -> int:
-    """How many of the extra layers with these tensors have a place in the type's export."""
-    naming, trained = naming_of(config), len(set(map(layer_of, names)))
-    return min(trained, naming.most_layers or trained) if naming else 0
+def declare_layers(exported: Any, config: Any, layers: int) -> None:
+    """Have the `exported` copy of a config say how many extra layers it has, and of which kind."""
+    text = exported.get_text_config()
+    template = template_index(config, text.num_hidden_layers)
+    text.num_mtp_layers = text.num_nextn_predict_layers = layers
+    if naming_of(config) is QWEN:
+        text.mtp_num_hidden_layers = layers
+    for name in _KIND_FIELDS:
+        if kinds := getattr(text, name, None):
+            setattr(text, f"mtp_{name}", [kinds[template]] * layers)
 
 
 def published_keys(config: Any, keys: Mapping[str, str], ends: Collection[str]) -> dict[str, str]:
@@ -157,23 +149,10 @@ def published_keys(config: Any, keys: Mapping[str, str], ends: Collection[str]) 
 
     `keys` are those layers' by flame's names, and `ends` those of the embedding and the head.
     """
-    published, naming = {}, naming_of(config)
+    published, naming, blocks = {}, naming_of(config), config.get_text_config().num_hidden_layers
+    copies = dict(zip(_COPIES, ends, strict=True)) if naming is DEEPSEEK else {}
     for name, key in keys.items():
-        if naming and layer_of(name) < exported_layers(config, keys):
-            n = config.get_text_config().num_hidden_layers + layer_of(name)
-            _, part, leaf = split_name(name)
-            published[f"{naming.parts[part].format(n=n)}.{leaf}"] = key
-            published |= dict(zip((c.format(n=n) for c in naming.copies), ends, strict=False))
+        layer, part, leaf = split_name(name)
+        for path, its_key in (copies | {f"{naming[part]}.{leaf}": key}).items():
+            published[path.format(n=blocks + layer)] = its_key
     return published
-
-
-def declare_layers(exported: Any, config: Any, layers: int) -> None:
-    """Have the `exported` copy of a config say how many extra layers it has, and of which kind."""
-    text, naming = exported.get_text_config(), naming_of(config)
-    assert naming is not None
-    template = template_index(config, text.num_hidden_layers)
-    for name in ("num_mtp_layers", "num_nextn_predict_layers", *naming.counts):
-        setattr(text, name, layers)
-    for name in _KIND_FIELDS:
-        if kinds := getattr(text, name, None):
-            setattr(text, f"mtp_{name}", [kinds[template]] * layers)

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from flame.families.shape import LinearCost, Shape
 from flame.log import ONCE_A_RUN
 from flame.models.build import block_names
 from flame.models.check.derive import DerivedModel
+from flame.models.check.probes import passes_more_than_hidden
 from flame.models.mtp import MtpPlan, extra_layers
 from flame.models.own_forward.split import parts_outside
 from flame.models.plan import ModelPlan
@@ -72,7 +74,6 @@ class MultiTokenLM(CausalLM):
         ]
         if not norms:
             raise self._refusal("it has no final norm")
-        naming = mtp_names.naming_of(model.config)
         return MtpPlan(
             layers=self._section.layers,
             weight=self._section.weight,
@@ -80,7 +81,7 @@ class MultiTokenLM(CausalLM):
             blocks=path,
             template=mtp_names.template_index(model.config, len(model.get_submodule(path))),
             norm=norms[-1],
-            shares_norm=naming is not None and "norm" not in naming.parts,
+            shares_norm=mtp_names.naming_of(model.config) is mtp_names.ERNIE,
         )
 
     def _refusal(self, reason: str) -> UserError:
@@ -111,7 +112,10 @@ class MultiTokenLM(CausalLM):
                 "moe.balance microbatch takes the model's own router loss, which would leave out "
                 "the routers of mtp.layers. Set it to global, bias or none."
             )
-        logger.info("%s", mtp_names.export_notice(self.config, self._tensors), extra=ONCE_A_RUN)
+        small = partial(self._planner(mesh.device).copies.model, None)
+        if not self._shape and world.together(lambda: passes_more_than_hidden(small(), mtp.blocks)):
+            raise self._refusal("more than the hidden state passes between its blocks")
+        logger.info("%s", mtp_names.export_notice(self.config, mtp.layers), extra=ONCE_A_RUN)
         return replace(plan, mtp=mtp)
 
     def _reference_plan(self) -> ModelPlan:
@@ -125,6 +129,11 @@ class MultiTokenLM(CausalLM):
             source, stored, self._meta_model, mtp.block, shapes
         )
         logger.info("Layers for multi-token prediction in %s: %d.", source, layers)
+        if layers and not mtp.weight:
+            raise UserError(
+                f"mtp.weight is 0, so {source}'s layers for multi-token prediction would only "
+                "decay. Raise it, or unset [mtp], and the export keeps them as they are."
+            )
         if layers > mtp.layers:
             logger.warning("mtp.layers is %d, so the others are dropped.", mtp.layers)
         trained = mtp_names.prediction_tensors(stored.unused)
@@ -137,25 +146,21 @@ class MultiTokenLM(CausalLM):
         yield from super().initial_weights([n for n in wanted if not is_of_mtp(n)], device)
         published, self._published = self._published, {}
         yield from ((name, read()) for name, read in published.items() if name in wanted)
-        new: dict[str, dict[str, str]] = {}
-        for name in (name for name in self._tensors if name in wanted and name not in published):
-            home, twin = self._twin(name)
-            new.setdefault(home, {})[twin] = name
-        for home, names in new.items():
-            seed = derive_seed(self._training.seed, home)
-            if home.endswith("eh_proj"):
+        new = (name for name in self._tensors if name in wanted and name not in published)
+        for (layer, part), group in groupby(new, lambda name: mtp_names.split_name(name)[:2]):
+            names = {self._twin(name): name for name in group}
+            seed = derive_seed(self._training.seed, f"{MTP_LAYERS}.{layer}.{part}")
+            if part == "join.eh_proj":
                 yield from ((name, self._projection(name, seed, device)) for name in names.values())
                 continue
             # What [scaling] does to the final norm is for the head's sake.
-            rule = initial_weights if ".join." in home else self._scaling.initial_weights
-            yield from (
-                (names[n], value) for n, value in rule(self._meta_model, names, seed, device)
-            )
+            rule = initial_weights if "join" in part else self._scaling.initial_weights
+            for twin, value in rule(self._meta_model, names, seed, device):
+                yield names[twin], value
 
-    def _twin(self, name: str) -> tuple[str, str]:
-        """The path of the module that has this tensor, and the name of the tensor's twin."""
-        home, part, leaf = mtp_names.split_name(name)
-        return home, f"{self._mtp.block if part == 'block' else self._mtp.norm}.{leaf}"
+    def _twin(self, name: str) -> str:
+        _, part, leaf = mtp_names.split_name(name)
+        return f"{self._mtp.block if part == 'block' else self._mtp.norm}.{leaf}"
 
     def _projection(self, name: str, seed: int, device: torch.device) -> Tensor:
         """The first value of an `eh_proj`: that of a hidden matrix with twice the inputs."""
@@ -171,15 +176,14 @@ class MultiTokenLM(CausalLM):
         roles, w = super().parameter_roles(), self._scaling.width
         matrices, scales = set(roles.hidden_matrices), dict(roles.scales or {})
         for name in self._tensors:
-            home, twin = self._twin(name)
-            scale = scales.get(twin)
-            if home.endswith("eh_proj"):
+            scale = scales.get(twin := self._twin(name))
+            if is_projection := ".eh_proj." in name:
                 scale = Scale(("hidden",), 1 / w, w**-0.5, 1 / w)
-            elif ".join." in home:
+            elif ".join." in name:
                 scale = Scale(("vector",), gradient=1 / w)
             if scale and roles.scales:
                 scales[name] = scale
-            if twin in roles.hidden_matrices or home.endswith("eh_proj"):
+            if twin in roles.hidden_matrices or is_projection:
                 matrices.add(name)
         return replace(roles, hidden_matrices=matrices, scales=scales)
 
@@ -190,4 +194,7 @@ class MultiTokenLM(CausalLM):
             return cost
         heads = self._section.layers * self._meta_model.get_output_embeddings().weight.numel()
         own = sum(tensor.numel() for tensor in self._tensors.values() if tensor.ndim == 2)
-        return replace(cost, matrix_parameters=cost.matrix_parameters + own + heads)
+        attention = dict(cost.attention or {})
+        if self._mtp.template in attention.get("layers", ()):
+            attention["layers"] = [*attention["layers"], *[self._mtp.template] * self._mtp.layers]
+        return LinearCost(cost.matrix_parameters + own + heads, cost.hidden, attention)

@@ -7,12 +7,13 @@ import re
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, modeling_layers
+from transformers import AutoConfig, AutoModelForCausalLM, modeling_layers
 
 from flame.config.loading import load_config
 from flame.engine.build import build_task
 from flame.engine.preflight import preflight
 from flame.errors import UserError
+from flame.tools.plan.job import PlacedJob
 from flame.tools.plan.planner import shape_of
 from flame.tools.validate import job_to_score
 from tests.export.test_whole_model import config_of, publish, tuning
@@ -22,6 +23,7 @@ from tests.support.jobs import (
     assert_same_curve,
     exported_weights,
     flags,
+    make_trainer,
     read_metrics,
     run_logged,
     run_tiny,
@@ -30,6 +32,7 @@ from tests.support.jobs import (
 )
 from tests.support.marks import exhaustive, in_ci
 from tests.support.mtp import TYPES, logits_by_depth, reference_losses, with_extra_layers
+from tests.support.ranks import run_ranks
 from tests.support.reference import assert_gradients_match
 
 ONE, TWO = {"mtp__layers": 1}, {"mtp__layers": 2}
@@ -39,6 +42,7 @@ ZERO_BUBBLE = {
     "parallelism__pipeline_parallel_degree": 2,
     "parallelism__pipeline_parallel_schedule": "InterleavedZeroBubble",
 }
+SLIDING = "sliding_attention"
 DECLARING = ("deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen3_next", "qwen3_5_text", "mellum")
 needs_mtp_model = pytest.mark.skipif(
     not hasattr(getattr(modeling_layers, "MtpModel", None), "forward_layer"),
@@ -53,6 +57,16 @@ def loaded(run):
         depth = model.config.num_hidden_layers
         model._keys_to_ignore_on_load_unexpected = {rf"layers\.({depth}|{depth + 1})\."}
     return model
+
+
+def branching(folder, layers):
+    return flags(
+        job__dump_folder=folder / str(layers),
+        checkpoint__initial_load_path=folder / "run/checkpoint/step-2",
+        checkpoint__initial_load_model_weights_only=False,
+        training__steps=3,
+        mtp__layers=layers,
+    )
 
 
 @needs_mtp_model
@@ -95,8 +109,11 @@ def test_published_layers_are_trained_and_misfits_refused(tmp_path):
         assert 0 < change.abs().max() < 3e-3
     assert torch.equal(tuned["model.layers.2.shared_head.head.weight"], tuned["lm_head.weight"])
     assert torch.equal(*(tuned[f"model.{at}embed_tokens.weight"] for at in ("", "layers.2.")))
-    assert loaded(tmp_path / "next").config.num_mtp_layers == 1
+    counts = {n: v for n, v in config_of(tmp_path / "next").items() if re.search("mtp|nextn", n)}
+    assert counts == {"num_mtp_layers": 1, "num_nextn_predict_layers": 1}
 
+    error = run_tiny([*argv, f"--job.dump_folder={tmp_path / 'idle'}", "--mtp.weight=0"])
+    assert isinstance(error, UserError) and "would only decay" in str(error)
     tensors = load_file(base / "model.safetensors")
     del tensors["model.layers.2.hnorm.weight"]
     save_file(tensors, base / "model.safetensors")
@@ -116,15 +133,54 @@ def test_a_model_with_a_tower_gains_a_layer_and_goes_on_from_it(tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["gpt2", "opt", "bloom", "mamba2", "deepseek_v32", "gemma4_text"])
-def test_other_makes_of_block_train_or_are_refused(tmp_path, name):
-    result = run_tiny(tiny_job(tmp_path, tiny_fields(name), **ONE | SHORT))
-    if name == "gemma4_text":
-        assert isinstance(result, UserError) and "more than the hidden state" in str(result)
-        return
-    assert result == 0
+@pytest.mark.parametrize("name", ["gpt2", "opt", "bloom", "falcon_mamba", "deepseek_v32"])
+def test_other_makes_of_block_train(tmp_path, name):
+    assert run_tiny(tiny_job(tmp_path, tiny_fields(name), **ONE | SHORT)) == 0
     first = read_metrics(tmp_path / "run")[0]
     assert first["mtp_loss"] == pytest.approx(first["loss"], rel=0.2)
+
+
+@pytest.mark.slow
+def test_blocks_that_get_more_than_the_hidden_state_are_refused_before_any_step(tmp_path):
+    argv = tiny_job(tmp_path, tiny_fields("gemma4_text"), **ONE | SHORT)
+    with pytest.raises(AssertionError, match=r"UserError: .*more than the hidden state passes"):
+        run_ranks(1, make_trainer, argv, init_group=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("saves", [True, exhaustive(False)])
+def test_layers_that_never_had_a_weight_are_not_exported(tmp_path, saves):
+    settings = {"mtp__weight": 0, "checkpoint__enable_checkpoint": saves}
+    assert run_tiny(tiny_job(tmp_path, TYPES["glm4_moe"], **ONE | SHORT | settings)) == 0
+    assert not any("layers.2." in name for name in exported_weights(tmp_path / "run"))
+    assert AutoConfig.from_pretrained(tmp_path / "run").num_mtp_layers == 0
+
+
+@pytest.mark.exhaustive
+def test_without_a_weight_a_branch_exports_just_the_layers_that_its_parent_trained(tmp_path):
+    argv = tiny_job(tmp_path, TYPES["glm4_moe"], **ONE | SHORT)
+    assert run_tiny(argv) == 0
+    assert run_tiny([*argv, *branching(tmp_path, 2), "--mtp.weight=0"]) == 0
+    assert exported_weights(tmp_path / "2").keys() == exported_weights(tmp_path / "run").keys()
+    assert AutoConfig.from_pretrained(tmp_path / "2").num_mtp_layers == 1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("axis", ["tensor", "pipeline"])
+def test_in_float8_the_layers_gradients_stay_near_those_of_the_papers_loss(tmp_path, axis):
+    float8 = {"model__converters": "float8", "float8__emulate": True}
+    settings = float8 | {
+        "float8__recipe_name": "rowwise",
+        f"parallelism__{axis}_parallel_degree": 2,
+    }
+    argv = [*tiny_job(tmp_path, **ONE | SHORT | settings), "--training.steps=1"]
+    found = trace_job(argv, 2)
+    model = with_extra_layers(TYPES["llama"], found.weights, 1)
+    loss, extra = reference_losses(model, argv)
+    (loss + 0.3 * extra).backward()
+    for name, weight in model.mtp_layers.named_parameters("mtp_layers"):
+        error = (found.gradients[name] - weight.grad).norm() / weight.grad.norm()
+        assert 1e-3 < error < 0.2, name
 
 
 def test_the_term_is_logged_and_a_llama_is_exported_without_the_layers(tmp_path):
@@ -190,18 +246,14 @@ def test_a_branch_may_add_layers_or_drop_them(tmp_path, name):
     argv = tiny_job(tmp_path, TYPES[name], **ONE | SHORT)
     assert run_tiny(argv) == 0
     for layers in (0, 2):
-        branch = flags(
-            job__dump_folder=tmp_path / str(layers),
-            checkpoint__initial_load_path=tmp_path / "run/checkpoint/step-2",
-            checkpoint__initial_load_model_weights_only=False,
-            training__steps=3,
-            mtp__layers=layers,
-        )
-        status, log = run_logged([*argv, *branch])
+        status, log = run_logged([*argv, *branching(tmp_path, layers)])
         assert status == 0 and ("drops the others" in log) == (layers == 0)
     without, more = (read_metrics(tmp_path / layers)[-1] for layers in "02")
     assert without["loss"] == pytest.approx(more["loss"]) and "mtp_loss" not in without
     assert more["mtp_loss"] < math.log(257) + 0.5
+    alone = flags(job__dump_folder=tmp_path / "w", checkpoint__initial_load_model_weights_only=True)
+    status, log = run_logged([*argv, *branching(tmp_path, 0), *alone])
+    assert status == 0 and "drops the others" in log
 
 
 @pytest.mark.slow
@@ -256,6 +308,31 @@ def test_the_plan_and_the_flops_count_the_layers(tmp_path):
     block = 64 * (64 + 32 + 32 + 64 + 3 * 96)
     each = 48 * 6 * (block + 2 * 64 * 64 + 257 * 64) + 12 * 64 * (48 * 49 // 2)
     assert model.flops(rows) - build_task(plain).model.flops(rows) == pytest.approx(2 * each)
+
+
+@pytest.mark.parametrize(
+    ("name", "deeper"),
+    [
+        ("deepseek_v3", {}),
+        exhaustive("mellum", {"layer_types": [SLIDING, "full_attention", SLIDING, SLIDING]}),
+    ],
+)
+def test_where_blocks_differ_a_layer_counts_as_one_more_of_its_own_kind(tmp_path, name, deeper):
+    fields, rows = TYPES[name], {"input_ids": torch.zeros(1, 48)}
+    deeper = fields | deeper | {"num_hidden_layers": fields["num_hidden_layers"] + 2}
+    plain, extended = (
+        load_config(tiny_job(tmp_path / str(n), each, mtp__layers=n))
+        for n, each in ((0, deeper), (2, fields))
+    )
+    shape, width = shape_of(extended, 1)[0], fields["hidden_size"]
+    stock = AutoModelForCausalLM.from_config(AutoConfig.for_model(**deeper))
+    assert shape.parameters == stock.num_parameters() + 2 * (2 * width**2 + 3 * width)
+    (rank,) = PlacedJob.of(extended, shape, 1).ranks
+    assert rank.parameters == pytest.approx(shape.parameters, rel=0.005)
+    ends = 2 * 48 * 6 * (2 * width**2 + stock.lm_head.weight.numel())
+    expected = pytest.approx(build_task(plain).model.flops(rows) + ends, rel=1e-4)
+    assert build_task(extended).model.flops(rows) == expected
+    assert 48 * shape.flops_per_token(48) == expected
 
 
 @pytest.mark.parametrize(
