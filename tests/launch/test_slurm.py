@@ -11,6 +11,7 @@ import pytest
 from flame.checkpoint.folder import complete_steps
 from flame.cli import submit as submit_command
 from flame.errors import UserError
+from flame.tools.ladder.table import read_runs
 from tests.launch.slurm_cluster import running_slurm
 from tests.launch.support import ROOT, began, is_alive, logged_steps, results, wait_until
 from tests.support.ranks import free_port
@@ -210,6 +211,26 @@ def test_a_sweep_submits_each_run_once_and_ranks_them_later(slurm, start, job, r
         slurm.wait_for_end(submitted)
     ranking = sweep()
     assert "Submitted" not in ranking and re.search(r"\n1 +optimizer.lr=1e-2 +\d", ranking)
+
+
+@pytest.mark.slurm
+@pytest.mark.exhaustive
+def test_a_ladder_on_two_nodes_has_the_losses_of_one_process(slurm, start, job, tmp_path):
+    def ladder(folder, *flags):
+        words = [sys.executable, "-m", "flame", "ladder", *job, "--job.dump_folder", folder, *flags]
+        words += ['--model.overrides={"hidden_size": 64, "num_attention_heads": 4}']
+        words += ["--validation.dataset=mock", "--validation.tokens=256", "--optimizer.lr=3e-2"]
+        words += ["--training.batch_size=1", "--training.global_batch_size=2", "--flops=2e10"]
+        return start(*words, SLURM_CONF=slurm.config, OMP_NUM_THREADS=1).expect(0)
+
+    while jobs := re.findall(
+        r"Submitted batch job (\d+)", ladder("two", "--slurm", "--slurm.nodes=2")
+    ):
+        ends = {(slurm.wait_for_end(each), slurm.field(each, "NumNodes")) for each in jobs}
+        assert ends == {("COMPLETED", "2")}
+    ladder("one")
+    two, one = (read_runs(tmp_path / name / "ladder.csv") for name in ("two", "one"))
+    assert [*two.tokens] == [*one.tokens] and two.losses == pytest.approx(one.losses, rel=1e-3)
 
 
 def launchers_of(run):
