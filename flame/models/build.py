@@ -17,6 +17,7 @@ from torch.nn.modules.module import (
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
+from torch.overrides import TorchFunctionMode
 from transformers import (
     CONFIG_MAPPING,
     PretrainedConfig,
@@ -44,6 +45,7 @@ from flame.plugins import describe
 
 # Smaller parameters stay real, which keeps values that only a constructor sets, such as A_log.
 LARGEST_KEPT_PARAMETER = 2**20
+LARGEST_ALLOCATED_STACK = 2**28
 # Set on a module whose constructor has told transformers to leave its weights alone.
 SELF_INITIALISED = "_flame_self_initialised"
 # What peft adds to the names of a layer's own weights, and of its adapter's.
@@ -171,10 +173,25 @@ def _note_self_initialised(parent: nn.Module, name: str, module: nn.Module | Non
         setattr(module, SELF_INITIALISED, True)
 
 
+class _StacksOnMeta(TorchFunctionMode):
+    """Keeps a large stack of experts from being allocated before it is made a parameter.
+
+    One layer's may be more than the host can reserve: DeepSeek-V3's takes 28 GiB.
+    """
+
+    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if call in (torch.empty, torch.zeros):
+            blank = call(*args, **(kwargs or {}) | {"device": "meta"})
+            if blank.ndim == 3 and blank.numel() > LARGEST_ALLOCATED_STACK:
+                return blank
+        return call(*args, **kwargs or {})
+
+
 @contextmanager
 def matrices_on_meta() -> Iterator[None]:
     """Modules that are constructed within get no storage for their large parameters."""
     with (
+        _StacksOnMeta(),
         register_module_parameter_registration_hook(_to_meta),  # type: ignore[arg-type]
         register_module_module_registration_hook(_note_self_initialised),
     ):

@@ -128,3 +128,16 @@ def test_a_matrix_that_a_blocks_constructor_sets_has_its_values(kind):
 def test_what_a_blocks_constructor_leaves_empty_is_refused():
     with pytest.raises(UserError, match=r"gives layers\.0\.unset no value"):
         self_made_weights("unset")
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
+def test_experts_that_no_host_could_hold_are_built_without_storage(name):
+    sizes = {"hidden_size": 4096, "intermediate_size": 2**20, "num_local_experts": 1024}
+    model = build_on_meta(AutoConfig.for_model(name, num_hidden_layers=1, **sizes))
+    assert model.model.layers[0].mlp.experts.down_proj.numel() == 2**42
+
+
+def test_such_experts_get_the_values_that_allocated_ones_do(monkeypatch):
+    allocated = weights_of(EVERY["mixtral"])
+    monkeypatch.setattr("flame.models.build.LARGEST_ALLOCATED_STACK", 0)
+    torch.testing.assert_close(weights_of(EVERY["mixtral"]), allocated, rtol=0, atol=0)
