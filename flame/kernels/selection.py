@@ -5,10 +5,12 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from flame.errors import FlameError, UserError
 from flame.kernels.attention import Kernel, Visibility, prepare_attention
+from flame.kernels.distillation import DistilledLoss, Targets
 from flame.kernels.loss import FEWEST_CHUNK_TOKENS, IGNORED_LABEL, FusedLoss, plain_loss
 from flame.plugins import describe
 from flame.torch_compat import tune_flex_attention
@@ -17,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 # Far above rounding, and far below the error of a wrong mask or a lost term.
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
-SAMPLE_TOKENS = 160
+SAMPLE_TOKENS, SAMPLE_IDS = 160, 48
 LONGEST_EAGER_ROW = 4096
 
 
@@ -125,6 +127,25 @@ def select_loss(
     return make()
 
 
+def select_distilled_loss(
+    plain: FusedLoss,
+    weight: float,
+    temperature: float,
+    ids: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> DistilledLoss:
+    """`plain` with a teacher's divergence, checked on this device, and compiled if that works."""
+    for compiler in dict.fromkeys([plain.compiler, None]):
+        own = FusedLoss(compiler, plain.z_loss, plain.scale, plain.softcap)
+        loss = DistilledLoss(own, weight, temperature, ids)
+        if not (fault := _fault(partial(_distilled_results, loss, device), dtype)):
+            return loss
+        if compiler:
+            logger.warning("The compiled divergence fails its check: %s. Using eager.", fault)
+    raise FlameError(f"The divergence computes wrongly on {device}: {fault}. Check the device.")
+
+
 def _fault(
     results: Callable[[torch.dtype | None], Sequence[Tensor]], dtype: torch.dtype
 ) -> str | None:
@@ -177,19 +198,47 @@ def _attention_results(
     return [output, *torch.autograd.grad(output.float().square().sum(), inputs)]
 
 
+def _loss_inputs(
+    fused: FusedLoss, device: torch.device, dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    tokens = 2 * FEWEST_CHUNK_TOKENS  # The second chunk's gradient has to be added to the first's.
+    hidden, weight = _samples([(tokens, 16), (SAMPLE_IDS, 16)], dtype, device)
+    labels = torch.arange(tokens, device=device) % SAMPLE_IDS
+    labels[::5] = IGNORED_LABEL
+    return hidden / (4 * fused.scale), weight, labels
+
+
+def _plain_logits(fused: FusedLoss, hidden: Tensor, weight: Tensor) -> Tensor:
+    logits = hidden @ weight.T * fused.scale
+    return (logits / fused.softcap).tanh() * fused.softcap if fused.softcap else logits
+
+
 def _loss_results(
     fused: FusedLoss, device: torch.device, dtype: torch.dtype | None
 ) -> list[Tensor]:
-    tokens = 2 * FEWEST_CHUNK_TOKENS  # The second chunk's gradient has to be added to the first's.
-    hidden, weight = inputs = _samples([(tokens, 16), (48, 16)], dtype, device)
-    labels = torch.arange(tokens, device=device) % 48
-    labels[::5] = IGNORED_LABEL
-    hidden = hidden / (4 * fused.scale)
+    hidden, weight, labels = _loss_inputs(fused, device, dtype)
     if dtype:
         loss = fused(hidden, weight, labels)
     else:
-        logits = hidden @ weight.T * fused.scale
-        if fused.softcap:
-            logits = (logits / fused.softcap).tanh() * fused.softcap
+        loss = plain_loss(_plain_logits(fused, hidden, weight), labels, fused.z_loss)
+    return [loss, *torch.autograd.grad(loss, (hidden, weight))]
+
+
+def _distilled_results(
+    fused: DistilledLoss, device: torch.device, dtype: torch.dtype | None
+) -> list[Tensor]:
+    hidden, weight, labels = _loss_inputs(fused, device, dtype)
+    (teacher,) = _samples([(len(labels), min(fused.ids, SAMPLE_IDS))], None, device)
+    # Otherwise a high temperature would leave a divergence that is mostly rounding.
+    teacher = (teacher.detach() * fused.temperature).bfloat16().to(hidden.dtype)
+    if dtype:
+        fused.targets = Targets(teacher, None, None)
+        loss, divergence = fused(hidden, weight, labels), fused.divergence
+    else:
+        logits, share, heat = _plain_logits(fused, hidden, weight), fused.weight, fused.temperature
+        log_p, log_q = ((each / heat).log_softmax(1) for each in (teacher, logits))
+        by_id = F.kl_div(log_q[:, : fused.ids], log_p, reduction="none", log_target=True)
+        divergence = (by_id.sum(1) * (labels != IGNORED_LABEL)).sum()
         loss = plain_loss(logits, labels, fused.z_loss)
-    return [loss, *torch.autograd.grad(loss, inputs)]
+        loss = loss + share * (heat**2 * divergence - plain_loss(logits, labels))
+    return [divergence, *torch.autograd.grad(loss, (hidden, weight))]

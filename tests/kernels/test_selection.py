@@ -4,7 +4,13 @@ import torch
 from flame.errors import FlameError, UserError
 from flame.kernels import attention
 from flame.kernels.attention import Visibility, prepare_attention
-from flame.kernels.selection import choose_attention, select_attention, select_loss
+from flame.kernels.loss import FusedLoss
+from flame.kernels.selection import (
+    choose_attention,
+    select_attention,
+    select_distilled_loss,
+    select_loss,
+)
 
 CPU = torch.device("cpu")
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -26,7 +32,8 @@ def test_a_gpu_passes_its_checks(dtype, caplog):
     gpu = torch.device("cuda")
     assert select("auto", dtype, gpu) == {None: "sdpa", 8: "flex", 64: "sdpa"}
     assert select("flash", torch.bfloat16, gpu, [None]) == {None: "flash"}
-    select_loss(torch.compile, dtype, gpu, z_loss=1e-4)
+    plain = select_loss(torch.compile, dtype, gpu, z_loss=1e-4)
+    select_distilled_loss(plain, 0.5, 2, 99, dtype, gpu)
     assert not caplog.records
 
 
@@ -62,6 +69,30 @@ def test_a_wrong_compiler_is_dropped_from_the_loss(dtype, caplog):
     assert not caplog.records
     select_loss(lambda function: lambda *args: function(*args) * 1.2, dtype, CPU, **options)
     assert "compiled loss fails its check" in caplog.text
+
+
+@dtypes
+@pytest.mark.parametrize("temperature", [0.01, 1, 2, 100])
+@pytest.mark.parametrize(("weight", "ids"), [(0, 50_000), (0.5, 40), (1, 50_000)])
+def test_a_right_divergence_passes_its_check(dtype, temperature, weight, ids, caplog):
+    for options in ({}, {"z_loss": 0.01, "softcap": 30.0, "scale": 0.125}):
+        plain = FusedLoss(lambda function: function, **options)
+        assert select_distilled_loss(plain, weight, temperature, ids, dtype, CPU).compiler
+    assert not caplog.records
+
+
+def test_a_wrong_divergence_loses_its_compiler_or_ends_the_run(monkeypatch, caplog):
+    def without_temperature(function):
+        def compiled(*args, **kwargs):
+            return function(*args, **{n: v._replace(temperature=1.5) for n, v in kwargs.items()})
+
+        return compiled
+
+    loss = select_distilled_loss(FusedLoss(without_temperature), 0.5, 2, 99, torch.float32, CPU)
+    assert loss.compiler is None and "compiled divergence fails its check" in caplog.text
+    monkeypatch.setattr("flame.kernels.distillation.across_shards", lambda own, shard: own + 0.1)
+    with pytest.raises(FlameError, match="divergence computes wrongly"):
+        select_distilled_loss(FusedLoss(), 0.5, 2, 99, torch.float32, CPU)
 
 
 def test_a_wrong_loss_ends_the_run(monkeypatch):

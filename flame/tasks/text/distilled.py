@@ -13,12 +13,13 @@ from flame.config.distill import TEACHER
 from flame.config.schema import JobConfig
 from flame.engine.world import World
 from flame.errors import UserError
-from flame.kernels.distillation import DistilledLoss
+from flame.kernels.selection import select_distilled_loss
 from flame.log import quietly
 from flame.models.check.teacher import naming_teacher, teacher_job
 from flame.models.plan import ModelPlan, UnshardedModel
 from flame.models.reports import with_term
 from flame.parallel.mesh import Mesh
+from flame.parallel.precision import Precision
 from flame.tasks.text.model import CausalLM
 from flame.tasks.text.teacher import Teacher
 from flame.torch_compat import allow_compiled_variants
@@ -63,8 +64,11 @@ class WithTeacher:
                 f"{TEACHER} and the student share a row's tokens out among the ranks in different "
                 "ways. Switch parallelism.disable_loss_parallel off."
             )
-        ids = self._teacher.ids
-        self._loss = DistilledLoss(plan.fused_loss, distill.weight, distill.temperature, ids)
+        blend = distill.weight, distill.temperature, self._teacher.ids
+        dtype = Precision.of(self._job.training, mesh.device).compute
+        self._loss = world.together(
+            partial(select_distilled_loss, plan.fused_loss, *blend, dtype, mesh.device)
+        )
         return replace(plan, fused_loss=self._loss)
 
     def build_parts(self, plan: ModelPlan, mesh: Mesh) -> UnshardedModel:
