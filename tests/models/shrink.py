@@ -3,9 +3,10 @@
 import json
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
+from transformers import AutoModelForCausalLM, PretrainedConfig
 
 from flame.models.libraries import without_idle_fla
+from tests.support.reference import stock_config
 
 _SIZES = {
     64: "hidden_size intermediate_size ffn_dim ffn_hidden_size n_inner decoder_ffn_dim dff d_ff "
@@ -80,7 +81,7 @@ def _fields(default, sizes):
 def tiny_fields(model_type):
     """None if no tiny model comes of it that runs."""
     try:
-        default = AutoConfig.for_model(model_type)
+        default = stock_config(model_type)
     except Exception:
         return None
     # Some types have a RoPE that is laid out for their own width of head.
@@ -88,7 +89,7 @@ def tiny_fields(model_type):
         fields = _fields(default, sizes) | {"model_type": model_type}
         try:
             with without_idle_fla():
-                config = AutoConfig.for_model(**json.loads(json.dumps(fields)))
+                config = stock_config(**json.loads(json.dumps(fields)))
                 with torch.device("meta"):
                     assert (
                         AutoModelForCausalLM.from_config(config).num_parameters() < MOST_PARAMETERS

@@ -5,18 +5,23 @@ from itertools import pairwise
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from flame.config.loading import load_config
 from flame.data.tokenizers.tokenizer import load_tokenizer
-from flame.models.libraries import without_idle_fla
+from flame.models.libraries import registered_config_class, without_idle_fla
 from tests.support.jobs import Trace
 from tests.support.streams import open_stream
 
 
+def stock_config(model_type, **fields):
+    """As `AutoConfig.for_model`, even if an earlier test's import of fla has replaced mamba2."""
+    return (registered_config_class(model_type) or CONFIG_MAPPING[model_type])(**fields)
+
+
 def stock_model(fields, weights):
     with without_idle_fla():
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields))
+        model = AutoModelForCausalLM.from_config(stock_config(**fields))
     assert set(weights) >= {name for name, _ in model.named_parameters()}
     model.load_state_dict(weights, strict=False)
     model.get_input_embeddings().padding_idx = None  # Every token of the data is to be learnt.

@@ -5,12 +5,13 @@ from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from flame.config.loading import load_config
 from flame.data.tokenizers.tokenizer import load_tokenizer
 from flame.models.libraries import without_idle_fla
 from tests.support.jobs import TINY
+from tests.support.reference import stock_config
 from tests.support.streams import open_stream
 
 IDS = 257
@@ -22,7 +23,7 @@ def save_teacher(folder, fields=TEACHER, seed=1, tokenizer="bytes", special_toke
     """Save a random stock model with a tokenizer, and return the model."""
     with without_idle_fla(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields))
+        model = AutoModelForCausalLM.from_config(stock_config(**fields))
         if (bias := model.get_output_embeddings().bias) is not None:
             bias.data.normal_()
     model.save_pretrained(folder)

@@ -133,7 +133,7 @@ def test_a_model_with_a_tower_gains_a_layer_and_goes_on_from_it(tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["gpt2", "opt", "bloom", "falcon_mamba", "deepseek_v32"])
+@pytest.mark.parametrize("name", ["gpt2", "opt", "bloom", "mamba2", "deepseek_v32"])
 def test_other_makes_of_block_train(tmp_path, name):
     assert run_tiny(tiny_job(tmp_path, tiny_fields(name), **ONE | SHORT)) == 0
     first = read_metrics(tmp_path / "run")[0]
