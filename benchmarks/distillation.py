@@ -40,7 +40,7 @@ SETTINGS = {
     "lr_scheduler.warmup_fraction": 0.1,
     "training.seq_len": 64,
     "training.batch_size": 4,
-    "training.steps": 50,
+    "training.steps": 200,
     "validation.tokens": 8192,
 }
 ALONE = "--distill.teacher="
