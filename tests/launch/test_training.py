@@ -88,7 +88,8 @@ def test_a_hang_ends_at_the_timeout_with_every_ranks_stack_and_trace(train, run,
 
     assert not any(is_alive(rank.pid) for rank in ranks)
     assert "in stuck_for_good" in (run / "logs/rank-1.log").read_text()
-    assert "trainer.py" in (run / "logs/rank-0.log").read_text()
+    # Rank 0 waits in the loop's next collective, which may be the step's or the metrics'.
+    assert " in _train\n" in (run / "logs/rank-0.log").read_text()
     for rank in range(2):
         trace = pickle.loads((run / f"logs/flight-recorder-rank_{rank}").read_bytes())
         assert any("all_reduce" in entry["profiling_name"] for entry in trace["entries"])
