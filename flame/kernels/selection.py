@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,9 @@ logger = logging.getLogger(__name__)
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 SAMPLE_TOKENS, SAMPLE_IDS = 160, 48
 LONGEST_EAGER_ROW = 4096
+
+Compiler = Callable[[Callable], Callable]
+Loss = TypeVar("Loss", bound=FusedLoss)
 
 
 def select_attention(
@@ -107,7 +111,7 @@ def choose_attention(asked: str, needs_mask: bool, has_dropout: bool, device_typ
 
 
 def select_loss(
-    compiler: Callable[[Callable], Callable] | None,
+    compiler: Compiler | None,
     dtype: torch.dtype,
     device: torch.device,
     **options: float | None,
@@ -117,14 +121,8 @@ def select_loss(
     `options` are those of FusedLoss.
     """
     make: Callable[..., FusedLoss] = partial(FusedLoss, **options)  # type: ignore[arg-type]
-    if compiler is not None:
-        fault = _fault(partial(_loss_results, make(compiler, chunk_logits=1), device), dtype)
-        if fault is None:
-            return make(compiler)
-        logger.warning("The compiled loss fails its check: %s. Using it uncompiled.", fault)
-    if fault := _fault(partial(_loss_results, make(chunk_logits=1), device), dtype):
-        raise FlameError(f"The loss computes wrongly on {device}: {fault}. Check the device.")
-    return make()
+    sample = partial(make, chunk_logits=1)
+    return make(_sound_compiler("loss", compiler, sample, _loss_results, dtype, device))
 
 
 def select_distilled_loss(
@@ -136,14 +134,34 @@ def select_distilled_loss(
     device: torch.device,
 ) -> DistilledLoss:
     """`plain` with a teacher's divergence, checked on this device, and compiled if that works."""
-    for compiler in dict.fromkeys([plain.compiler, None]):
+
+    def make(compiler: Compiler | None) -> DistilledLoss:
         own = FusedLoss(compiler, plain.z_loss, plain.scale, plain.softcap)
-        loss = DistilledLoss(own, weight, temperature, ids)
-        if not (fault := _fault(partial(_distilled_results, loss, device), dtype)):
-            return loss
-        if compiler:
-            logger.warning("The compiled divergence fails its check: %s. Using eager.", fault)
-    raise FlameError(f"The divergence computes wrongly on {device}: {fault}. Check the device.")
+        return DistilledLoss(own, weight, temperature, ids)
+
+    sound = _sound_compiler("divergence", plain.compiler, make, _distilled_results, dtype, device)
+    return make(sound)
+
+
+def _sound_compiler(
+    name: str,
+    compiler: Compiler | None,
+    make: Callable[[Compiler | None], Loss],
+    results: Callable[[Loss, torch.device, torch.dtype | None], Sequence[Tensor]],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Compiler | None:
+    """Return `compiler` if the loss that `make` builds with it is right, and else None.
+
+    A loss that is wrong without a compiler too ends the run.
+    """
+    if compiler is not None:
+        if not (fault := _fault(partial(results, make(compiler), device), dtype)):
+            return compiler
+        logger.warning("The compiled %s fails its check: %s. Using it uncompiled.", name, fault)
+    if fault := _fault(partial(results, make(None), device), dtype):
+        raise FlameError(f"The {name} computes wrongly on {device}: {fault}. Check the device.")
+    return None
 
 
 def _fault(

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import (
 
 from flame.config.schema import OffloadConfig, RecomputeConfig, TrainingConfig
 from flame.dtensors import local
+from flame.kernels.selection import Compiler
 from flame.models.plan import ModelPart
 from flame.parallel.precision import Cast
 from flame.torch_compat import (
@@ -29,8 +30,6 @@ from flame.torch_compat import (
     recompute_pointwise_results,
     same_spread,
 )
-
-Compiler = Callable[[Callable], Callable]
 
 
 def wrap_blocks(
