@@ -36,10 +36,7 @@ from flame.engine.own_folder import claim_folder, restore_folder, take_folder, w
 from flame.engine.passes import log_passes, planned_sizes
 from flame.engine.plan import RunPlan, count_epoch, last_step, plan_run
 from flame.engine.preflight import check_plan, log_notices
-from flame.engine.resume.before_launch import (
-    check_before_launch,
-    continued_history,
-)
+from flame.engine.resume.before_launch import check_before_launch, continued_history
 from flame.engine.resume.before_loading import (
     HOW_TO_GO_ON,
     check_before_loading,

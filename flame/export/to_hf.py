@@ -115,7 +115,11 @@ def writer(request: Request) -> Callable[[Path], None]:
 
 
 def _prediction_layers(
-    source: ExportSource, model: Any, keys: dict[str, str], extra: dict[str, str], declared: Any
+    source: ExportSource,
+    model: PreTrainedModel,
+    keys: dict[str, str],
+    extra: dict[str, str],
+    declared: PretrainedConfig,
 ) -> dict[str, str]:
     """The checkpoint's keys of the trained `extra` layers by their published names, if any.
 

@@ -61,8 +61,10 @@ def split_name(name: str) -> tuple[int, str, str]:
 def template_index(config: Any, blocks: int) -> int:
     """Which of the model's blocks is of the kind that its type's extra layers have."""
     text, naming = config.get_text_config(), naming_of(config)
-    if not naming or naming is ERNIE:
-        return 0 if naming else blocks - 1
+    if not naming:
+        return blocks - 1
+    if naming is ERNIE:
+        return 0
     found = list(range(getattr(text, "first_k_dense_replace", 0), blocks))
     for name in _KIND_FIELDS:
         if kinds := getattr(text, name, None):

@@ -87,7 +87,9 @@ def _misfit(key: str, values: Shape, scales: Shape, block: Shape) -> ValueError:
     )
 
 
-def _fp8(key: str, values: Entry, scales: Entry, block: Shape, kind: str, dtype: Any) -> Entry:
+def _fp8(
+    key: str, values: Entry, scales: Entry, block: Shape, kind: str, dtype: torch.dtype
+) -> Entry:
     """The shape and the reader of a matrix, or a stack of them, that has a scale for each block."""
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 

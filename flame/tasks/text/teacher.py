@@ -32,7 +32,8 @@ class _Listener(FusedLoss):
     targets: Targets | None = None
 
     def __call__(self, hidden: Tensor, weight: Tensor, *_: Any) -> Tensor:
-        self.targets = Targets(hidden * self.scale, weight, self.softcap)
+        scaled = hidden if self.scale == 1 else hidden * self.scale
+        self.targets = Targets(scaled, weight, self.softcap)
         return hidden.new_zeros((), dtype=torch.float32)
 
 
