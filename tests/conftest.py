@@ -91,6 +91,13 @@ def own_import_path(monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
 
 
+@pytest.fixture(autouse=True)
+def same_random_numbers():
+    """torch seeds itself anew in each process, and earlier tests move its generator on."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
 def pytest_collection_modifyitems(items):
     wanting_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if not wanting_gpu:

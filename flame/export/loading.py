@@ -16,6 +16,7 @@ from flame.models.build import auto_class, build_on_meta, hf_config
 from flame.models.libraries import without_idle_fla
 from flame.models.weights.pretrained import open_pretrained, read_json
 from flame.models.weights.quantized import quantization
+from flame.seeds import seeded
 
 
 def load_exported(folder: Path, trust_remote_code: bool = False, **options: Any) -> PreTrainedModel:
@@ -76,8 +77,7 @@ def sample_text(folder: Path, prompt: str, new_tokens: int = 200, seed: int = 0)
     room = getattr(config, "max_position_embeddings", None) or len(ids) + new_tokens
     new_tokens = max(1, min(new_tokens, room - len(ids)))
     inputs = torch.tensor([ids])
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         output = model.generate(
             inputs,
             attention_mask=torch.ones_like(inputs),

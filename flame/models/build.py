@@ -42,6 +42,7 @@ from flame.models.libraries import (
     without_idle_fla,
 )
 from flame.plugins import describe
+from flame.seeds import seeded
 
 # Smaller parameters stay real, which keeps values that only a constructor sets, such as A_log.
 LARGEST_KEPT_PARAMETER = 2**20
@@ -203,8 +204,7 @@ def build_on_meta(
 ) -> PreTrainedModel:
     """The float32 model with its matrices on meta. Buffers and small parameters hold values."""
     try:
-        with matrices_on_meta(), torch.random.fork_rng(devices=[]), without_idle_fla():
-            torch.default_generator.manual_seed(seed)
+        with matrices_on_meta(), seeded(seed), without_idle_fla():
             return auto_class(config.model_type).from_config(
                 config, dtype=torch.float32, trust_remote_code=trust_remote_code, **options
             )

@@ -46,6 +46,8 @@ def _rank_main(rank, world, environment, folder, init_group, function, args):
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
+    # Launched ranks each have random numbers of their own, where forked ones would share them.
+    torch.default_generator.manual_seed(1000 + rank)
     calm_gloo_threads()
     try:
         if init_group:

@@ -69,8 +69,10 @@ def _mixer(path: str, mixer: Any, hidden: Tensor, others: dict[Any, Any], parts:
                 stack.enter_context(module.register_forward_pre_hook(note))
         stack.enter_context(standing_in(mixer, dict.fromkeys(norms, _only_scaled)))
         stack.enter_context(torch.enable_grad())
-        # Unrelated tokens, so that some token passes each ReLU.
-        call_block(mixer, torch.randn_like(hidden), others)
+        # Unrelated tokens and their opposites, so that some token passes each ReLU.
+        noise = torch.randn_like(hidden)
+        noise[1::2] = -noise[:-1:2]
+        call_block(mixer, noise, others)
         last, joined = inputs[-1]
         # Unlike a small gradient, a NaN survives cancellation and underflow.
         marked = torch.zeros_like(joined)

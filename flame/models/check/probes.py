@@ -19,6 +19,7 @@ from flame.models.own_forward.attention import Kernels, eager_kernels
 from flame.models.own_forward.split import split_call
 from flame.models.own_forward.whole import call_model
 from flame.plugins import describe
+from flame.seeds import derive_seed, seeded
 from flame.torch_compat import leaves
 
 LOSS_TOKENS = 16
@@ -73,8 +74,11 @@ def fill_for_probing(
 
 @contextmanager
 def own_randomness(device: torch.device) -> Iterator[None]:
-    """Run with gradients on, and leave the job's random numbers as they were."""
-    with torch.enable_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+    """Run with gradients on and a fixed seed, so that each rank and start gets the same verdict.
+
+    The job's random numbers are left as they were.
+    """
+    with torch.enable_grad(), seeded(derive_seed(0, "probe"), device):
         yield
 
 

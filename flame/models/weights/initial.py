@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from flame.errors import UserError
 from flame.models.build import SELF_INITIALISED, block_names, matrices_on_meta
 from flame.models.libraries import without_idle_fla
-from flame.seeds import derive_seed
+from flame.seeds import derive_seed, seeded
 
 
 def _block_constructors(meta_model: PreTrainedModel) -> dict[str, Callable[[], nn.Module]]:
@@ -103,7 +103,7 @@ def _construct(
 
     Returns the names of the modules that initialised themselves, which `_init_weights` must skip.
     """
-    with _seeded(derive_seed(seed, block, "constructor"), device):
+    with torch.no_grad(), seeded(derive_seed(seed, block, "constructor"), device):
         with _empty_is_nan(), without_idle_fla():
             new = constructors()[block]().float()
         for name, value in new.named_parameters(block, remove_duplicate=False):
@@ -156,16 +156,6 @@ def _materialised(slots: Collection[tuple[nn.Module, str]], device: torch.device
             setattr(module, leaf, original)
 
 
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    gpus = [device] if device.type == "cuda" else []
-    with torch.no_grad(), torch.random.fork_rng(devices=gpus):
-        torch.default_generator.manual_seed(seed)
-        if gpus:
-            torch.cuda.manual_seed(seed)
-        yield
-
-
 def _apply_rules(
     meta_model: PreTrainedModel, names: list[str], seed: int, unit: str, device: torch.device
 ) -> None:
@@ -173,7 +163,7 @@ def _apply_rules(
         # In a composite model, the nearest enclosing model's rule is the one that holds.
         enclosing = (meta_model.get_submodule(path) for path in [name, *_ancestors(name)])
         owner = next(module for module in enclosing if isinstance(module, PreTrainedModel))
-        with _seeded(derive_seed(seed, unit, name), device):
+        with torch.no_grad(), seeded(derive_seed(seed, unit, name), device):
             owner._init_weights(meta_model.get_submodule(name))
 
 
@@ -183,7 +173,7 @@ def _checked(name: str, module: nn.Module, leaf: str, seed: int) -> torch.Tensor
     if reset is not None and value.isnan().any():
         # The rule left this one to the constructor, whose choice for the others must not return.
         others = [(p, p.clone()) for p in module.parameters() if p is not value]
-        with _seeded(seed, value.device):
+        with torch.no_grad(), seeded(seed, value.device):
             reset()
             for parameter, kept in others:
                 parameter.copy_(kept)

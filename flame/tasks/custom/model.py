@@ -27,6 +27,7 @@ from flame.models.reports import Reporting, collecting
 from flame.models.weights.initial import initial_weights
 from flame.models.weights.pretrained import open_available
 from flame.plugins import describe
+from flame.seeds import seeded
 from flame.tasks.custom.data import IS_REAL, ExampleData
 
 
@@ -66,8 +67,7 @@ class CustomModel(TaskModel):
         self.data = ExampleData(job.training, self._tokenizer, self._task.encode)
 
     def _build(self) -> PreTrainedModel:
-        with matrices_on_meta(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self._training.seed)
+        with matrices_on_meta(), seeded(self._training.seed):
             model = self._task.model(copy.deepcopy(self._config))
         if not isinstance(model, PreTrainedModel):
             raise UserError("The task's model method must return a transformers PreTrainedModel.")

@@ -24,6 +24,7 @@ from flame.models.check.compare import gradient_error, norm_of
 from flame.parallel.float8 import convert_blocks
 from flame.parallel.precision import Precision
 from flame.parallel.sharded import allocate
+from flame.seeds import derive_seed, seeded
 
 FLOAT32_TOLERANCE = 1e-5
 ALLOWED_RATIO = 3
@@ -76,7 +77,8 @@ def in_one_process(config: JobConfig, world: World, task: Task, nudged: bool = F
     tensors = allocate(model.root, [part.module], stored_names(model.root), device, device)
     for name, value in task.model.initial_weights(list(tensors), device):
         if nudged:
-            value = value.nextafter(torch.randn_like(value) * math.inf).where(value != 0, 0)
+            with seeded(derive_seed(config.training.seed, name, "nudge"), value.device):
+                value = value.nextafter(torch.randn_like(value) * math.inf).where(value != 0, 0)
         # Not model.to(dtype), which would round RoPE's frequencies too.
         tensors[name].data = value.to(device, Precision.of(config.training, device).compute)
 

@@ -66,6 +66,19 @@ def test_a_model_that_magnifies_rounding_is_told_from_a_fault(tmp_path):
     assert lines[-1].startswith("FAIL") and "may be only rounding" in lines[-1]
 
 
+def _verify_after_seed(argv, seed):
+    torch.manual_seed(seed)
+    return verify_job(load_config(argv))
+
+
+def test_one_job_gets_the_same_figures_each_time(tmp_path):
+    first, second = (
+        run_ranks(1, _verify_after_seed, tiny_job(tmp_path), seed, init_group=False)[0]
+        for seed in (5, 6)
+    )
+    assert first == second and any(check.float32_noise for check in first)
+
+
 @pytest.mark.slow
 def test_an_error_that_only_the_real_precision_has_fails(tmp_path):
     argv = tiny_job(tmp_path, **BFLOAT16)

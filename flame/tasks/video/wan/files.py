@@ -18,6 +18,7 @@ from torch import nn
 
 from flame.errors import UserError
 from flame.run_folder import PIPELINE_INDEX
+from flame.seeds import seeded
 from flame.tasks.video.cache import LatentCache
 from flame.tasks.video.wan.config import (
     BUILTIN_PIPELINE,
@@ -104,8 +105,7 @@ def save_builtin_pipeline(folder: Path) -> None:
     tokens += sorted(f"\u2581{word}" for word in WORDS.split())
     sizes: dict[str, Any] = {"d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 4}
     config = UMT5Config(vocab_size=len(tokens), d_model=BUILTIN_TRANSFORMER["text_dim"], **sizes)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with seeded(0):
         pipeline = library.WanPipeline(
             tokenizer=T5Tokenizer(vocab=[(token, -1.0) for token in tokens], extra_ids=0),
             text_encoder=UMT5EncoderModel(config),
