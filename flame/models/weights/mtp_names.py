@@ -70,11 +70,17 @@ def template_index(config: Any, blocks: int) -> int:
         if kinds := getattr(text, name, None):
             wanted = getattr(text, f"mtp_{name}", None) or set(kinds) - {"linear_attention"}
             found = [index for index in found if kinds[index] in wanted]
+    fields = "first_k_dense_replace"
+    if text.model_type == "qwen3_next":
+        # transformers builds the layer as block 0, so it has experts only if that has.
+        fields, step = "mlp_only_layers, decoder_sparse_step", text.decoder_sparse_step
+        is_dense = [n in text.mlp_only_layers or (n + 1) % step > 0 for n in range(blocks)]
+        found = [index for index in found if is_dense[index] == is_dense[0]]
     if not found:
         raise UserError(
             f"mtp.layers needs a block of the kind that {text.model_type}'s prediction layers "
             "have, and this model has none. Add one with model.overrides: see "
-            "first_k_dense_replace, layer_types and mtp_layer_types."
+            f"{fields}, layer_types and mtp_layer_types."
         )
     return found[-1]
 

@@ -13,6 +13,7 @@ from flame.config.loading import load_config
 from flame.engine.build import build_task
 from flame.engine.preflight import preflight
 from flame.errors import UserError
+from flame.models.weights.mtp_names import declare_layers, template_index
 from flame.tools.plan.job import PlacedJob
 from flame.tools.plan.planner import shape_of
 from flame.tools.validate import job_to_score
@@ -92,6 +93,27 @@ def test_transformers_drafts_with_the_export_and_training_goes_on_from_it(tmp_pa
     greedy = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
     drafted = model.generate(ids[:1], use_mtp=True, **greedy)
     assert torch.equal(drafted, model.generate(ids[:1], **greedy))
+
+
+def qwen3_next(**dense_blocks):
+    kinds = {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
+    return AutoConfig.for_model(**TYPES["qwen3_next"] | kinds | dense_blocks)
+
+
+@needs_mtp_model
+@pytest.mark.parametrize("dense", [[], [3], [0, 1]], ids=str)
+def test_among_dense_blocks_the_layer_is_of_the_kind_that_transformers_builds(dense):
+    model = AutoModelForCausalLM.from_config(config := qwen3_next(mlp_only_layers=dense))
+    ours = model.model.layers[template_index(config, 4)]
+    declare_layers(model.config, config, 1)
+    theirs = modeling_layers.MtpModel(model, 1).layers[0].mtp_block
+    assert ours.state_dict().keys() == theirs.state_dict().keys()
+
+
+@pytest.mark.parametrize("dense", [{"mlp_only_layers": [0]}, {"decoder_sparse_step": 2}], ids=str)
+def test_a_model_with_no_block_of_that_kind_is_refused(dense):
+    with pytest.raises(UserError, match=f"needs a block of the kind.*{next(iter(dense))}"):
+        template_index(qwen3_next(**dense), 4)
 
 
 @pytest.mark.slow
