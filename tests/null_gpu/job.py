@@ -79,7 +79,7 @@ def one_start(config, stop_at_step=None, size=1, rank=0):
         os.environ["LOCAL_RANK"] = "0"
         pretend_peers(size, rank)
     if rank:  # Rank 0 would deal out the rows.
-        run.Validator = lambda trainer: Mock(is_due=lambda step: False)
+        run.Validator = lambda *_, **__: Mock(is_due=lambda step: False, is_due_at_start=False)
     _save_what_is_small()
 
     def finish(trainer, saver):

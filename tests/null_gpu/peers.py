@@ -7,6 +7,7 @@ alone, so it reads its own rows, and saves and loads its own shards.
 import torch.distributed as dist
 
 from flame.engine import dataloader
+from flame.engine.world import World
 from flame.parallel.mesh import Mesh
 
 NCCL_ID_BYTES = 128
@@ -53,3 +54,5 @@ def pretend_peers(size, rank):
     dist.send_object_list = lambda *args, **options: None
     Mesh.__init__ = new_reading_mesh
     dataloader.merge_states = lambda states: states[0]
+    # No rank 0 is there to send its results.
+    World.from_first = World.together

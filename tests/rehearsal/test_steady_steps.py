@@ -123,3 +123,9 @@ def test_a_replay_comes_one_step_late_and_the_steps_after_it_are_steady(tmp_path
     assert not found.nccl_faults and replaying["launches"] > 2.5 * held["launches"]
     assert [bool(step["host_syncs"]) for step in (held, replaying, *later)] == [0, 1, 0, 0]
     assert later[-1]["launches"] == held["launches"]
+
+
+def test_the_last_rank_of_a_pipeline_is_rehearsed_without_rank_0(tmp_path, rehearse):
+    split = {"parallelism__pipeline_parallel_degree": 2, "training__global_batch_size": 16}
+    found = rehearse(job(tmp_path, MODEL, **split), stop_at_step=2, pretend=(4, 3))
+    assert found.faults() == [] and found.last["launches"] > 0
