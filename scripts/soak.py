@@ -20,7 +20,6 @@ import random
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -33,6 +32,7 @@ import psutil
 
 from flame.checkpoint.folder import complete_steps, step_path
 from flame.checkpoint.url import Url
+from flame.launch.ports import reserved_port
 
 RANKS = 2
 INTERVAL = 3
@@ -186,11 +186,8 @@ class Start:
                 environment = os.environ | {"NGPU": str(RANKS)}
                 self.launcher = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
             return
-        # Bound but not listening: no connection is handed the port, yet rank 0 can listen on it.
-        self._port = socket.socket()
-        self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._port.bind(("", 0))
-        port = self._port.getsockname()[1]
+        self._held = contextlib.ExitStack()
+        port = self._held.enter_context(reserved_port())
         for rank in range(RANKS):
             environment = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(RANKS)}
             environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}

@@ -13,11 +13,9 @@ import hashlib
 import logging
 import os
 import shlex
-import socket
 import sys
 import time
 import uuid
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,7 +24,7 @@ from flame.config.flags import without_flag
 from flame.config.schema import JobConfig
 from flame.config.writing import by_dotted_key, to_dict
 from flame.engine.process import allow_many_open_files
-from flame.errors import EXIT_STOPPED, FlameError, Unreachable, UserError
+from flame.errors import EXIT_STOPPED, FlameError, Unreachable
 from flame.launch.attempt import (
     TICK_SECONDS,
     Attempt,
@@ -40,6 +38,7 @@ from flame.launch.checkouts import ROOT, import_paths, is_installed
 from flame.launch.cluster import Cluster, allocator_environment, unused_nodes_warning, usable_cores
 from flame.launch.heartbeat import reporting
 from flame.launch.lock import LAUNCH_VARIABLE, lock_run_folder
+from flame.launch.ports import reserved_port
 from flame.launch.processes import LocalRanks
 from flame.launch.rank import patient_timeouts
 from flame.launch.warm import WarmProcess
@@ -91,24 +90,6 @@ def _settings(config: JobConfig, cluster: Cluster) -> dict[str, str]:
     values |= by_dotted_key(to_dict(config))
     del values["job.config_file"]
     return {key: hashlib.sha256(ascii(value).encode()).hexdigest() for key, value in values.items()}
-
-
-@contextlib.contextmanager
-def _reserved_port(port: int) -> Iterator[int]:
-    """Hold a port without listening on it: no other program gets it, yet rank 0 can use it."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            holder.bind(("", port))
-        except OSError as error:
-            raise UserError(
-                f"MASTER_PORT {port} cannot be used: {error.strerror}. "
-                "Choose another, or 0 for a free one."
-            ) from None
-        port = holder.getsockname()[1]
-        if sys.platform != "linux":  # Elsewhere a second bind would fail.
-            holder.close()
-        yield port
 
 
 def _import_torch_quietly() -> None:
@@ -193,7 +174,7 @@ class _Launch:
     def ranks_port(self) -> int:
         """The ranks' MASTER_PORT. With several nodes, this launcher hosts their store there."""
         if self.nodes.count == 1:
-            return self.held.enter_context(_reserved_port(self.cluster.port))
+            return self.held.enter_context(reserved_port(self.cluster.port))
         from torch.distributed import TCPStore
 
         # Here it spares rank 0 a socket for each rank. A new one holds no earlier attempt's keys.

@@ -29,6 +29,8 @@ from flame.launch.cluster import Cluster
 POLL_SECONDS = 0.2
 # How long node 0 keeps the store open for nodes that have not yet read how the job ended.
 LINGER_SECONDS = 10.0
+# How long a launcher that could host the store tries to join another's, before it looks again.
+JOIN_SECONDS = 5.0
 # The key of node 0's answer: the greetings in the order of the nodes, or a refusal.
 _ANSWER = "answer"
 
@@ -160,6 +162,7 @@ class _Meeting:
     def __init__(self, cluster: Cluster, settings: dict[str, str], comm: CommConfig) -> None:
         self.cluster, self.comm = cluster, comm
         self.timeout = timedelta(seconds=comm.init_timeout_seconds)
+        self.join_timeout = self.timeout
         self.greeting: Message = {"id": uuid.uuid4().hex, "host": socket.gethostname()}
         self.greeting |= {"node": cluster.node_rank, "settings": settings}
         self.given_up = threading.Event()
@@ -187,6 +190,8 @@ class _Meeting:
         try:
             if node is None:
                 socket.create_server(place, family=family).close()
+                # torch's client retries until its timeout, even if the port has become free.
+                self.join_timeout = timedelta(seconds=JOIN_SECONDS)
             return TCPStore("localhost", port, None, True, self.timeout)
         except (OSError, DistError):
             if node is None:
@@ -221,7 +226,8 @@ class _Meeting:
             # With nobody listening, a port in the ephemeral range can connect to itself.
             if probe.getsockname() == probe.getpeername():
                 raise ConnectionRefusedError
-        store = TCPStore(self.cluster.address, self.cluster.port, None, False, self.timeout)
+        store = TCPStore(self.cluster.address, self.cluster.port, None, False, self.join_timeout)
+        store.set_timeout(self.timeout)
         greetings = Channel(store, "greetings")
         greetings.post(self.greeting)
         self.problem = f"Not all {self.cluster.nodes} nodes came to"

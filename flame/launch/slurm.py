@@ -66,10 +66,13 @@ python=$(command -v python)
 export PYTHONPATH={code}${{PYTHONPATH:+:$PYTHONPATH}}
 export NNODE={nodes} NGPU={ranks}
 address=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p')
-free_port='import socket; print(socket.create_server(("", 0)).getsockname()[1])'
 export MASTER_ADDR=${{MASTER_ADDR:-${{address:-$(hostname)}}}}
-# A lone node picks its port as it opens it, so no other process can take it first.
-((NNODE == 1)) || export MASTER_PORT=${{MASTER_PORT:-$("$python" -c "$free_port")}}
+# The port where the nodes meet is kept until this script ends, so no other program takes it first.
+if ((NNODE > 1)) && [[ ! ${{MASTER_PORT:-}} ]]; then
+    coproc port {{ "$python" -P -m flame.launch.ports; }}
+    read -r MASTER_PORT <&"${{port[0]}}"
+    export MASTER_PORT
+fi
 
 # When one task ends, --wait ends the rest. --kill-on-bad-exit=1 would take status {stopped} for a
 # failure, and replace it with the status of the tasks that it killed.

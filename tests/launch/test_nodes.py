@@ -123,3 +123,13 @@ def test_another_server_on_the_port_is_a_mistake_on_node_0_and_a_timeout_on_othe
             come(0).result()
         with pytest.raises(FlameError, match="No launcher answered"):
             come(1, seconds=1).result()
+
+
+def test_a_launcher_hosts_the_meeting_once_another_server_has_left_the_port(come, port):
+    with socket.create_server(("", port)) as other:
+        first = come(None, seconds=60)
+        # The launcher's probe, and then torch's client, which waits for an answer.
+        clients = [other.accept()[0] for _ in range(2)]
+    for client in clients:
+        client.close()
+    assert numbers(first, come(1, seconds=60)) == [0, 1]

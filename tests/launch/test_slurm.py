@@ -1,7 +1,9 @@
+import contextlib
 import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -14,7 +16,7 @@ from flame.errors import UserError
 from flame.tools.ladder.table import read_runs
 from tests.launch.slurm_cluster import running_slurm
 from tests.launch.support import ROOT, began, is_alive, logged_steps, results, wait_until
-from tests.support.ranks import free_port
+from tests.support.ranks import free_port, is_taken
 
 AWKWARD = """a $(touch ran) `touch ran` "b" 'c' #d %j"""
 
@@ -110,6 +112,19 @@ def test_which_ends_lead_to_a_requeue_and_how_often(render, start, run, task, re
     assert [path.name for path in run.iterdir()] == ["logs"]
 
 
+def test_the_meeting_port_is_kept_for_the_launchers_until_the_script_ends(render, start, run):
+    srun = "srun() { echo port $MASTER_PORT; until [[ -e go ]]; do sleep 0.05; done; }"
+    commands = ["set -u", srun, "squeue() { :; }", "scontrol() { :; }"]
+    script = render("--job.dump_folder", run, "--slurm.nodes=2", "--slurm.setup", *commands)
+    job = start("bash", "-c", script, SLURM_JOB_ID=7, SLURMD_NODENAME="n1")
+    port = int(job.wait_until(lambda: re.search(r"port (\d+)\n", job.output))[1])
+    assert is_taken(port)
+    socket.create_server(("", port)).close()
+    run.with_name("go").touch()
+    job.expect(0)
+    wait_until(lambda: not is_taken(port))
+
+
 def test_a_job_that_cannot_fit_its_gpus_gets_a_warning(render, caplog):
     large = ["--model.config", ROOT / "configs/llama_8B.json", "--slurm.gpus_per_node"]
     render(*large, "h100:8")
@@ -154,7 +169,8 @@ def wait_for_steps(slurm, job, run, steps):
     def has_stepped():
         return logged_steps(run) >= steps or slurm.field(job, "State") in ("FAILED", "COMPLETED")
 
-    wait_until(has_stepped, pause=0.1)
+    with contextlib.suppress(AssertionError):  # The job's log says more.
+        wait_until(has_stepped, pause=0.1)
     assert logged_steps(run) >= steps, log_of(run)
 
 

@@ -1,5 +1,6 @@
 """Running a function on several gloo ranks, forked from a server that has imported torch once."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -9,6 +10,8 @@ import time
 import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
+
+from flame.launch.ports import reserved_port
 
 PRELOAD = [
     "tests.support.no_gpu",
@@ -29,12 +32,19 @@ CONTEXT.set_forkserver_preload(PRELOAD)
 # Importing a transformers model starts CUDA, which does not survive a fork. So the server sees no
 # GPU, and a rank that needs one starts afresh.
 SPAWN = multiprocessing.get_context("spawn")
+_RESERVED_PORTS = contextlib.ExitStack()
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """A port that the system gives to no other program while the tests run."""
+    return _RESERVED_PORTS.enter_context(reserved_port())
+
+
+def is_taken(port):
+    with socket.socket() as other, contextlib.suppress(OSError):
+        other.bind(("", port))
+        return False
+    return True
 
 
 def _rank_main(rank, world, environment, folder, init_group, function, args):
@@ -69,16 +79,13 @@ def run_ranks(world, function, *args, init_group=True, on_gpu=False, timeout=900
     They see no GPU unless `on_gpu`, so that tests of exact float32 results pass on any machine.
     """
     environment = dict(
-        os.environ,
-        WORLD_SIZE=str(world),
-        LOCAL_WORLD_SIZE=str(world),
-        MASTER_ADDR="127.0.0.1",
-        MASTER_PORT=str(free_port()),
+        os.environ, WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world), MASTER_ADDR="127.0.0.1"
     )
     context = context or (SPAWN if on_gpu else CONTEXT)
     if not on_gpu:
         environment["CUDA_VISIBLE_DEVICES"] = ""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, reserved_port() as port:
+        environment["MASTER_PORT"] = str(port)
         shared = (world, environment, folder, init_group, function, args)
         ranks = [context.Process(target=_rank_main, args=(rank, *shared)) for rank in range(world)]
         for process in ranks:

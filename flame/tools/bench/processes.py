@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import pkgutil
 import signal
-import socket
 import traceback
 import uuid
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from typing import Any, get_args
 
 from flame.errors import FlameError, UserError
 from flame.launch.cluster import allocator_environment, usable_cores
+from flame.launch.ports import reserved_port
 from flame.profiling.memory import is_out_of_memory
 from flame.tools.bench.case import CaseError, Status
 
@@ -40,7 +40,8 @@ class Spawner:
         if self.is_cold:
             caches["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
             caches["TRITON_CACHE_DIR"] = str(folder / "triton")
-        environments, started = _environments(ranks), {}
+        held = contextlib.ExitStack()
+        environments, started = _environments(ranks, held.enter_context(reserved_port())), {}
         # A process inherits this as it starts, which is before it is handed its environment.
         tuning = allocator_environment() if is_tuned else {}
         os.environ.update(tuning)
@@ -54,7 +55,7 @@ class Spawner:
                 process.start()
                 theirs.close()
                 started[ours] = process, log
-            return Processes(started)
+            return Processes(started, held)
         finally:
             for name in tuning:
                 del os.environ[name]
@@ -63,9 +64,10 @@ class Spawner:
 class Processes:
     """The running ranks of one case, each with a pipe to the command."""
 
-    def __init__(self, ranks: dict[Any, tuple[Any, Path]]) -> None:
+    def __init__(self, ranks: dict[Any, tuple[Any, Path]], held: contextlib.ExitStack) -> None:
         # Each rank's process and log file, by this end of its pipe.
         self._ranks = ranks
+        self._held = held
 
     def tell_all(self) -> None:
         """Tell every rank to run its next turn."""
@@ -89,6 +91,7 @@ class Processes:
             process.kill()
             process.join()
             channel.close()
+        self._held.close()
 
     def _receive(self, channel: Connection) -> Any:
         with contextlib.suppress(EOFError, OSError):
@@ -103,7 +106,7 @@ class Processes:
         return CaseError("failed", "\n".join([*lines[-_LOG_LINES_SHOWN:], ending]))
 
 
-def _environments(ranks: int) -> list[dict[str, str]]:
+def _environments(ranks: int, port: int) -> list[dict[str, str]]:
     """Return each rank's environment variables, which are the same for flame and a baseline."""
     shared = {"OMP_NUM_THREADS": str(max(1, usable_cores() // ranks)), **os.environ}
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
@@ -112,9 +115,7 @@ def _environments(ranks: int) -> list[dict[str, str]]:
         # A lone Trainer would spread over every GPU that it can see.
         first_gpu = shared.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         return [shared | {"CUDA_VISIBLE_DEVICES": first_gpu}]
-    with socket.socket() as holder:
-        holder.bind(("127.0.0.1", 0))
-        shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(holder.getsockname()[1])}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
 

@@ -8,7 +8,7 @@ import pytest
 from flame.errors import UserError
 from flame.tools.bench.case import CaseError
 from flame.tools.bench.processes import Spawner
-from tests.support.ranks import CONTEXT
+from tests.support.ranks import CONTEXT, is_taken
 
 
 def end_rank_1(channel, how):
@@ -41,6 +41,13 @@ def test_one_ranks_end_is_reported_without_waiting_for_the_others(tmp_path, how,
         started.answers()
     assert raised.value.status == status
     assert message in raised.value.message
+
+
+def test_the_ranks_port_is_kept_for_them_until_they_end(tmp_path):
+    with closing(Spawner(CONTEXT, tmp_path).start(2, f"{__name__}:report_environment")) as started:
+        (port,) = {int(environment["MASTER_PORT"]) for environment in started.answers()}
+        assert is_taken(port)
+    assert not is_taken(port)
 
 
 def test_each_cold_case_has_a_compile_cache_of_its_own(tmp_path):
