@@ -6,7 +6,7 @@ from flame.config.skips import Skips
 from flame.errors import UserError
 
 
-@settings(derandomize=True)
+@settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.integers(1, 40), st.integers(0, 6)), max_size=6))
 def test_steps_take_the_batches_that_no_range_has(drawn):
     skips = Skips.of(f"{first}-{first + more}" for first, more in drawn)

@@ -76,14 +76,18 @@ class Quotas:
         self.limits, self.seconds = {"api": 1000, "resolvers": 5000}, 300
         self.used, self.calls, self.refusals = Counter(), Counter(), 0
         self._began, self._guard = time.monotonic(), threading.Lock()
+        self._used_up_for = None
 
     def use_up(self, seconds):
-        """As other jobs of the same account would, in a window that ends this much later."""
-        self.used, self._began = Counter(self.limits), time.monotonic() + seconds - self.seconds
+        """As other jobs of the same account would, for this long from the next call."""
+        self._used_up_for = seconds
 
     def charge(self, kind):
         """Whether the call is allowed, and the headers of its answer."""
         with self._guard:
+            if self._used_up_for:
+                self._began = time.monotonic() + self._used_up_for - self.seconds
+                self.used, self._used_up_for = Counter(self.limits), None
             if time.monotonic() >= self._began + self.seconds:
                 self.used, self._began = Counter(), time.monotonic()
             is_allowed = self.used[kind] < self.limits[kind]
