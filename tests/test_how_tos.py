@@ -109,7 +109,10 @@ def test_scaling_up(follow, tmp_path):
 @pytest.mark.exhaustive
 def test_extending(follow, tmp_path):
     follow("extending.md")
-    assert [len(losses(run)) for run in (tmp_path / "exp").iterdir()] == [3, 3, 3]
+    runs = [tmp_path / "exp" / name for name in ("lion", "sums", "classify")]
+    plain, cautious = sorted(tmp_path.glob("exp/lions/*cautious=*"))
+    assert [len(losses(run)) for run in (*runs, plain, cautious)] == [3] * 5
+    assert losses(plain) != losses(cautious)
 
 
 @pytest.mark.exhaustive
