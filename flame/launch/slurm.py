@@ -69,8 +69,8 @@ address=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\\([^ ]*\
 export MASTER_ADDR=${{MASTER_ADDR:-${{address:-$(hostname)}}}}
 # The port where the nodes meet is kept until this script ends, so no other program takes it first.
 if ((NNODE > 1)) && [[ ! ${{MASTER_PORT:-}} ]]; then
-    coproc port {{ "$python" -P -m flame.launch.ports; }}
-    read -r MASTER_PORT <&"${{port[0]}}"
+    coproc port_holder {{ "$python" -P -m flame.launch.ports; }}
+    read -r MASTER_PORT <&"${{port_holder[0]}}"
     export MASTER_PORT
 fi
 
