@@ -113,7 +113,8 @@ def test_which_ends_lead_to_a_requeue_and_how_often(render, start, run, task, re
 
 
 def test_the_meeting_port_is_kept_for_the_launchers_until_the_script_ends(render, start, run):
-    srun = "srun() { echo port $MASTER_PORT; while [[ ! -e go ]] && kill -0 $$; do sleep 0.05; done; }"
+    wait = "while [[ ! -e go ]] && kill -0 $$; do sleep 0.05; done"
+    srun = f"srun() (echo port $MASTER_PORT; {wait})"
     commands = ["set -u", srun, "squeue() { :; }", "scontrol() { :; }"]
     script = render("--job.dump_folder", run, "--slurm.nodes=2", "--slurm.setup", *commands)
     job = start("bash", "-c", script, SLURM_JOB_ID=7, SLURMD_NODENAME="n1")
