@@ -98,6 +98,21 @@ def same_random_numbers():
         torch.default_generator.manual_seed(0)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Undo what an earlier test's import of fla did to stock types, such as mamba2.
+
+    It is a hook, and no fixture, so that it comes before a module's fixtures too.
+    """
+    if "fla" in sys.modules:
+        from transformers import CONFIG_MAPPING
+
+        from flame.families.fla import SHARED_TYPES
+
+        for model_type in SHARED_TYPES:
+            CONFIG_MAPPING._extra_content.pop(model_type, None)
+
+
 def pytest_collection_modifyitems(items):
     wanting_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if not wanting_gpu:

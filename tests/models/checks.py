@@ -23,7 +23,7 @@ LONE_RANK = SimpleNamespace(together=lambda work: work(), share=lambda value: [v
 def library_model(argv, weights=None):
     """The job's model as its library builds it."""
     config = build_task(load_config(argv)).model.config
-    with without_idle_fla():  # It would replace the stock mamba2 for later tests.
+    with without_idle_fla():
         model = AutoModelForCausalLM.from_config(config)
     if weights is not None:
         model.load_state_dict({name: weights[first] for name, first in stored_names(model).items()})

@@ -15,7 +15,7 @@ from tests.support.streams import open_stream
 
 
 def stock_config(model_type, **fields):
-    """As `AutoConfig.for_model`, even if an earlier test's import of fla has replaced mamba2."""
+    """As `AutoConfig.for_model`, even if this test or rank has imported fla's mamba2."""
     return (registered_config_class(model_type) or CONFIG_MAPPING[model_type])(**fields)
 
 
