@@ -1,10 +1,11 @@
 """Every private torch API that the training path uses, so that a new release breaks one file."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -65,6 +66,30 @@ def set_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
 def gloo_timeout(group: dist.ProcessGroup) -> timedelta:
     backend: Any = group._get_backend(torch.device("cpu"))
     return backend.options._timeout
+
+
+@cache
+def use_one_gloo_worker() -> None:
+    """Give each gloo group that is made from now on one worker thread, in place of torch's two.
+
+    The workers note each finished collective's name in one string, with no lock. A long name, as
+    DTensor's all-gather has, is on the heap, which two such writes at once corrupt. torch passes
+    no options on to gloo, so they are given to its constructor here.
+    """
+    gloo: Any = dist.ProcessGroupGloo
+    construct = gloo.__init__
+
+    def with_one_worker(*args: Any, timeout: timedelta | None = None, **others: Any) -> None:
+        if timeout is None:  # Not torch's own call, so it may bring options.
+            return construct(*args, **others)
+        options = gloo._Options()
+        names = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+        devices = [gloo.create_device(interface=name) for name in names]
+        options._devices = devices or [gloo.create_default_device()]
+        options._timeout, options._threads = timeout, 1
+        return construct(*args, **others, options=options)
+
+    gloo.__init__ = with_one_worker
 
 
 def cpu_has_bfloat16() -> bool:

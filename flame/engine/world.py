@@ -27,7 +27,7 @@ from flame.engine.process import (
 from flame.errors import FlameError, UserError
 from flame.parallel.mesh import Mesh
 from flame.parallel.precision import gpus_without_bfloat16, without_bfloat16
-from flame.torch_compat import set_group_timeout
+from flame.torch_compat import set_group_timeout, use_one_gloo_worker
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +50,8 @@ class World:
         self.device = _own_device()
         self.host_timeout = timedelta(seconds=comm.host_timeout_seconds)
         self._timeout = timeout = timedelta(seconds=comm.init_timeout_seconds)
+        if self.device.type == "cpu":  # Beside NCCL, gloo carries no DTensors.
+            use_one_gloo_worker()
         if not dist.is_initialized():
             _join(self.device, timeout)
         self.rank = dist.get_rank()

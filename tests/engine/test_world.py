@@ -11,12 +11,15 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 
 from flame.checkpoint.folder import complete_steps
 from flame.checkpoint.ranks import Ranks
 from flame.config.launch import CommConfig
+from flame.config.layout import Layout
 from flame.config.loading import load_config
+from flame.engine.process import launched_ranks
 from flame.engine.run import run_job
 from flame.engine.world import World
 from flame.errors import UserError
@@ -54,6 +57,34 @@ def three_ranks(tmp_path_factory):
 def test_a_rank_has_one_host_socket_for_each_other_and_may_open_many_files(three_ranks):
     # With the two of the group that trains, which on GPUs is NCCL's, and the one to the store.
     assert three_ranks[1][1:] == [(2 + 2 + 1, 4096)] * 2
+
+
+def _gather_in_bursts():
+    group = World(CommConfig()).mesh(Layout(tensor=launched_ranks())).tensor.get_group()
+    own = torch.tensor([dist.get_rank() + 1.0])
+    for _ in range(100 if group.size() == 1 else 5):
+        wholes = [torch.zeros(group.size()) for _ in range(500)]
+        for work in [group.allgather_into_tensor_coalesced([whole], [own]) for whole in wholes]:
+            work.wait()
+    return group._get_backend(own.device).options._threads, torch.stack(wholes).unique(dim=0)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_collectives_that_end_together_leave_the_heap_whole(ranks):
+    # With torch's two workers a group, such bursts abort the process, though not every time.
+    for workers, wholes in on_ranks(ranks, _gather_in_bursts):
+        assert (workers, wholes.tolist()) == (1, [[1, 2][:ranks]])
+
+
+def _own_gloo_group():
+    World(CommConfig())
+    options = dist.ProcessGroupGloo._Options()
+    options._devices, options._threads = [dist.ProcessGroupGloo.create_default_device()], 3
+    return dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options).options._threads
+
+
+def test_a_programs_own_gloo_group_keeps_its_options():
+    assert on_ranks(1, _own_gloo_group) == [3]
 
 
 def test_the_metrics_name_the_rank_that_computes_longest(three_ranks):

@@ -52,6 +52,7 @@ def _rank_main(rank, world, environment, folder, init_group, function, args):
     import torch.distributed as dist
 
     from flame.engine.process import calm_gloo_threads
+    from flame.torch_compat import use_one_gloo_worker
 
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
@@ -61,6 +62,7 @@ def _rank_main(rank, world, environment, folder, init_group, function, args):
     calm_gloo_threads()
     try:
         if init_group:
+            use_one_gloo_worker()
             dist.init_process_group("gloo", rank=rank, world_size=world)
         result = function(*args)
         Path(folder, f"{rank}.result").write_bytes(pickle.dumps(result))
