@@ -79,15 +79,17 @@ def use_one_gloo_worker() -> None:
     gloo: Any = dist.ProcessGroupGloo
     construct = gloo.__init__
 
-    def with_one_worker(*args: Any, timeout: timedelta | None = None, **others: Any) -> None:
-        if timeout is None:  # Not torch's own call, so it may bring options.
-            return construct(*args, **others)
+    def with_one_worker(self: Any, store: Any, rank: int, size: int, *more: Any, **kw: Any) -> None:
+        if "timeout" not in kw:  # Not torch's own call, so it may bring options.
+            return construct(self, store, rank, size, *more, **kw)
         options = gloo._Options()
-        names = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
-        devices = [gloo.create_device(interface=name) for name in names]
+        interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+        devices = [gloo.create_device(interface=name) for name in interfaces]
         options._devices = devices or [gloo.create_default_device()]
-        options._timeout, options._threads = timeout, 1
-        return construct(*args, **others, options=options)
+        options._timeout, options._threads = kw.pop("timeout"), 1
+        for name, value in kw.items():  # torch 2.14 has enable_reconfigure.
+            setattr(options, name, value)
+        return construct(self, store, rank, size, options)
 
     gloo.__init__ = with_one_worker
 
